@@ -1,0 +1,1 @@
+"""The harness that diffs a backend against the reference, and the command line."""

@@ -1,0 +1,1 @@
+"""Two inference runtimes behind one set of interfaces."""

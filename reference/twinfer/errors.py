@@ -1,0 +1,45 @@
+"""Every error that twinfer raises on purpose. A refused call changes nothing."""
+
+
+class TwinferError(Exception):
+    """Base of all twinfer errors."""
+
+
+class ModelError(TwinferError):
+    """A model file is unreadable or invalid."""
+
+
+class UnsupportedError(TwinferError):
+    """A valid model needs something that the importer or the backends lack."""
+
+
+class DeviceError(TwinferError):
+    """There is no usable device, or the device failed."""
+
+
+class StateError(TwinferError):
+    """The call is not legal in the object's present state."""
+
+
+class ArgumentError(TwinferError):
+    """An argument is out of range, or of the wrong shape or type."""
+
+
+class BindingError(TwinferError):
+    """The arrays or ids given do not match the network's inputs and outputs."""
+
+
+class MemoryImportError(TwinferError):
+    """Caller memory cannot be adopted."""
+
+
+class PlanError(TwinferError):
+    """A memory plan is invalid."""
+
+
+class GraphError(TwinferError):
+    """A graph is malformed."""
+
+
+class ExecutionError(TwinferError):
+    """A workload failed while it ran."""

@@ -1,0 +1,1 @@
+"""The frozen graph of primitives that every model becomes."""

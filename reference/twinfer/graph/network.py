@@ -1,0 +1,83 @@
+"""A network: nodes in a topological order over named tensors with static shapes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from twinfer.graph.ops import Op, Reshape, Transpose
+from twinfer.graph.types import Array, TensorType
+
+
+@dataclass(frozen=True)
+class Node:
+    op: Op
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    origin: tuple[str, ...]
+    """The model's nodes that this one stands for, in the model's names."""
+
+    @property
+    def output(self) -> str:
+        """The result of a node that has only one."""
+        (name,) = self.outputs
+        return name
+
+    def __str__(self) -> str:
+        return f"{self.op.label} {', '.join(map(repr, self.origin))}".rstrip()
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """A tensor that a rewrite introduced holds the elements of `source`, rearranged by `moves`.
+
+    `source` is a tensor of the model as imported. It need not exist after the rewrite.
+    """
+
+    source: str
+    moves: tuple[Transpose | Reshape, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A frozen graph. Make one with `NetworkBuilder` or `read_model`.
+
+    A rewrite keeps a tensor's name only if it keeps its meaning, and gives every computed
+    tensor that it introduces an entry in `derivations`. So the harness can judge whatever a
+    backend stores against the model as imported.
+    """
+
+    nodes: tuple[Node, ...]
+    types: Mapping[str, TensorType]
+    constants: Mapping[str, Array]
+    inputs: tuple[str, ...]
+    outputs: Mapping[str, str]
+    """The tensor behind each output name. One tensor may serve several."""
+    derivations: Mapping[str, Derivation] = field(default_factory=dict)
+
+    @cached_property
+    def producers(self) -> Mapping[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs}
+
+    @cached_property
+    def readers(self) -> Mapping[str, tuple[Node, ...]]:
+        """For every tensor, the nodes that read it, once for each operand."""
+        found: dict[str, list[Node]] = {name: [] for name in self.types}
+        for node in self.nodes:
+            for name in node.inputs:
+                found[name].append(node)
+        return {name: tuple(nodes) for name, nodes in found.items()}
+
+    def derivation(self, tensor: str) -> Derivation:
+        """How `tensor` follows from a tensor of the model as imported."""
+        return self.derivations.get(tensor) or Derivation(tensor)
+
+    def __repr__(self) -> str:
+        return f"Network({len(self.nodes)} nodes, {list(self.inputs)} -> {list(self.outputs)})"
+
+    def __str__(self) -> str:
+        lines = [f"input {name}: {self.types[name]}" for name in self.inputs]
+        for node in self.nodes:
+            results = ", ".join(f"{name}: {self.types[name]}" for name in node.outputs)
+            lines.append(f"{results} = {node.op.label}({', '.join(node.inputs)})")
+        lines += [f"output {name} = {tensor}" for name, tensor in self.outputs.items()]
+        return "\n".join(lines)

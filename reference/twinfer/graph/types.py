@@ -1,0 +1,68 @@
+"""What the graph knows about a tensor."""
+
+import enum
+import math
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+
+class DataLayout(enum.Enum):
+    """Where the channel axis lies. The names hold for any number of spatial axes."""
+
+    NCHW = "NCHW"
+    NHWC = "NHWC"
+
+    def channel_axis(self, rank: int) -> int:
+        return 1 if self is DataLayout.NCHW else rank - 1
+
+    def spatial_axes(self, rank: int) -> range:
+        return range(2, rank) if self is DataLayout.NCHW else range(1, rank - 1)
+
+    def unpack(self, axes: tuple[Any, ...]) -> tuple[Any, Any, tuple[Any, ...]]:
+        """Split a shape or coordinate into batch, channel and spatial parts."""
+        if self is DataLayout.NCHW:
+            return axes[0], axes[1], axes[2:]
+        return axes[0], axes[-1], axes[1:-1]
+
+    def pack(self, batch: Any, channel: Any, spatial: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The inverse of `unpack`."""
+        if self is DataLayout.NCHW:
+            return (batch, channel, *spatial)
+        return (batch, *spatial, channel)
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """real = scale × (stored − zero point), for the whole tensor or along `axis`."""
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int | None = None
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: Shape
+    dtype: DType
+    quantization: Quantization | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def with_shape(self, shape: Shape) -> "TensorType":
+        return replace(self, shape=tuple(int(extent) for extent in shape))
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}{list(self.shape)}"

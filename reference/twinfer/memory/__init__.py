@@ -1,0 +1,1 @@
+"""Placement of tensors in memory, from sizes and lifetimes alone."""

@@ -1,0 +1,1 @@
+"""The NumPy twin: slow and exact."""

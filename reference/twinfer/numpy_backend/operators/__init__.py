@@ -1,0 +1,67 @@
+"""The reference's operators. Floats are computed in float64 and rounded once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.network import Network
+from twinfer.graph.types import Array, TensorType
+from twinfer.numpy_backend.operators import (
+    elementwise,
+    linear,
+    movement,
+    pooling,
+    reduction,
+    resize,
+)
+
+OPERATORS: dict[type[ops.Op], Callable[..., Any]] = {
+    ops.AveragePool: pooling.average_pool,
+    ops.BatchNorm: elementwise.batch_norm,
+    ops.BatchToSpace: movement.batch_to_space,
+    ops.Broadcast: movement.broadcast,
+    ops.Cast: elementwise.cast,
+    ops.Concat: movement.concat,
+    ops.Conv: linear.conv,
+    ops.ConvTranspose: linear.conv_transpose,
+    ops.DepthToSpace: movement.depth_to_space,
+    ops.Elementwise: elementwise.elementwise,
+    ops.Gather: movement.gather,
+    ops.MatMul: linear.matmul,
+    ops.MaxPool: pooling.max_pool,
+    ops.Pad: movement.pad,
+    ops.Permute: movement.reorder,
+    ops.Reduce: reduction.reduce,
+    ops.Reshape: movement.reshape,
+    ops.Resize: resize.resize,
+    ops.Slice: movement.slice_,
+    ops.Softmax: reduction.softmax,
+    ops.Split: movement.split,
+    ops.Transpose: movement.reorder,
+}
+
+
+def exact(op: ops.Op, operands: Sequence[Array]) -> tuple[Array, ...]:
+    """The results before their one rounding: floats go in as any width, and come out float64."""
+    op = elementwise.with_stored_parameters(op, operands[0].dtype)
+    with np.errstate(all="ignore"):
+        wide = [x.astype(np.float64, copy=False) if x.dtype.kind == "f" else x for x in operands]
+        results = OPERATORS[type(op)](op, *wide)
+    return tuple(map(np.asarray, results if isinstance(results, list) else [results]))
+
+
+def evaluate(op: ops.Op, operands: Sequence[Array]) -> tuple[Array, ...]:
+    """The results, rounded to their types. They may be views of the operands."""
+    types = op.result_types([TensorType(x.shape, x.dtype) for x in operands])
+    with np.errstate(all="ignore"):
+        return tuple(y.astype(t.dtype, copy=False) for y, t in zip(exact(op, operands), types))
+
+
+def evaluate_network(network: Network, inputs: dict[str, Array]) -> dict[str, Array]:
+    """Every tensor of `network`, node by node, with no pass, fusion or plan in the way."""
+    values = {**network.constants, **inputs}
+    for node in network.nodes:
+        values.update(zip(node.outputs, evaluate(node.op, [values[x] for x in node.inputs])))
+    return values

@@ -1,0 +1,85 @@
+"""Elementwise functions, casts and batch normalisation."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.ops import Function
+from twinfer.graph.types import Array, DType
+
+
+def _divide(a: Array, b: Array) -> Array:
+    if a.dtype.kind == "f":
+        return np.asarray(a / b)
+    return np.where(b == 0, 0, (a - np.fmod(a, b)) // b)
+
+
+def _clamp(x: Array, low: float, high: float) -> Array:
+    if x.dtype.kind != "f":
+        limits = np.iinfo(x.dtype)
+        low, high = (int(min(max(end, limits.min), limits.max)) for end in (low, high))
+    return np.asarray(np.minimum(np.maximum(x, low), high))
+
+
+def _sigmoid(x: Array) -> Array:
+    decay = np.exp(-np.abs(x))
+    return np.asarray(np.where(x < 0, decay, 1.0) / (1.0 + decay))
+
+
+FUNCTIONS: dict[Function, Callable[..., Array]] = {
+    Function.COPY: lambda x: x,
+    Function.ADD: np.add,
+    Function.SUB: np.subtract,
+    Function.MUL: np.multiply,
+    Function.DIV: _divide,
+    Function.MAX: np.maximum,
+    Function.MIN: np.minimum,
+    Function.PRELU: lambda x, slope: np.where(x < 0, x * slope, x),
+    Function.CLAMP: _clamp,
+    Function.ABS: np.abs,
+    Function.NEG: np.negative,
+    Function.FLOOR: np.floor,
+    Function.SQRT: np.sqrt,
+    Function.EXP: np.exp,
+    Function.SIGMOID: _sigmoid,
+    Function.TANH: np.tanh,
+    Function.FAKE_QUANTIZE: lambda x, scale, *ends: scale * _clamp(np.rint(x / scale), *ends),
+}
+
+
+def with_stored_parameters(op: ops.Op, dtype: DType) -> ops.Op:
+    """`op` with the values that it may write rounded to the tensor's float type."""
+    if dtype.kind != "f":
+        return op
+    with np.errstate(over="ignore"):
+        if isinstance(op, ops.Elementwise) and op.parameters:
+            return replace(op, parameters=tuple(float(dtype.type(p)) for p in op.parameters))
+        if isinstance(op, ops.Pad):
+            return replace(op, value=float(dtype.type(op.value)))
+        if isinstance(op, ops.Resize) and op.extrapolation is not None:
+            return replace(op, extrapolation=float(dtype.type(op.extrapolation)))
+    return op
+
+
+def elementwise(op: ops.Elementwise, *operands: Array) -> Array:
+    return FUNCTIONS[op.function](*operands, *op.parameters)
+
+
+def cast(op: ops.Cast, x: Array) -> Array:
+    dtype = np.dtype(op.dtype)
+    if dtype.kind == "f":
+        return x if x.dtype.kind == "f" else x.astype(dtype).astype(np.float64)
+    if x.dtype.kind != "f" or dtype.kind == "b":
+        return x.astype(dtype)
+    limits = np.iinfo(dtype)
+    inside = np.where((x > limits.min) & (x < limits.max), x, 0).astype(dtype)
+    low, high = dtype.type(limits.min), dtype.type(limits.max)
+    return np.where(x >= limits.max, high, np.where(x <= limits.min, low, inside))
+
+
+def batch_norm(op: ops.BatchNorm, x: Array, *statistics: Array) -> Array:
+    along_axis = (-1,) + (1,) * (x.ndim - op.axis - 1)
+    gamma, beta, mean, variance = (vector.reshape(along_axis) for vector in statistics)
+    return np.asarray((x - mean) * (gamma / np.sqrt(variance + op.epsilon)) + beta)

@@ -1,0 +1,49 @@
+"""Convolutions and matrix products."""
+
+import math
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.types import Array
+from twinfer.numpy_backend.operators.windows import channels_last, in_layout, reach, taps
+
+
+def _mix_channels(x: Array, weights: Array, groups: int) -> Array:
+    """One tap: [..., inputs] by [outputs, inputs / groups] gives [..., outputs]."""
+    outputs, depth = weights.shape
+    if depth == 1 and outputs == groups:
+        return np.asarray(x * weights[:, 0])
+    pixels = x.reshape(math.prod(x.shape[:-1]), groups, depth).transpose(1, 0, 2)
+    filters = np.ascontiguousarray(weights).reshape(groups, outputs // groups, depth)
+    mixed = pixels @ filters.transpose(0, 2, 1)
+    return np.asarray(mixed.transpose(1, 0, 2).reshape(*x.shape[:-1], outputs))
+
+
+def conv(op: ops.Conv, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    x = channels_last(x, op.layout)
+    y = np.zeros((len(x), *op.window.positions(x.shape[1:-1]), len(weights)))
+    for tap, under in taps(op.window, x):
+        y += _mix_channels(under, weights[:, :, *tap], op.groups)
+    return in_layout(y if bias is None else y + bias, op.layout)
+
+
+def conv_transpose(
+    op: ops.ConvTranspose, x: Array, weights: Array, bias: Array | None = None
+) -> Array:
+    x, window = channels_last(x, op.layout), op.window
+    extents = x.shape[1:-1]
+    full = [
+        (n - 1) * stride + span for n, stride, span in zip(extents, window.strides, window.spans)
+    ]
+    y = np.zeros((len(x), *full, len(weights)))
+    for tap in np.ndindex(*window.kernel):
+        y[reach(window, tap, extents)] += _mix_channels(x, weights[:, :, *tap], op.groups)
+    y = np.pad(y, ((0, 0), *((max(-a, 0), max(-b, 0)) for a, b in window.pads), (0, 0)))
+    kept = (slice(max(a, 0), n - max(b, 0)) for (a, b), n in zip(window.pads, y.shape[1:]))
+    y = y[:, *kept]
+    return in_layout(y if bias is None else y + bias, op.layout)
+
+
+def matmul(op: ops.MatMul, a: Array, b: Array) -> Array:
+    return np.asarray(a @ b)

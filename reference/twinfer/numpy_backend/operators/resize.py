@@ -1,0 +1,69 @@
+"""Resampling, one axis at a time."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.ops import Interpolation, Nearest, Sampling
+from twinfer.graph.types import Array
+
+_NEAREST: dict[Nearest, Callable[[Fraction], int]] = {
+    Nearest.FLOOR: math.floor,
+    Nearest.CEIL: math.ceil,
+    Nearest.HALF_DOWN: lambda at: math.ceil(at - Fraction(1, 2)),
+    Nearest.HALF_UP: lambda at: math.floor(at + Fraction(1, 2)),
+}
+
+
+def coordinates(sampling: Sampling) -> list[Fraction]:
+    return [sampling.start + output * sampling.step for output in range(sampling.size)]
+
+
+def _cubic(distance: Array, a: float) -> Array:
+    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    far = a * (distance - 1) * (distance - 2) ** 2
+    return np.where(distance < 1, near, np.where(distance < 2, far, 0))
+
+
+def filter_taps(op: ops.Resize, sampling: Sampling, extent: int) -> tuple[Array, Array]:
+    """Source indices and weights of a linear or cubic filter, each [taps, outputs]."""
+    linear = op.interpolation is Interpolation.LINEAR
+    radius = math.ceil(sampling.stretch * (1 if linear else 2))
+    at = coordinates(sampling)
+    offsets = np.arange(1 - radius, radius + 1)[:, None]
+    indices = np.array([math.floor(c) for c in at], np.int64) + offsets
+    distance = np.abs(offsets - np.array([float(c % 1) for c in at])) / float(sampling.stretch)
+    weights = np.maximum(1 - distance, 0) if linear else _cubic(distance, op.cubic_coefficient)
+    if op.exclude_outside:
+        weights = np.where((indices >= 0) & (indices < extent), weights, 0)
+    total = weights.sum(axis=0)
+    return indices.clip(0, extent - 1), weights / np.where(total == 0, 1, total)
+
+
+def apply_taps(x: Array, axis: int, indices: Array, weights: Array) -> Array:
+    along_axis = (*weights.shape, *(1,) * (x.ndim - axis - 1))
+    return np.asarray(
+        sum(
+            np.where(weight == 0, 0, weight * x.take(index, axis))
+            for index, weight in zip(indices, weights.reshape(along_axis))
+        )
+    )
+
+
+def resize(op: ops.Resize, x: Array) -> Array:
+    outside = np.zeros((), bool)
+    for axis, sampling in enumerate(op.axes):
+        if sampling is None:
+            continue
+        extent, at = x.shape[axis], coordinates(sampling)
+        beyond = np.array([not 0 <= c <= extent - 1 for c in at], bool)
+        outside = outside | beyond.reshape(sampling.size, *(1,) * (x.ndim - axis - 1))
+        if op.interpolation is Interpolation.NEAREST:
+            indices = np.array([_NEAREST[op.nearest](c) for c in at], np.int64)
+            x = x.take(indices, axis, mode="clip")
+        else:
+            x = apply_taps(x, axis, *filter_taps(op, sampling, extent))
+    return x if op.extrapolation is None else np.where(outside, x.dtype.type(op.extrapolation), x)
