@@ -1,0 +1,34 @@
+"""The limits of float32, as seen from float64."""
+
+import numpy as np
+
+from twinfer.graph.types import Array
+
+U = 2.0**-24
+"""The largest relative error of one rounding to nearest."""
+TINY = 2.0**-126
+"""The smallest normal number."""
+OVERFLOW = 2.0**128 - 2.0**103
+"""The smallest magnitude that rounds to infinity."""
+SMALL = 2.0**-100
+"""Above this magnitude, an error of `TINY` is less than a rounding."""
+
+_EXPONENT_BITS = np.uint64(0x7FF << 52)
+
+
+def ulp(magnitude: Array, tiny: float) -> Array:
+    """The spacing of float32 at each magnitude, constant below `tiny`. Zero has none."""
+    normal = np.asarray(np.maximum(magnitude, tiny, dtype=np.float64))
+    binade = (normal.view(np.uint64) & _EXPONENT_BITS).view(np.float64)
+    return np.where(magnitude == 0, 0, binade * (2 * U))
+
+
+def largest(magnitudes: Array) -> float:
+    """The maximum: NaN if any element is, and 0 if there is none."""
+    return float(np.max(magnitudes, initial=0))
+
+
+def finite_part(x: Array) -> Array:
+    """`x` with 0 for each NaN and infinity. If it has none, `x` itself."""
+    finite = np.isfinite(x)
+    return x if finite.all() else np.where(finite, x, 0)

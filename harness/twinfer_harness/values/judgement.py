@@ -1,0 +1,33 @@
+"""What the value diff says about one tensor."""
+
+from dataclasses import dataclass
+
+from twinfer_harness.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    """In the model's layout."""
+    got: float
+    expected: float
+    bound: float
+
+
+@dataclass(frozen=True)
+class Judgement:
+    tensor: str
+    nodes: tuple[str, ...]
+    """The model's nodes that were evaluated, in order. A mere copy has none."""
+    verdict: Verdict
+    reason: str = ""
+    """One plain line, empty when the tensor agrees."""
+    elements: int = 0
+    failures: int = 0
+    """The elements outside their bounds. A tensor that fails only the RMS test has none."""
+    worst: Element | None = None
+    """The element with the largest error for its bound, or None if no element has an error."""
+    worst_ratio: float = 0.0
+    """Its |error| / bound: infinite where no error is allowed, or for a wrong NaN or infinity."""
+    rms_ratio: float = 0.0
+    """RMS(error / √variance) over the elements that have a variance."""
