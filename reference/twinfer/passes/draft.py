@@ -1,17 +1,20 @@
 """The mutable graph on which a rewrite works."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, count
 from types import MappingProxyType
 from typing import NamedTuple
 
 from twinfer.graph.network import Derivation, Network, Node
 from twinfer.graph.ops import Op, Reorder, Reshape
-from twinfer.graph.types import Array, TensorType
+from twinfer.graph.types import Array, Quantization, TensorType
 from twinfer.passes import axes, moves
 from twinfer.passes.moves import Move
+
+_TENSOR_MARK, _CONSTANT_MARK = "@", "@const"
+"""A new name is a stem, one of these, and a number."""
 
 
 class Fold(NamedTuple):
@@ -60,9 +63,7 @@ class Draft:
         self._moved_constants: dict[tuple[str, Move], str] = {}
         self._edited: list[Layer] = []
         self._disturbed: dict[str, None] = {}
-        # Names that an earlier rewrite dropped are unknown here. Counting from a checksum
-        # keeps clear of them, where counting from 1 would not.
-        self._serial = zlib.crc32(ascii(list(network.types)).encode())
+        self._serials = count(1)
 
     def add(
         self, op: Op, inputs: Sequence[str], outputs: Sequence[str], origin: Iterable[str]
@@ -81,12 +82,14 @@ class Draft:
         self._release(list(self.producers))
 
     def network(self) -> Network:
-        ranks = dict.fromkeys(name for node in self._base.nodes for name in node.origin)
-        rank = {name: position for position, name in enumerate(ranks)}.__getitem__
+        known = {frozenset(node.origin): node.origin for node in self._base.nodes}
+        ranks = {name: rank for rank, name in enumerate(dict.fromkeys(chain(*known.values())))}
+
+        def listed(origin: set[str]) -> tuple[str, ...]:
+            return known.get(frozenset(origin)) or tuple(sorted(origin, key=ranks.__getitem__))
+
         nodes = tuple(
-            Node(
-                layer.op, tuple(layer.inputs), layer.outputs, tuple(sorted(layer.origin, key=rank))
-            )
+            Node(layer.op, tuple(layer.inputs), layer.outputs, listed(layer.origin))
             for layer in self._in_order()
         )
         names = [
@@ -94,14 +97,14 @@ class Draft:
             *(name for node in nodes for name in node.inputs + node.outputs),
             *self._outputs.values(),
         ]
-        derived = (n for n in names if n in self._derivations and n in self.producers)
+        derived = {n: self._derivations[n] for n in self.producers if n in self._derivations}
         return Network(
             nodes,
             MappingProxyType({name: self.types[name] for name in names}),
             MappingProxyType({n: self.constants[n] for n in names if n in self.constants}),
             self._base.inputs,
             MappingProxyType(dict(self._outputs)),
-            MappingProxyType({name: self._derivations[name] for name in derived}),
+            MappingProxyType(derived | self._reservations(set(names))),
         )
 
     def unsettled(self) -> Iterator[Layer]:
@@ -133,13 +136,17 @@ class Draft:
     def derive(self, tensor: str, move: Move) -> str:
         """Declare a new tensor that is to hold `tensor` after `move`."""
         derivation = moves.extended(self._derivations.get(tensor) or Derivation(tensor), move)
-        name = self._declare(derivation.source, *move.result_types([self.types[tensor]]))
+        name = self._declare(
+            derivation.source, _TENSOR_MARK, *move.result_types([self.types[tensor]])
+        )
         self._derivations[name] = derivation
         return name
 
-    def constant(self, stem: str, array: Array) -> str:
+    def constant(self, stem: str, array: Array, quantization: Quantization | None = None) -> str:
         """Declare a new constant, which takes `array` over."""
-        name = self._declare(stem, TensorType(array.shape, array.dtype))
+        name = self._declare(
+            stem, _CONSTANT_MARK, TensorType(array.shape, array.dtype, quantization)
+        )
         self._store(name, array)
         return name
 
@@ -153,8 +160,9 @@ class Draft:
         if tensor in self.constants:
             key = tensor, moves.canonical(move)
             if self._moved_constants.get(key) not in self.constants:
-                self._moved_constants[key] = self.derive(tensor, move)
-                self._store(self._moved_constants[key], moves.apply(move, self.constants[tensor]))
+                (declared,) = move.result_types([self.types[tensor]])
+                array = moves.apply(move, self.constants[tensor])
+                self._moved_constants[key] = self.constant(tensor, array, declared.quantization)
             return self._moved_constants[key]
         if sibling := self.find_move(tensor, move):
             sibling.origin.update(origin)
@@ -211,13 +219,24 @@ class Draft:
             tensor, origin = producer.inputs[0], producer.origin.union(origin)
         return self.moved(tensor, reshape, origin, name)
 
-    def _declare(self, stem: str, declared: TensorType) -> str:
+    def _declare(self, stem: str, mark: str, declared: TensorType) -> str:
         while True:
-            self._serial += 1
-            name = f"{stem.partition('@')[0]}@{self._serial % 16**6:06x}"
-            if name not in self.types:
+            name = f"{stem.partition(_TENSOR_MARK)[0]}{mark}{next(self._serials)}"
+            if name not in self.types and name not in self._derivations:
                 self.types[name] = declared
                 return name
+
+    def _reservations(self, kept: set[str]) -> dict[str, Derivation]:
+        """The model's dropped names that a later rewrite might coin, each derived from itself."""
+        base = self._base
+        return {
+            name: Derivation(name)
+            for name in chain(base.types, base.derivations)
+            if _TENSOR_MARK in name
+            and name not in kept
+            and base.derivation(name).source == name
+            and not (_CONSTANT_MARK in name and name in base.constants)
+        }
 
     def _store(self, name: str, array: Array) -> None:
         array.flags.writeable = False
