@@ -24,7 +24,7 @@ def conv(op: ops.Conv, x: Array, weights: Array, bias: Array | None = None) -> A
     x = channels_last(x, op.layout)
     y = np.zeros((len(x), *op.window.positions(x.shape[1:-1]), len(weights)))
     for tap, under in taps(op.window, x):
-        y += _mix_channels(under, weights[:, :, *tap], op.groups)
+        y += _mix_channels(under, weights[(..., *tap)], op.groups)
     return in_layout(y if bias is None else y + bias, op.layout)
 
 
@@ -38,7 +38,7 @@ def conv_transpose(
     ]
     y = np.zeros((len(x), *full, len(weights)))
     for tap in np.ndindex(*window.kernel):
-        y[reach(window, tap, extents)] += _mix_channels(x, weights[:, :, *tap], op.groups)
+        y[reach(window, tap, extents)] += _mix_channels(x, weights[(..., *tap)], op.groups)
     y = np.pad(y, ((0, 0), *((max(-a, 0), max(-b, 0)) for a, b in window.pads), (0, 0)))
     kept = (slice(max(a, 0), n - max(b, 0)) for (a, b), n in zip(window.pads, y.shape[1:]))
     y = y[:, *kept]

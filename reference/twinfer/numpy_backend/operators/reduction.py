@@ -16,7 +16,7 @@ def reduce(op: ops.Reduce, x: Array) -> Array:
         return np.asarray(x.min(op.axes, keepdims=True, initial=np.inf))
     total = np.asarray(x.sum(op.axes, keepdims=True))
     if op.reduction is Reduction.MEAN:
-        return total / math.prod(x.shape[axis] for axis in op.axes)
+        return np.asarray(total / math.prod(x.shape[axis] for axis in op.axes))
     return total
 
 
