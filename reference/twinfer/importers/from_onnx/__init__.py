@@ -1,0 +1,1 @@
+"""ONNX, from opset 7 on."""

@@ -1,0 +1,151 @@
+"""Operators that move elements without changing them."""
+
+import math
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.ops.base import require
+from twinfer.graph.ops.elementwise import broadcast_shapes
+from twinfer.graph.types import DataLayout
+from twinfer.importers.from_onnx.node import OnnxNode
+from twinfer.importers.recipes import indexing, movement
+from twinfer.importers.translation import Lowering
+from twinfer.importers.value import Value
+
+
+def reshape(node: OnnxNode, x: Value, shape: Value) -> Value:
+    extents = shape.integers("a shape")
+    if not node.get("allowzero"):
+        require(
+            0 not in extents[x.rank :], f"{list(extents)} copies an axis beyond {list(x.shape)}"
+        )
+        extents = tuple(extent or x.shape[axis] for axis, extent in enumerate(extents))
+    return movement.reshape(x, extents)
+
+
+def flatten(node: OnnxNode, x: Value) -> Value:
+    axis = node.get("axis", 1)
+    return movement.flatten(x, axis if axis == x.rank else x.axis(axis))
+
+
+def squeeze(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
+    return movement.squeeze(x, node.integers("axes", axes) or None)
+
+
+def unsqueeze(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
+    return movement.unsqueeze(x, node.integers("axes", axes) or ())
+
+
+def expand(node: OnnxNode, x: Value, shape: Value) -> Value:
+    return x.broadcast(broadcast_shapes(x.shape, shape.integers("a shape")))
+
+
+def slice_(
+    node: OnnxNode,
+    x: Value,
+    starts: Value | None = None,
+    ends: Value | None = None,
+    axes: Value | None = None,
+    steps: Value | None = None,
+) -> Value:
+    firsts, lasts = node.integers("starts", starts) or (), node.integers("ends", ends) or ()
+    chosen = node.integers("axes", axes) or range(len(firsts))
+    strides = node.integers("steps", steps) or (1,) * len(firsts)
+    require(
+        len(firsts) == len(lasts) == len(chosen) == len(strides),
+        "starts, ends, axes and steps differ in length",
+    )
+    # A start before the first element moves up to it, even going backwards, unlike in Python.
+    slices = {
+        axis: slice(max(first, -x.shape[axis]), last, stride)
+        for axis, first, last, stride in zip(map(x.axis, chosen), firsts, lasts, strides)
+    }
+    return movement.cut(x, slices)
+
+
+def split(node: OnnxNode, x: Value, sizes: Value | None = None) -> list[Value]:
+    axis, count = x.axis(node.get("axis", 0)), len(node.outputs)
+    extent = x.shape[axis]
+    part = math.ceil(extent / count)
+    parts = node.integers("split", sizes) or (*[part] * (count - 1), extent - part * (count - 1))
+    require(len(parts) == node.get("num_outputs", count) == count, f"it has {count} outputs")
+    return movement.split(x, axis, parts)
+
+
+def pad(
+    node: OnnxNode,
+    x: Value,
+    pads: Value | None = None,
+    fill: Value | None = None,
+    axes: Value | None = None,
+) -> Value:
+    ends = node.integers("pads", pads) or ()
+    chosen = range(x.rank) if axes is None else axes.integers("axes")
+    require(len(ends) == 2 * len(chosen), f"pads needs {2 * len(chosen)} values")
+    by_axis = dict(zip(map(x.axis, chosen), zip(ends, ends[len(chosen) :])))
+    mode = ops.PadMode(node.choice("mode", "constant", "reflect", "edge", "wrap"))
+    if "value" in node.attributes:
+        fill = x.constant(node.get("value"))
+    return movement.pad(x, tuple(by_axis.get(axis, (0, 0)) for axis in range(x.rank)), mode, fill)
+
+
+def gather_elements(node: OnnxNode, x: Value, indices: Value) -> Value:
+    require(x.rank == indices.rank, "the data and the indices differ in rank")
+    coordinates = [indexing.counting(indices, indices.shape, axis) for axis in range(x.rank)]
+    coordinates[x.axis(node.get("axis", 0))] = indices
+    return indexing.gather_points(x, coordinates)
+
+
+def trilu(node: OnnxNode, x: Value, k: Value | None = None) -> Value:
+    """A gather, since multiplying by a mask would keep NaN."""
+    if not x.size:
+        return x
+    *batch, rows, columns = x.shape
+    (diagonal,) = (0,) if k is None else k.integers("a diagonal")
+    triangle = np.triu if node.get("upper", 1) else np.tril
+    positions = triangle(np.arange(1, rows * columns + 1).reshape(rows, columns), diagonal)
+    flat = x.reshape((*batch, rows * columns))
+    after_zero = movement.pad(flat, (*[(0, 0)] * len(batch), (1, 0)))
+    return indexing.gather(after_zero, x.constant(positions, np.int32), -1)
+
+
+def depth_to_space(node: OnnxNode, x: Value) -> Value:
+    block = node.get("blocksize")
+    if node.choice("mode", "DCR", "CRD") == "DCR":
+        return x.apply(ops.DepthToSpace(block, DataLayout.NCHW))
+    batch, depth, height, width = x.shape
+    cells = x.reshape((batch, depth // block**2, block, block, height, width))
+    shape = (batch, depth // block**2, height * block, width * block)
+    return cells.transpose((0, 1, 4, 2, 5, 3)).reshape(shape)
+
+
+def space_to_depth(node: OnnxNode, x: Value) -> Value:
+    block = node.get("blocksize")
+    if node.choice("mode", "DCR", "CRD") == "DCR":
+        return movement.space_to_depth(x, block, DataLayout.NCHW)
+    batch, channels, height, width = x.shape
+    cells = x.reshape((batch, channels, height // block, block, width // block, block))
+    shape = (batch, channels * block**2, height // block, width // block)
+    return cells.transpose((0, 1, 3, 5, 2, 4)).reshape(shape)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Concat": lambda node, *parts: movement.concat(parts, node.get("axis")),
+    "DepthToSpace": depth_to_space,
+    "Expand": expand,
+    "Flatten": flatten,
+    "Gather": lambda node, x, indices: indexing.gather(x, indices, node.get("axis", 0)),
+    "GatherElements": gather_elements,
+    "GatherND": lambda node, x, indices: indexing.gather_nd(x, indices, node.get("batch_dims", 0)),
+    "Pad": pad,
+    "Reshape": reshape,
+    "Slice": slice_,
+    "SpaceToDepth": space_to_depth,
+    "Split": split,
+    "Squeeze": squeeze,
+    "Tile": lambda node, x, repeats: movement.tile(x, repeats.integers("repeats")),
+    "Transpose": lambda node, x: x.transpose(node.get("perm") or reversed(range(x.rank))),
+    "Trilu": trilu,
+    "Unsqueeze": unsqueeze,
+}

@@ -1,0 +1,51 @@
+"""An ONNX node as its lowering sees it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import onnx
+
+from twinfer.errors import GraphError
+from twinfer.importers.translation import SourceNode
+from twinfer.importers.value import Value
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+@dataclass(frozen=True)
+class OnnxNode(SourceNode):
+    proto: onnx.NodeProto
+    opset: int
+
+    @classmethod
+    def of(cls, proto: onnx.NodeProto, opset: int) -> "OnnxNode":
+        domain = "" if proto.domain in STANDARD_DOMAINS else f"{proto.domain}."
+        kind = f"{domain}{proto.op_type}"
+        name = proto.name or next(filter(None, proto.output), kind)
+        return cls(kind, name, tuple(proto.input), tuple(proto.output), proto, opset)
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        """Lists are tuples, and strings are text."""
+        return {a.name: _plain(onnx.helper.get_attribute_value(a)) for a in self.proto.attribute}
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return self.attributes.get(attribute, default)
+
+    def choice(self, attribute: str, default: str, *others: str) -> str:
+        """A string attribute with a fixed set of values."""
+        chosen: str = self.get(attribute, default)
+        if chosen not in (default, *others):
+            raise GraphError(f"{attribute} is {chosen!r}, not one of {[default, *others]}")
+        return chosen
+
+    def integers(self, attribute: str, operand: Value | None) -> tuple[int, ...] | None:
+        """A list that is an attribute in early opsets and an operand in later ones."""
+        return self.get(attribute) if operand is None else operand.integers(attribute)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, bytes):
+        return value.decode()
+    return tuple(value) if isinstance(value, list) else value

@@ -1,0 +1,105 @@
+"""Normalisation. Statistics of half-precision tensors are taken in float32."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from twinfer.errors import UnsupportedError
+from twinfer.graph import ops
+from twinfer.graph.ops import Function, Reduction
+from twinfer.importers.from_onnx.node import OnnxNode
+from twinfer.importers.recipes.elementwise import raised
+from twinfer.importers.recipes.linear import halves, reduce
+from twinfer.importers.recipes.movement import flatten
+from twinfer.importers.translation import Lowering
+from twinfer.importers.value import Value
+
+
+def batch_normalization(node: OnnxNode, x: Value, *statistics: Value) -> Value:
+    if node.get("training_mode") or any(node.outputs[1:]):
+        raise UnsupportedError("in training mode")
+    dtype = np.result_type(*(operand.dtype for operand in (x, *statistics)))
+    by_channel = x if node.get("spatial", 1) and x.rank > 1 else flatten(x, 1)
+    vectors = (vector.reshape((vector.size,)).cast(dtype) for vector in statistics)
+    y = by_channel.cast(dtype).apply(ops.BatchNorm(1, _epsilon(node)), *vectors)
+    return y.cast(x.dtype).reshape(x.shape)
+
+
+def instance_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value) -> Value:
+    y, _, _ = _standardized(node, x, range(2, x.rank))
+    return _per_channel(y, scale, bias)
+
+
+def group_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value) -> Value:
+    groups = node.get("num_groups")
+    grouped = x.reshape((x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:])))
+    y, _, _ = _standardized(node, grouped, (2, 3))
+    if node.opset < 21:
+        return _per_channel(y, scale, bias).reshape(x.shape)
+    return _per_channel(y.reshape(x.shape), scale, bias)
+
+
+def layer_normalization(
+    node: OnnxNode, x: Value, scale: Value, bias: Value | None = None
+) -> list[Value]:
+    y, mean, deviation = _standardized(node, x, _trailing_axes(node, x))
+    y = y * scale if bias is None else y * scale + bias
+    if not any(node.outputs[1:]):
+        return [y]
+    return [y, mean.cast(np.float32), (1 / deviation).cast(np.float32)]
+
+
+def rms_normalization(node: OnnxNode, x: Value, scale: Value) -> Value:
+    wide = _widened(x)
+    return (wide / _root_mean_square(node, wide, _trailing_axes(node, x))).cast(scale.dtype) * scale
+
+
+def lrn(node: OnnxNode, x: Value) -> Value:
+    """The mean of the squares of nearby channels is a pooling, with channels as rows."""
+    size = node.get("size")
+    window = ops.Window((size, 1), pads=(halves(size - 1), (0, 0)))
+    rows = (x * x).reshape((x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
+    mean = rows.apply(ops.AveragePool(window, counted=window.pads)).reshape(x.shape)
+    base = mean * node.get("alpha", 1e-4) + node.get("bias", 1)
+    return x / raised(base, node.get("beta", 0.75))
+
+
+def _epsilon(node: OnnxNode) -> float:
+    return float(np.float32(node.get("epsilon", 1e-5)))
+
+
+def _trailing_axes(node: OnnxNode, x: Value) -> range:
+    return range(x.axis(node.get("axis", -1)), x.rank)
+
+
+def _widened(x: Value) -> Value:
+    return x.cast(np.promote_types(x.dtype, np.float32))
+
+
+def _root_mean_square(node: OnnxNode, x: Value, axes: Sequence[int]) -> Value:
+    return (reduce(x * x, axes, Reduction.MEAN) + _epsilon(node)).map(Function.SQRT)
+
+
+def _standardized(node: OnnxNode, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
+    """(x − mean) / deviation, the mean and the deviation."""
+    wide = _widened(x)
+    mean = reduce(wide, axes, Reduction.MEAN)
+    centred = wide - mean
+    deviation = _root_mean_square(node, centred, axes)
+    return (centred / deviation).cast(x.dtype), mean, deviation
+
+
+def _per_channel(x: Value, scale: Value, bias: Value) -> Value:
+    shape = (x.shape[1], *(1,) * (x.rank - 2))
+    return x * scale.reshape(shape) + bias.reshape(shape)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "BatchNormalization": batch_normalization,
+    "GroupNormalization": group_normalization,
+    "InstanceNormalization": instance_normalization,
+    "LRN": lrn,
+    "LayerNormalization": layer_normalization,
+    "RMSNormalization": rms_normalization,
+}

@@ -1,0 +1,176 @@
+"""Reads an ONNX model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from twinfer.errors import ModelError, UnsupportedError
+from twinfer.graph.network import Network
+from twinfer.importers.from_onnx import (
+    constants,
+    einsum,
+    elementwise,
+    linear,
+    movement,
+    normalization,
+    reduction,
+    resize,
+)
+from twinfer.importers.from_onnx.node import STANDARD_DOMAINS, OnnxNode
+from twinfer.importers.from_onnx.tensors import to_array, to_dtype
+from twinfer.importers.shapes import DeclaredShape, Open, Shapes, resolve_shapes
+from twinfer.importers.translation import Lowering, Translation, blaming
+
+FIRST_OPSET = 7
+
+DEFAULT_PREFIX = "twinfer.default."
+"""A metadata entry under this prefix and a dimension's name gives that dimension a default."""
+
+LOWERINGS: dict[str, Lowering] = {
+    **constants.LOWERINGS,
+    **einsum.LOWERINGS,
+    **elementwise.LOWERINGS,
+    **linear.LOWERINGS,
+    **movement.LOWERINGS,
+    **normalization.LOWERINGS,
+    **reduction.LOWERINGS,
+    **resize.LOWERINGS,
+}
+
+
+def parse_onnx(content: bytes, folder: Path) -> onnx.ModelProto:
+    """The model in a file's `content`, with the external data that it names in `folder`."""
+    model = onnx.ModelProto()
+    try:
+        model.ParseFromString(content)
+    except (DecodeError, UnicodeDecodeError):
+        model.Clear()
+    if not model.HasField("graph"):
+        raise ModelError("this is not an ONNX or TFLite model, or it is truncated or damaged")
+    try:
+        with blaming("the external data is invalid"):
+            onnx.load_external_data_for_model(model, str(folder))
+    except (OSError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"the external data cannot be read: {error}") from None
+    return model
+
+
+def read_onnx(model: onnx.ModelProto, shapes: Shapes) -> Network:
+    opset = _opset(model)
+    with blaming("the model is invalid"):
+        graph = _inlined(model).graph
+        nodes = [OnnxNode.of(node, opset) for node in graph.node]
+        weights: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {
+            **{tensor.name: tensor for tensor in graph.initializer},
+            **{tensor.values.name: tensor for tensor in graph.sparse_initializer},
+        }
+        inputs = {entry.name: entry.type for entry in graph.input if entry.name not in weights}
+        outputs = [entry.name for entry in graph.output]
+        _require_text([*weights, *inputs, *outputs], nodes)
+        defaults = {
+            entry.key.removeprefix(DEFAULT_PREFIX): int(entry.value)
+            for entry in model.metadata_props
+            if str(entry.key).startswith(DEFAULT_PREFIX)
+        }
+    translation = Translation(nodes, [*inputs, *weights], outputs)
+    _add_inputs(translation, inputs, defaults, shapes)
+    for name, tensor in weights.items():
+        try:
+            with blaming(f"constant {name!r} is invalid"):
+                translation.add_constant(name, to_array(tensor))
+        except UnsupportedError as error:
+            translation.refuse_tensor(name, f"constants {error}", is_input=False)
+    for node in nodes:
+        _add_node(translation, node)
+    return translation.finish()
+
+
+def _opset(model: onnx.ModelProto) -> int:
+    if not model.HasField("graph"):
+        raise ModelError("the model has no graph")
+    if not model.opset_import:
+        raise ModelError("the model names no operator set; it may be truncated")
+    latest = onnx.defs.onnx_opset_version()
+    standard = (entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS)
+    opset: int = max(standard, default=latest)
+    if not FIRST_OPSET <= opset <= latest:
+        raise UnsupportedError(
+            f"the model uses ONNX opset {opset}; convert it to one from {FIRST_OPSET} to {latest}"
+        )
+    return opset
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+    except (RuntimeError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"the model's functions cannot be inlined: {error}") from None
+
+
+def _require_text(names: list[str], nodes: list[OnnxNode]) -> None:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    for name in [*names, *(text for node in nodes for text in (node.name, *node.outputs))]:
+        if not isinstance(name, str):
+            raise ModelError(f"the name {name!r} is not text; the model is damaged")
+
+
+def _add_inputs(
+    translation: Translation,
+    inputs: Mapping[str, onnx.TypeProto],
+    defaults: Mapping[str, int],
+    shapes: Shapes,
+) -> None:
+    declared = {name: _declared_shape(kind, defaults) for name, kind in inputs.items()}
+    for name, shape in resolve_shapes(declared, shapes).items():
+        try:
+            if inputs[name].WhichOneof("value") not in ("tensor_type", None):
+                raise UnsupportedError("that are not dense tensors")
+            with blaming(f"input {name!r} is invalid"):
+                translation.add_input(name, shape, to_dtype(inputs[name].tensor_type.elem_type))
+        except UnsupportedError as error:
+            translation.refuse_tensor(name, f"inputs {error}", is_input=True)
+
+
+def _declared_shape(kind: onnx.TypeProto, defaults: Mapping[str, int]) -> DeclaredShape:
+    """Exporters spell an open dimension as a name, a negative number or nothing at all."""
+    if kind.HasField("tensor_type") and not kind.tensor_type.HasField("shape"):
+        return DeclaredShape(None)
+    return DeclaredShape(
+        tuple(
+            dimension.dim_value
+            if dimension.HasField("dim_value") and dimension.dim_value >= 0
+            else Open(str(dimension.dim_param) or "?", defaults.get(dimension.dim_param))
+            for dimension in kind.tensor_type.shape.dim
+        )
+    )
+
+
+def _add_node(translation: Translation, node: OnnxNode) -> None:
+    lowering = LOWERINGS.get(node.kind)
+    if node.kind == "Constant":
+        lowering = constants.literal(translation.builder)
+    elif lowering is None and not translation.is_computed(node):
+        lowering = constants.AT_LOAD.get(node.kind)
+    if lowering is None:
+        translation.refuse(node)
+        return
+    _check_against_schema(node)
+    translation.lower(node, lowering)
+
+
+def _check_against_schema(node: OnnxNode) -> None:
+    """Lowerings may rely on the number of operands and the attributes' names and types."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = onnx.IR_VERSION
+    context.opset_imports = {"": node.opset}
+    proto = onnx.NodeProto()
+    proto.CopyFrom(node.proto)
+    proto.domain = ""
+    try:
+        onnx.checker.check_node(proto, context)
+    except (onnx.checker.ValidationError, ValueError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ModelError(f"{node.kind} node {node.name!r} is invalid: {cause}") from None

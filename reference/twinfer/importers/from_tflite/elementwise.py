@@ -1,0 +1,67 @@
+"""Arithmetic, activations and casts."""
+
+from typing import Any
+
+import numpy as np
+import tflite
+
+from twinfer.errors import UnsupportedError
+from twinfer.graph.ops import Function
+from twinfer.importers.from_tflite.node import TfliteNode, activated
+from twinfer.importers.recipes import elementwise as formulas
+from twinfer.importers.recipes.elementwise import chained, plain
+from twinfer.importers.translation import Lowering
+from twinfer.importers.value import Value
+
+
+def dequantize(node: TfliteNode, x: Value) -> Value:
+    if x.dtype != np.float16:
+        raise UnsupportedError(f"on {x.dtype} tensors")
+    return x.cast(np.float32)
+
+
+def gelu(node: TfliteNode, x: Value) -> Value:
+    return formulas.gelu(x, approximate=node.options(tflite.GeluOptions).Approximate())
+
+
+def leaky_relu(node: TfliteNode, x: Value) -> Value:
+    return x.map(Function.PRELU, node.options(tflite.LeakyReluOptions).Alpha())
+
+
+def _arithmetic(function: Function, table: Any) -> Lowering:
+    return lambda node, a, b: activated(a.map(function, b), node.options(table))
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "ABS": plain(Function.ABS),
+    "ADD": _arithmetic(Function.ADD, tflite.AddOptions),
+    "ADD_N": chained(Function.ADD),
+    "CAST": lambda node, x: x.cast(node.result_types[0]),
+    "CEIL": plain(formulas.ceil),
+    "DEQUANTIZE": dequantize,
+    "DIV": _arithmetic(Function.DIV, tflite.DivOptions),
+    "ELU": plain(formulas.elu),
+    "EXP": plain(Function.EXP),
+    "FLOOR": plain(Function.FLOOR),
+    "GELU": gelu,
+    "HARD_SWISH": plain(formulas.hard_swish),
+    "LEAKY_RELU": leaky_relu,
+    "LOGISTIC": plain(Function.SIGMOID),
+    "MAXIMUM": plain(Function.MAX),
+    "MINIMUM": plain(Function.MIN),
+    "MUL": _arithmetic(Function.MUL, tflite.MulOptions),
+    "NEG": plain(Function.NEG),
+    "POW": plain(formulas.power),
+    "PRELU": plain(Function.PRELU),
+    "RELU": plain(formulas.relu),
+    "RELU6": lambda node, x: x.clamp(0.0, 6.0),
+    "RELU_0_TO_1": lambda node, x: x.clamp(0.0, 1.0),
+    "RELU_N1_TO_1": lambda node, x: x.clamp(-1.0, 1.0),
+    "ROUND": plain(formulas.round_half_even),
+    "RSQRT": plain(formulas.rsqrt),
+    "SQRT": plain(Function.SQRT),
+    "SQUARE": plain(formulas.square),
+    "SQUARED_DIFFERENCE": lambda node, a, b: formulas.square(a - b),
+    "SUB": _arithmetic(Function.SUB, tflite.SubOptions),
+    "TANH": plain(Function.TANH),
+}

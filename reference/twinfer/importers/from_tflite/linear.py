@@ -1,0 +1,88 @@
+"""Convolution, pooling and matrix products. Images are channels last."""
+
+from dataclasses import replace
+from typing import Any
+
+import tflite
+
+from twinfer.errors import UnsupportedError
+from twinfer.graph import ops
+from twinfer.graph.ops.base import require
+from twinfer.graph.types import DataLayout, Shape
+from twinfer.importers.from_tflite.node import TfliteNode, activated
+from twinfer.importers.recipes.linear import matmul, padded_same, transposed_extents
+from twinfer.importers.recipes.movement import reshape
+from twinfer.importers.translation import Lowering
+from twinfer.importers.value import Value
+
+
+def conv_2d(node: TfliteNode, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    return _convolve(node.options(tflite.Conv2DOptions), x, weights.transpose((0, 3, 1, 2)), bias)
+
+
+def depthwise_conv_2d(
+    node: TfliteNode, x: Value, weights: Value, bias: Value | None = None
+) -> Value:
+    options = node.options(tflite.DepthwiseConv2DOptions)
+    return _convolve(options, x, weights.transpose((3, 0, 1, 2)), bias)
+
+
+def transpose_conv(
+    node: TfliteNode, shape: Value, weights: Value, x: Value, bias: Value | None = None
+) -> Value:
+    """The padding is that of the convolution which leads from the output to the input."""
+    options = node.options(tflite.TransposeConvOptions)
+    wanted = shape.integers("an output shape")[1:3]
+    window = _window(options, wanted, weights.shape[1:3])
+    full = transposed_extents(window, x.shape[1:3])
+    pads = tuple((a, n - a - size) for (a, _), n, size in zip(window.pads, full, wanted))
+    op = ops.ConvTranspose(replace(window, pads=pads), layout=DataLayout.NHWC)
+    return activated(x.apply(op, weights.transpose((0, 3, 1, 2)), *filter(None, [bias])), options)
+
+
+def fully_connected(node: TfliteNode, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    options = node.options(tflite.FullyConnectedOptions)
+    if options.WeightsFormat() != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
+        raise UnsupportedError("with shuffled weights")
+    rows = x if options.KeepNumDims() else reshape(x, (-1, weights.shape[-1]))
+    y = matmul(rows, weights.transpose((1, 0)))
+    return activated(y if bias is None else y + bias, options)
+
+
+def batch_matmul(node: TfliteNode, a: Value, b: Value) -> Value:
+    options = node.options(tflite.BatchMatMulOptions)
+    a = a.swap_axes(-1, -2) if options.AdjX() else a
+    return matmul(a, b.swap_axes(-1, -2) if options.AdjY() else b)
+
+
+def _window(options: Any, extents: Shape, kernel: Shape, dilations: Shape = ()) -> ops.Window:
+    require(len(extents) == len(kernel) == 2, "it needs 4-D tensors")
+    window = ops.Window(kernel, (options.StrideH(), options.StrideW()), dilations)
+    return padded_same(window, extents) if options.Padding() == tflite.Padding.SAME else window
+
+
+def _convolve(options: Any, x: Value, weights: Value, bias: Value | None) -> Value:
+    dilations = (options.DilationHFactor(), options.DilationWFactor())
+    window = _window(options, x.shape[1:-1], weights.shape[2:], dilations)
+    op = ops.Conv(window, x.shape[-1] // weights.shape[1], DataLayout.NHWC)
+    return activated(x.apply(op, weights, *filter(None, [bias])), options)
+
+
+def _pool(primitive: type[ops.Pool]) -> Lowering:
+    def lower(node: TfliteNode, x: Value) -> Value:
+        options = node.options(tflite.Pool2DOptions)
+        window = _window(options, x.shape[1:-1], (options.FilterHeight(), options.FilterWidth()))
+        return activated(x.apply(primitive(window, DataLayout.NHWC)), options)
+
+    return lower
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "AVERAGE_POOL_2D": _pool(ops.AveragePool),
+    "BATCH_MATMUL": batch_matmul,
+    "CONV_2D": conv_2d,
+    "DEPTHWISE_CONV_2D": depthwise_conv_2d,
+    "FULLY_CONNECTED": fully_connected,
+    "MAX_POOL_2D": _pool(ops.MaxPool),
+    "TRANSPOSE_CONV": transpose_conv,
+}

@@ -1,0 +1,179 @@
+"""Operators that move elements without changing them."""
+
+import math
+
+import tflite
+
+from twinfer.graph import ops
+from twinfer.graph.ops.base import require
+from twinfer.graph.ops.window import Pads
+from twinfer.graph.types import DataLayout
+from twinfer.importers.from_tflite.flatbuffer import vector
+from twinfer.importers.from_tflite.node import TfliteNode, activated
+from twinfer.importers.recipes import indexing, movement
+from twinfer.importers.translation import Lowering
+from twinfer.importers.value import Value, normalize_axis
+
+
+def reshape(node: TfliteNode, x: Value, shape: Value | None = None) -> Value:
+    """Old files give the shape as an option, and spell a scalar's as [0]."""
+    if shape is not None and shape.rank == 1:
+        return movement.reshape(x, shape.integers("a shape"))
+    extents = vector(node.options(tflite.ReshapeOptions).NewShapeAsNumpy())
+    return movement.reshape(x, () if extents == (0,) else extents)
+
+
+def squeeze(node: TfliteNode, x: Value) -> Value:
+    axes = vector(node.options(tflite.SqueezeOptions).SqueezeDimsAsNumpy())
+    return movement.squeeze(x, axes or None)
+
+
+def concatenation(node: TfliteNode, *parts: Value) -> Value:
+    options = node.options(tflite.ConcatenationOptions)
+    return activated(movement.concat(parts, options.Axis()), options)
+
+
+def pack(node: TfliteNode, *parts: Value) -> Value:
+    axis = node.options(tflite.PackOptions).Axis()
+    return movement.concat([movement.unsqueeze(part, [axis]) for part in parts], axis)
+
+
+def unpack(node: TfliteNode, x: Value) -> list[Value]:
+    axis = node.options(tflite.UnpackOptions).Axis()
+    parts = movement.split_evenly(x, axis, len(node.outputs))
+    return [movement.squeeze(part, [axis]) for part in parts]
+
+
+def split(node: TfliteNode, axis: Value, x: Value) -> list[Value]:
+    return movement.split_evenly(x, axis.integers("an axis")[0], len(node.outputs))
+
+
+def split_v(node: TfliteNode, x: Value, sizes: Value, axis: Value) -> list[Value]:
+    along, parts = x.axis(axis.integers("an axis")[0]), sizes.integers("sizes")
+    rest = x.shape[along] - sum(part for part in parts if part != -1)
+    return movement.split(x, along, (rest if part == -1 else part for part in parts))
+
+
+def slice_(node: TfliteNode, x: Value, begin: Value, size: Value) -> Value:
+    starts, sizes = begin.integers("a start"), size.integers("a size")
+    require(len(starts) == len(sizes) == x.rank, f"the slice differs in rank from {list(x.shape)}")
+    sizes = tuple(
+        n - start if size == -1 else size for n, start, size in zip(x.shape, starts, sizes)
+    )
+    return x.apply(ops.Slice(starts, (1,) * x.rank, sizes))
+
+
+def strided_slice(node: TfliteNode, x: Value, begin: Value, end: Value, strides: Value) -> Value:
+    """Each entry is one subscript of NumPy indexing: a slice, an index, None or an ellipsis."""
+    options = node.options(tflite.StridedSliceOptions)
+    entries = list(zip(*(v.integers("bounds") for v in (begin, end, strides)), strict=True))
+    ellipsis, new_axes = options.EllipsisMask(), options.NewAxisMask()
+    named = sum(not (ellipsis | new_axes) >> entry & 1 for entry in range(len(entries)))
+    require(named <= x.rank, f"{named} subscripts do not fit {list(x.shape)}")
+    slices: dict[int, slice] = {}
+    sources: list[int | None] = []
+    axis = 0
+    for entry, (start, stop, step) in enumerate(entries):
+        bit = 1 << entry
+        if ellipsis & bit:
+            sources += range(axis, axis + x.rank - named)
+            axis += x.rank - named
+            continue
+        if new_axes & bit:
+            sources.append(None)
+            continue
+        first = None if options.BeginMask() & bit else start
+        if options.ShrinkAxisMask() & bit:
+            slices[axis] = slice(first, (first or 0) + 1 or None)
+        else:
+            stop += slice(first, None, step).indices(x.shape[axis])[0] if options.Offset() else 0
+            slices[axis] = slice(first, None if options.EndMask() & bit else stop, step)
+            sources.append(axis)
+        axis += 1
+    y = movement.cut(x, slices)
+    return y.reshape(1 if a is None else y.shape[a] for a in [*sources, *range(axis, x.rank)])
+
+
+def pad(node: TfliteNode, x: Value, pads: Value, fill: Value | None = None) -> Value:
+    return movement.pad(x, _pairs(pads, "pads"), fill=fill)
+
+
+def mirror_pad(node: TfliteNode, x: Value, pads: Value) -> Value:
+    reflects = node.options(tflite.MirrorPadOptions).Mode() == tflite.MirrorPadMode.REFLECT
+    mode = ops.PadMode.REFLECT if reflects else ops.PadMode.SYMMETRIC
+    return movement.pad(x, _pairs(pads, "pads"), mode)
+
+
+def gather(node: TfliteNode, x: Value, indices: Value) -> Value:
+    options = node.options(tflite.GatherOptions)
+    axis, batch_axes = x.axis(options.Axis()), options.BatchDims()
+    if not batch_axes:
+        return indexing.gather(x, indices, axis)
+    batch_axes = normalize_axis(batch_axes, indices.rank + (batch_axes > 0))
+    spread = movement.unsqueeze(indices, range(batch_axes, axis))
+    shape = x.shape[:axis] + indices.shape[batch_axes:]
+    leading = [indexing.counting(x, shape, other) for other in range(axis)]
+    return indexing.gather_points(x, [*leading, spread])
+
+
+def depth_to_space(node: TfliteNode, x: Value) -> Value:
+    return x.apply(ops.DepthToSpace(node.options(tflite.DepthToSpaceOptions).BlockSize()))
+
+
+def space_to_depth(node: TfliteNode, x: Value) -> Value:
+    block = node.options(tflite.SpaceToDepthOptions).BlockSize()
+    return movement.space_to_depth(x, block, DataLayout.NHWC)
+
+
+def batch_to_space_nd(node: TfliteNode, x: Value, block: Value, crops: Value) -> Value:
+    cell, ends = block.integers("a block"), _pairs(crops, "crops")
+    rows, columns = (*cell, 1)[:2]
+    if x.rank == 4:
+        return x.apply(ops.BatchToSpace((rows, columns), ends))
+    y = movement.unsqueeze(x, [2]).apply(ops.BatchToSpace((rows, columns), (*ends, (0, 0))))
+    return movement.squeeze(y, [2])
+
+
+def space_to_batch_nd(node: TfliteNode, x: Value, block: Value, pads: Value) -> Value:
+    cell = block.integers("a block")
+    padded = movement.pad(x, ((0, 0), *_pairs(pads, "pads"), (0, 0)))
+    batch, *extents, channels = padded.shape
+    grid = [extent // size for extent, size in zip(extents, cell, strict=True)]
+    cells = padded.reshape((batch, *(n for pair in zip(grid, cell) for n in pair), channels))
+    last = cells.rank - 1
+    moved = cells.transpose((*range(2, last, 2), 0, *range(1, last, 2), last))
+    return moved.reshape((batch * math.prod(cell), *grid, channels))
+
+
+def _pairs(table: Value, role: str) -> Pads:
+    ends = table.integers(role)
+    require(len(ends) % 2 == 0 and min(ends, default=0) >= 0, f"{role} {list(ends)} are invalid")
+    return tuple(zip(ends[::2], ends[1::2]))
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "BATCH_TO_SPACE_ND": batch_to_space_nd,
+    "BROADCAST_TO": lambda node, x, shape: x.broadcast(shape.integers("a shape")),
+    "CONCATENATION": concatenation,
+    "DEPTH_TO_SPACE": depth_to_space,
+    "EXPAND_DIMS": lambda node, x, axis: movement.unsqueeze(x, axis.integers("an axis")),
+    "FILL": lambda node, shape, fill: fill.broadcast(shape.integers("a shape")),
+    "GATHER": gather,
+    "GATHER_ND": lambda node, x, indices: indexing.gather_nd(x, indices),
+    "MIRROR_PAD": mirror_pad,
+    "PACK": pack,
+    "PAD": pad,
+    "PADV2": pad,
+    "RESHAPE": reshape,
+    "SHAPE": lambda node, x: x.constant(x.shape, node.result_types[0]),
+    "SLICE": slice_,
+    "SPACE_TO_BATCH_ND": space_to_batch_nd,
+    "SPACE_TO_DEPTH": space_to_depth,
+    "SPLIT": split,
+    "SPLIT_V": split_v,
+    "SQUEEZE": squeeze,
+    "STRIDED_SLICE": strided_slice,
+    "TILE": lambda node, x, repeats: movement.tile(x, repeats.integers("repeats")),
+    "TRANSPOSE": lambda node, x, perm: x.transpose(map(x.axis, perm.integers("a permutation"))),
+    "UNPACK": unpack,
+}

@@ -1,0 +1,1 @@
+"""Compositions of primitives that do not depend on a format."""

@@ -1,0 +1,48 @@
+"""Gathers, each as one `Gather` at computed positions."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.ops.base import require
+from twinfer.graph.types import Shape
+from twinfer.importers.recipes.movement import split
+from twinfer.importers.value import Value
+
+
+def gather(x: Value, indices: Value, axis: int) -> Value:
+    axis = x.axis(axis)
+    if indices.is_constant:
+        known, extent = indices.array("indices"), x.shape[axis]
+        require(((-extent <= known) & (known < extent)).all(), f"an index leaves {extent} elements")
+    return x.apply(ops.Gather(axis), indices)
+
+
+def gather_points(x: Value, coordinates: Sequence[Value]) -> Value:
+    """Index the leading axes of `x` with one tensor each, as `x[i, j]` does in NumPy."""
+    leading = x.shape[: len(coordinates)]
+    position, *others = map(_from_front, coordinates, leading)
+    for coordinate, extent in zip(others, leading[1:]):
+        position = position * extent + coordinate
+    return x.reshape((math.prod(leading), *x.shape[len(leading) :])).apply(ops.Gather(0), position)
+
+
+def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
+    """The last axis of `indices` holds coordinates, for the axes after the batch axes."""
+    *shape, depth = indices.shape
+    require(batch_axes + depth <= x.rank, f"{depth} coordinates do not fit {list(x.shape)}")
+    batch = [counting(indices, tuple(shape), axis) for axis in range(batch_axes)]
+    given = [part.reshape(shape) for part in split(indices, -1, [1] * depth)]
+    return gather_points(x, batch + given)
+
+
+def counting(beside: Value, shape: Shape, axis: int) -> Value:
+    """Each element's own coordinate along `axis`, ready to broadcast to `shape`."""
+    return beside.constant(np.indices(shape, sparse=True)[axis], np.int64)
+
+
+def _from_front(index: Value, extent: int) -> Value:
+    index = index.cast(np.int64)
+    return (index - index.clamp(-1, 0) * extent).clamp(0, extent - 1)

@@ -1,0 +1,63 @@
+"""Matrix products, reductions and the padding of windows."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.ops import Reduction
+from twinfer.graph.types import Array, Shape
+from twinfer.importers.recipes.movement import squeeze, unsqueeze
+from twinfer.importers.value import Value
+
+_ON_INTEGERS: dict[Reduction, Callable[..., Array]] = {
+    Reduction.SUM: np.sum,
+    Reduction.MAX: np.max,
+    Reduction.MIN: np.min,
+}
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """As `numpy.matmul`, where either operand may be a vector."""
+    if a.rank == 1:
+        return squeeze(matmul(unsqueeze(a, [0]), b), [-1 if b.rank == 1 else -2])
+    if b.rank == 1:
+        return squeeze(matmul(a, unsqueeze(b, [1])), [-1])
+    return a.apply(ops.MatMul(), b)
+
+
+def reduce(x: Value, axes: Iterable[int], reduction: Reduction) -> Value:
+    """Reduced axes stay. Integers are reduced only at load, as in arithmetic on shapes."""
+    axes = tuple(sorted({x.axis(axis) for axis in axes}))
+    if not axes:
+        return x
+    if x.dtype.kind != "f" and x.is_constant and x.size and reduction in _ON_INTEGERS:
+        return x.constant(_ON_INTEGERS[reduction](x.array("integers"), axes, keepdims=True))
+    return x.apply(ops.Reduce(reduction, axes))
+
+
+def product(x: Value, axes: Iterable[int]) -> Value:
+    """Of a constant. Reduced axes stay."""
+    return x.constant(x.array("operands").prod(tuple({x.axis(a) for a in axes}), keepdims=True))
+
+
+def halves(total: int, *, extra_first: bool = False) -> tuple[int, int]:
+    """Padding for both ends of an axis. An odd element goes last, unless `extra_first`."""
+    half = total // 2
+    return (total - half, half) if extra_first else (half, total - half)
+
+
+def padded_same(window: ops.Window, extents: Shape, *, extra_first: bool = False) -> ops.Window:
+    """`window` with the least padding that gives ⌈extent / stride⌉ outputs."""
+    totals = (
+        max((math.ceil(extent / stride) - 1) * stride + span - extent, 0)
+        for extent, stride, span in zip(extents, window.strides, window.spans)
+    )
+    return replace(window, pads=tuple(halves(n, extra_first=extra_first) for n in totals))
+
+
+def transposed_extents(window: ops.Window, extents: Shape) -> Shape:
+    """The extents of a transposed convolution before its pads crop them."""
+    return tuple((n - 1) * s + span for n, s, span in zip(extents, window.strides, window.spans))

@@ -1,0 +1,82 @@
+"""Finds the reader for a model. Each is imported on demand, since the parsers are slow to load."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from twinfer.errors import ArgumentError, ModelError
+from twinfer.graph.network import Network
+from twinfer.importers.shapes import DeclaredShape, Shapes, resolve_shapes
+
+if TYPE_CHECKING:
+    import onnx
+
+ModelSource: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Network"
+
+_ZOO = "zoo:"
+_TFLITE_IDENTIFIER = b"TFL3"
+
+
+def read_model(source: ModelSource, shapes: Shapes | None = None) -> Network:
+    """Import a .tflite or .onnx file, "zoo:NAME" or an ONNX model, with its constants folded.
+
+    `shapes` gives the shape of each input that has open dimensions. Raises `ModelError` for an
+    unreadable or invalid model, `UnsupportedError` with everything that a valid one lacks, and
+    `ArgumentError` if `shapes` does not fit.
+    """
+    shapes = {} if shapes is None else shapes
+    if isinstance(source, Network):
+        fixed = {name: DeclaredShape(source.types[name].shape) for name in source.inputs}
+        resolve_shapes(fixed, shapes)
+        return source
+    if isinstance(source, str) and source.startswith(_ZOO):
+        from twinfer.importers import zoo
+
+        return _read_proto(zoo.generate(source.removeprefix(_ZOO)), shapes)
+    if not isinstance(source, str | os.PathLike):
+        return _read_proto(source, shapes)
+    try:
+        return _read_file(Path(source), shapes)
+    except ModelError as error:
+        raise ModelError(f"{os.fspath(source)}: {error}") from error.__cause__
+
+
+def _read_proto(source: object, shapes: Shapes) -> Network:
+    import onnx
+
+    from twinfer.importers.from_onnx.reader import read_onnx
+
+    if not isinstance(source, onnx.ModelProto):
+        raise ArgumentError(
+            'a model is a path, "zoo:NAME", an onnx.ModelProto or a Network, '
+            f"not {type(source).__name__}"
+        )
+    return read_onnx(source, shapes)
+
+
+def _read_file(path: Path, shapes: Shapes) -> Network:
+    content = _content(path)
+    if content[4:8] == _TFLITE_IDENTIFIER:
+        from twinfer.importers.from_tflite.reader import read_tflite
+
+        return read_tflite(content, shapes)
+
+    from twinfer.importers.from_onnx.reader import parse_onnx, read_onnx
+
+    return read_onnx(parse_onnx(content, path.parent), shapes)
+
+
+def _content(path: Path) -> bytes:
+    try:
+        if path.is_dir():
+            raise ModelError("this is a directory; give a .onnx or .tflite file")
+        content = path.read_bytes()
+    except FileNotFoundError:
+        raise ModelError("there is no such file") from None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"the file cannot be read: {error}") from None
+    if not content:
+        raise ModelError("the file is empty")
+    if content.startswith(b"version https://git-lfs"):
+        raise ModelError("this is a Git LFS pointer; fetch the model with `git lfs pull`")
+    return content

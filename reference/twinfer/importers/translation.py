@@ -1,0 +1,142 @@
+"""The walk over a model's nodes, which gathers everything unsupported into one error."""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from twinfer.errors import GraphError, ModelError, UnsupportedError
+from twinfer.graph.network import Network
+from twinfer.graph.types import Array, DType, Shape
+from twinfer.importers.folding import FoldingBuilder
+from twinfer.importers.value import Value
+
+Lowering: TypeAlias = Callable[..., Value | Sequence[Value]]
+"""Takes the node, then its operands, with None for one that is left out.
+
+It refuses a variant with an `UnsupportedError` whose text reads on from the operator's name,
+such as "in training mode", and an invalid node with a `GraphError`.
+"""
+
+_NODES_NAMED = 3
+_SYMPTOMS_OF_DAMAGE = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    MemoryError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Turn whatever malformed content provokes into a `ModelError` about `culprit`."""
+    try:
+        yield
+    except (GraphError, *_SYMPTOMS_OF_DAMAGE) as error:
+        raise ModelError(f"{culprit}: {error}") from error
+
+
+@dataclass(frozen=True)
+class SourceNode:
+    """A node as the model has it. An empty name is an operand or result that is left out."""
+
+    kind: str
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    @property
+    def reads_elements(self) -> bool:
+        return self.kind.lower() not in ("shape", "size")
+
+
+class Translation:
+    """Takes a model's inputs, constants and nodes, in order, and gives the network.
+
+    After a refusal the walk goes on, to find the other missing operators. The tensors that it
+    can no longer describe are lost.
+    """
+
+    def __init__(self, nodes: Sequence[SourceNode], sources: Iterable[str], outputs: Sequence[str]):
+        results = (name for node in nodes for name in node.outputs)
+        self.builder = FoldingBuilder([*sources, *results])
+        self._outputs = outputs
+        self._read = {*outputs, *(name for node in nodes for name in node.inputs)} - {""}
+        self._values: dict[str, Value] = {}
+        self._lost: dict[str, bool] = {}
+        """Whether each lost tensor depends on the elements of an input."""
+        self._refusals: dict[str, list[str]] = {}
+
+    def add_input(self, name: str, shape: Shape, dtype: DType) -> None:
+        with blaming(f"input {name!r} is invalid"):
+            self._values[name] = Value(self.builder, self.builder.input(name, shape, dtype))
+
+    def add_constant(self, name: str, array: Array) -> None:
+        with blaming(f"constant {name!r} is invalid"):
+            self._values[name] = Value(self.builder, self.builder.constant(array, name))
+
+    def refuse_tensor(self, name: str, what: str, *, is_input: bool) -> None:
+        """Note an input or constant that the graph cannot hold."""
+        self._lost[name] = is_input
+        if is_input or name in self._read:
+            self._refusals.setdefault(what, []).append(name)
+
+    def refuse(self, node: SourceNode, variant: str = "") -> None:
+        self._refusals.setdefault(f"{node.kind} {variant}".rstrip(), []).append(node.name)
+        self._lose(node)
+
+    def is_computed(self, node: SourceNode) -> bool:
+        """Whether an operand of `node` depends on the elements of an input."""
+        return any(
+            not self._values[name].is_constant if name in self._values else self._lost.get(name)
+            for name in node.inputs
+        )
+
+    def lower(self, node: SourceNode, lowering: Lowering) -> None:
+        if any(name in self._lost for name in node.inputs):
+            self._lose(node)
+            return
+        self.builder.begin(node.name)
+        try:
+            with blaming(f"{node.kind} node {node.name!r} is invalid"):
+                results = lowering(node, *(self._value(x) if x else None for x in node.inputs))
+                self._bind(node, [results] if isinstance(results, Value) else results)
+        except UnsupportedError as error:
+            self.refuse(node, str(error))
+
+    def finish(self) -> Network:
+        if self._refusals:
+            lines = (f"  {what}: {_listed(names)}" for what, names in self._refusals.items())
+            raise UnsupportedError("\n".join(["the model needs what is not supported:", *lines]))
+        with blaming("the model's outputs are invalid"):
+            for name in dict.fromkeys(self._outputs):
+                self.builder.output(self._value(name).name, name)
+            return self.builder.build()
+
+    def _value(self, name: str) -> Value:
+        if name not in self._values:
+            raise GraphError(f"no input, constant or earlier node gives {name!r}")
+        return self._values[name]
+
+    def _bind(self, node: SourceNode, results: Sequence[Value]) -> None:
+        for name in node.outputs[len(results) :]:
+            if name in self._read:
+                raise UnsupportedError(f"with output {node.outputs.index(name)} in use")
+        for name, result in zip(node.outputs, results):
+            if name in self._values:
+                raise GraphError(f"there is already a tensor called {name!r}")
+            if name:
+                self._values[name] = Value(self.builder, self.builder.claim(result.name, name))
+
+    def _lose(self, node: SourceNode) -> None:
+        computed = node.reads_elements and self.is_computed(node)
+        self._lost.update((name, computed) for name in node.outputs if name)
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(map(repr, names[:_NODES_NAMED]))
+    return shown if len(names) <= _NODES_NAMED else f"{shown} and {len(names) - _NODES_NAMED} more"

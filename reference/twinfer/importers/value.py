@@ -1,0 +1,141 @@
+"""A tensor under construction, with the arithmetic that lets a lowering read like its formula."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from twinfer.errors import GraphError, UnsupportedError
+from twinfer.graph import ops
+from twinfer.graph.ops import Function
+from twinfer.graph.types import Array, DType, Shape
+from twinfer.importers.folding import FoldingBuilder
+
+Operand: TypeAlias = "Value | float"
+
+
+@dataclass(frozen=True)
+class Value:
+    """A method that would change nothing adds no node."""
+
+    builder: FoldingBuilder
+    name: str
+
+    @property
+    def shape(self) -> Shape:
+        return self.builder.types[self.name].shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.builder.types[self.name].dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.builder.types[self.name].size
+
+    @property
+    def is_constant(self) -> bool:
+        return self.name in self.builder.constants
+
+    def array(self, role: str) -> Array:
+        """The elements of an operand that must be known at load. `role` names it in a refusal."""
+        if not self.is_constant:
+            raise UnsupportedError(f"with {role} computed at run time")
+        return self.builder.constants[self.name]
+
+    def integers(self, role: str) -> tuple[int, ...]:
+        array = self.array(role)
+        if array.dtype.kind not in "iu":
+            raise GraphError(f"{role} must be integers, not {array.dtype}")
+        return tuple(array.ravel().tolist())
+
+    def axis(self, axis: int) -> int:
+        """An axis counted from either end, as counted from the front."""
+        return normalize_axis(axis, self.rank)
+
+    def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> "Value":
+        """A new constant, of this tensor's type unless `dtype` is given."""
+        array = np.asarray(value, self.dtype if dtype is None else dtype)
+        return Value(self.builder, self.builder.constant(array))
+
+    def apply(self, op: ops.Op, *others: "Value") -> "Value":
+        (result,) = self.apply_many(op, *others)
+        return result
+
+    def apply_many(self, op: ops.Op, *others: "Value") -> list["Value"]:
+        if self.dtype.kind not in _kinds_taken(op):
+            raise UnsupportedError(f"on {self.dtype} tensors")
+        operands = (operand.name for operand in (self, *others))
+        names = self.builder.add_many(op, *operands, node=self.builder.origin)
+        return [Value(self.builder, name) for name in names]
+
+    def map(self, function: Function, *others: Operand) -> "Value":
+        operands = (x if isinstance(x, Value) else self.constant(x) for x in others)
+        return self.apply(ops.Elementwise(function), *operands)
+
+    def clamp(self, low: float = -np.inf, high: float = np.inf) -> "Value":
+        if (low, high) == (-np.inf, np.inf):
+            return self
+        return self.apply(ops.Elementwise(Function.CLAMP, (low, high)))
+
+    def cast(self, dtype: DTypeLike) -> "Value":
+        return self if self.dtype == dtype else self.apply(ops.Cast(np.dtype(dtype)))
+
+    def reshape(self, shape: Iterable[int]) -> "Value":
+        shape = tuple(shape)
+        return self if shape == self.shape else self.apply(ops.Reshape(shape))
+
+    def broadcast(self, shape: Iterable[int]) -> "Value":
+        shape = tuple(shape)
+        return self if shape == self.shape else self.apply(ops.Broadcast(shape))
+
+    def transpose(self, perm: Iterable[int]) -> "Value":
+        perm = tuple(perm)
+        return self if perm == tuple(range(self.rank)) else self.apply(ops.Transpose(perm))
+
+    def swap_axes(self, first: int, second: int) -> "Value":
+        perm = list(range(self.rank))
+        perm[self.axis(first)], perm[self.axis(second)] = self.axis(second), self.axis(first)
+        return self.transpose(perm)
+
+    def __add__(self, other: Operand) -> "Value":
+        return self if other == 0 else self.map(Function.ADD, other)
+
+    def __sub__(self, other: Operand) -> "Value":
+        return self.map(Function.SUB, other)
+
+    def __mul__(self, other: Operand) -> "Value":
+        return self if other == 1 else self.map(Function.MUL, other)
+
+    def __truediv__(self, other: Operand) -> "Value":
+        return self if other == 1 else self.map(Function.DIV, other)
+
+    def __rtruediv__(self, other: float) -> "Value":
+        return self.constant(other) / self
+
+    def __neg__(self) -> "Value":
+        return self.map(Function.NEG)
+
+    def __abs__(self) -> "Value":
+        return self.map(Function.ABS)
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise GraphError(f"axis {axis} is outside a tensor of rank {rank}")
+    return axis % rank
+
+
+def _kinds_taken(op: ops.Op) -> str:
+    """A format may allow more types than the primitive: such a model is unsupported, not wrong."""
+    if isinstance(op, ops.Elementwise):
+        return op.function.kinds
+    interpolates = isinstance(op, ops.Resize) and op.interpolation is not ops.Interpolation.NEAREST
+    sums = isinstance(op, ops.Filter | ops.MatMul | ops.AveragePool | ops.Reduce | ops.Softmax)
+    return "f" if interpolates or sums else "fiub"
