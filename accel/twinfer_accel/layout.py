@@ -143,7 +143,8 @@ class _Rewrite:
                 if axes.long_axes(result.shape, order) != axes.long_axes(result.shape, wish)
             )
 
-        return min(candidates, key=cost)
+        usable = (order for order in candidates if _rounds_alike(node.op, order))
+        return min(usable, key=cost, default=axes.identity(len(wish)))
 
     def _transpose(self, tensor: str, order: Order) -> ops.Transpose:
         """What takes `tensor` from its home to `order`, which may have more axes."""
@@ -208,6 +209,14 @@ def _passes_order_on(network: Network, node: Node) -> bool:
     return isinstance(node.op, _AnyOrder | ops.Reshape) and not any(
         axes.quantized_per_axis(network.types[name]) for name in _data(node)
     )
+
+
+def _rounds_alike(op: ops.Op, order: Order) -> bool:
+    """A resize interpolates axis by axis, so its last bit depends on which comes first."""
+    if not isinstance(op, ops.Resize) or op.interpolation is ops.Interpolation.NEAREST:
+        return True
+    sampled = [axis for axis in order if op.axes[axis]]
+    return sampled == sorted(sampled)
 
 
 def _data(node: Node) -> tuple[str, ...]:
