@@ -68,5 +68,6 @@ class Piece:
 def _draws(x: Estimate) -> float:
     """Whatever is computed from `x` may inherit its errors, however many elements it has."""
     size = x.open_sum.magnitude if x.open_sum else x.bound
-    inexact = np.broadcast_to(size > SMALL, x.value.shape)
+    excluded = np.isnan(x.error.variance if x.error else 0)
+    inexact = np.broadcast_to((size > SMALL) & ~excluded, x.value.shape)
     return min(x.draws, effective_count(x.value[inexact]))
