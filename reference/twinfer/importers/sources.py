@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from twinfer.errors import ArgumentError, ModelError
+from twinfer.errors import ArgumentError, GraphError, ModelError
 from twinfer.graph.network import Network
 from twinfer.importers.shapes import DeclaredShape, Shapes, resolve_shapes
 
@@ -38,7 +38,9 @@ def read_model(source: ModelSource, shapes: Shapes | None = None) -> Network:
     try:
         return _read_file(Path(source), shapes)
     except ModelError as error:
-        raise ModelError(f"{os.fspath(source)}: {error}") from error.__cause__
+        misfit = shapes and isinstance(error.__cause__, GraphError)
+        hint = "; check that the model takes the shapes given" if misfit else ""
+        raise ModelError(f"{os.fspath(source)}: {error}{hint}") from error.__cause__
 
 
 def _read_proto(source: object, shapes: Shapes) -> Network:

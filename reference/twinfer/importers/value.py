@@ -72,7 +72,12 @@ class Value:
         if self.dtype.kind not in _kinds_taken(op):
             raise UnsupportedError(f"on {self.dtype} tensors")
         operands = (operand.name for operand in (self, *others))
-        names = self.builder.add_many(op, *operands, node=self.builder.origin)
+        try:
+            names = self.builder.add_many(op, *operands, node=self.builder.origin)
+        except GraphError as error:
+            # The walk names the model's operator, which says more than the primitive's label.
+            cause = str(error).removeprefix(f"{op.label} {self.builder.origin!r}: ")
+            raise GraphError(cause) from None
         return [Value(self.builder, name) for name in names]
 
     def map(self, function: Function, *others: Operand) -> "Value":

@@ -42,10 +42,11 @@ def average_pool(node: OnnxNode, x: Value) -> Value:
 
 
 def gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
-    require(a.rank == b.rank == 2, f"{list(a.shape)} and {list(b.shape)} are not both matrices")
+    """From opset 29, `a` may be a vector or a stack of matrices."""
+    require(b.rank == 2, f"{list(b.shape)} is not a matrix")
     alpha: float = node.get("alpha", 1)
     beta: float = node.get("beta", 1)
-    a = a.swap_axes(0, 1) if node.get("transA") else a
+    a = a.swap_axes(-2, -1) if node.get("transA") and a.rank > 1 else a
     b = b.swap_axes(0, 1) if node.get("transB") else b
     y = matmul(a, b) * alpha
     return y if c is None or beta == 0 else y + c * beta

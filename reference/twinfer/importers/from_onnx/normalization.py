@@ -59,10 +59,11 @@ def lrn(node: OnnxNode, x: Value) -> Value:
     """The mean of the squares of nearby channels is a pooling, with channels as rows."""
     size = node.get("size")
     window = ops.Window((size, 1), pads=(halves(size - 1), (0, 0)))
-    rows = (x * x).reshape((x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
+    wide = _widened(x)
+    rows = (wide * wide).reshape((x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
     mean = rows.apply(ops.AveragePool(window, counted=window.pads)).reshape(x.shape)
     base = mean * node.get("alpha", 1e-4) + node.get("bias", 1)
-    return x / raised(base, node.get("beta", 0.75))
+    return (wide / raised(base, node.get("beta", 0.75))).cast(x.dtype)
 
 
 def _epsilon(node: OnnxNode) -> float:

@@ -33,9 +33,11 @@ _NEAREST = {
     "floor": Nearest.FLOOR,
     "ceil": Nearest.CEIL,
 }
+_TIE = 1e-6
+"""ONNX Runtime takes a coordinate this close to halfway as a tie."""
 _ROUNDINGS: dict[Nearest, Callable[[Array], Array]] = {
-    Nearest.HALF_DOWN: lambda at: np.ceil(at - 0.5),
-    Nearest.HALF_UP: lambda at: np.floor(at + 0.5),
+    Nearest.HALF_DOWN: lambda at: np.ceil(at - 0.5 - _TIE),
+    Nearest.HALF_UP: lambda at: np.floor(at + 0.5 + _TIE),
     Nearest.FLOOR: np.floor,
     Nearest.CEIL: np.ceil,
 }
@@ -76,9 +78,9 @@ class _Axis:
         return ops.Sampling(self.size, second - start, start, stretch)
 
     def indices(self, mode: str, nearest: Nearest) -> Array:
-        """The nearest neighbours by float32 arithmetic, as ONNX Runtime finds them."""
-        outputs = np.arange(self.size, dtype=np.float32)
-        at = self.coordinate(mode, outputs, np.float32).astype(np.float64)
+        """The nearest neighbours in the precision that ONNX Runtime uses for `mode`."""
+        outputs = np.arange(self.size, dtype="f8" if mode == "half_pixel_symmetric" else "f4")
+        at = self.coordinate(mode, outputs, np.float32).astype(np.float32).astype(np.float64)
         indices = _ROUNDINGS[nearest](at).clip(0, self.extent - 1)
         outside = (mode == _CROP) & ((at < 0) | (at > self.extent - 1))
         return np.where(outside, self.extent, indices).astype(np.int64)
