@@ -1,0 +1,194 @@
+"""Files that are not models, models that are invalid, and models that are not supported."""
+
+import contextlib
+
+import numpy as np
+import onnx
+import pytest
+from ai_edge_litert.schema_py_generated import QuantizationParametersT
+from onnx import TensorProto, helper
+from onnx.helper import make_node
+
+from support.onnx_models import make_model, single_node
+from support.operands import Input, data, floats, noise
+from support.tflite_models import TfliteWriter, options, single_operator
+from twinfer.errors import ArgumentError, ModelError, TwinferError, UnsupportedError
+from twinfer.importers import read_model
+
+IMAGE = data(1, 2, 4, 2)
+SMALL_FILES = {
+    "onnx": single_node("Conv", IMAGE, noise(1, 2, 2, 1), pads=[1] * 4)[0].SerializeToString(),
+    "tflite": single_operator(
+        "CONV_2D", IMAGE, noise(1, 2, 1, 2), table=options("Conv2D", strideH=1, strideW=1)
+    )[0],
+}
+
+
+@pytest.fixture
+def read_bytes(tmp_path):
+    def read(content):
+        (tmp_path / "model").write_bytes(content)
+        return read_model(tmp_path / "model")
+
+    return read
+
+
+def refusals(read, source):
+    with pytest.raises(UnsupportedError) as caught:
+        read(source)
+    return [line.strip() for line in str(caught.value).splitlines()[1:]]
+
+
+def test_a_missing_file_or_a_directory(tmp_path):
+    with pytest.raises(ModelError, match=r"absent\.onnx: there is no such file"):
+        read_model(tmp_path / "absent.onnx")
+    with pytest.raises(ModelError, match="is a directory"):
+        read_model(tmp_path)
+    with pytest.raises(ModelError, match="cannot be read"):
+        read_model(tmp_path / ("long" * 100))
+
+
+def test_a_source_of_another_type():
+    with pytest.raises(ArgumentError, match="not bytes"):
+        read_model(SMALL_FILES["onnx"])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"just some text\n", "not an ONNX or TFLite model"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(64), "not an ONNX or TFLite model"),
+        (b"\x08\x07", "not an ONNX or TFLite model"),
+        (b"\xff\xff\xff\x7fTFL3", "truncated or damaged"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+)
+def test_a_foreign_file(read_bytes, content, cause):
+    with pytest.raises(ModelError, match=cause):
+        read_bytes(content)
+
+
+@pytest.mark.parametrize("form", SMALL_FILES)
+def test_every_truncation_is_noticed(read_bytes, form):
+    content = SMALL_FILES[form]
+    read_bytes(content)
+    for length in range(len(content.rstrip(b"\0"))):
+        with pytest.raises(ModelError):
+            read_bytes(content[:length])
+
+
+@pytest.mark.parametrize("form", SMALL_FILES)
+def test_a_damaged_byte_raises_only_our_errors(read_bytes, form):
+    content = SMALL_FILES[form]
+    for position, byte in enumerate(content):
+        for flipped in (0x01, 0xFF):
+            with contextlib.suppress(TwinferError):
+                read_bytes(content[:position] + bytes([byte ^ flipped]) + content[position + 1 :])
+
+
+def test_missing_external_data(tmp_path):
+    model, _ = single_node("Add", data(3), floats(1, 2, 3))
+    path = tmp_path / "m.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    with pytest.raises(ModelError, match="give the model's path"):
+        read_model(onnx.load(path, load_external_data=False))
+    (tmp_path / "weights").unlink()
+    with pytest.raises(ModelError, match="external data"):
+        read_model(path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "operands", "attributes", "cause"),
+    [
+        ("Add", [data(2), data(3)], {}, "do not broadcast"),
+        ("Add", [data(2)], {}, "input size 1"),
+        ("Conv", [IMAGE, noise(1, 3, 1, 1)], {}, "do not fit 2 channels"),
+        ("Conv", [IMAGE, noise(1, 2, 1, 1)], {"strides": [0, 1]}, "must be positive"),
+        ("Conv", [IMAGE, noise(1, 2, 1, 1)], {"auto_pad": "FULL"}, "auto_pad is 'FULL'"),
+        ("MaxPool", [IMAGE], {}, "kernel_shape"),
+        ("Reshape", [IMAGE, [5, -1]], {}, "cannot reshape"),
+        ("Softmax", [IMAGE], {"axis": 4}, "axis 4 is outside"),
+        ("Gather", [IMAGE, [1]], {}, "an index leaves"),
+        ("Resize", [IMAGE], {}, "either scales or sizes"),
+    ],
+)
+def test_an_invalid_node_is_named(kind, operands, attributes, cause):
+    with pytest.raises(ModelError, match=f"{kind} node 'subject' is invalid: .*{cause}"):
+        read_model(single_node(kind, *operands, **attributes)[0])
+
+
+@pytest.mark.parametrize(
+    ("wiring", "outputs", "cause"),
+    [
+        ([("z", "y")], ["y"], "no input, constant or earlier node gives 'z'"),
+        ([("x", "y")], ["z"], "no input, constant or earlier node gives 'z'"),
+        ([("x", "y"), ("x", "y")], ["y"], "already a tensor called 'y'"),
+        ([("x", "y")], [], "no output"),
+    ],
+)
+def test_a_miswired_graph(wiring, outputs, cause):
+    nodes = [make_node("Relu", [source], [result]) for source, result in wiring]
+    with pytest.raises(ModelError, match=cause):
+        read_model(make_model(nodes, {"x": [2]}, outputs))
+
+
+def test_all_that_an_onnx_model_lacks_is_listed_at_once():
+    branch = helper.make_graph([], "branch", [], [])
+    nodes = [
+        make_node("Reshape", ["x", "target"], ["a"], "dynamic"),
+        *(make_node("Det", ["a"], [f"d{i}"]) for i in range(5)),
+        make_node("Relu", ["d0"], ["b"]),
+        make_node("Shape", ["b"], ["shape"]),
+        make_node("Equal", ["shape", "shape"], ["foldable"]),
+        make_node("Equal", ["b", "b"], ["c"], "compare"),
+        make_node("If", ["c"], ["e"], "choose", then_branch=branch, else_branch=branch),
+        make_node("Relu", ["e"], ["y"], "private", domain="com.example"),
+        make_node("Cast", ["x"], ["text"], to=TensorProto.STRING),
+    ]
+    model = make_model(nodes, {"x": [4], "target": np.array([2, 2])}, ["y"])
+    assert refusals(read_model, model) == [
+        "Reshape with a shape computed at run time: 'dynamic'",
+        "Det: 'd0', 'd1', 'd2' and 2 more",
+        "Equal: 'compare'",
+        "If: 'choose'",
+        "com.example.Relu: 'private'",
+        "Cast of type string: 'text'",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "operands", "attributes", "refusal"),
+    [
+        ("Identity", [Input(np.array(["a"], object))], {}, "inputs of type string: 'x0'"),
+        ("Identity", [np.array(["a"], object)], {}, "constants of type string: 'x0'"),
+        ("MaxPool", [IMAGE], {"kernel_shape": [1, 1], "outputs": 2}, "with output 1 in use"),
+        ("MatMul", [Input(np.eye(2, dtype=int))] * 2, {}, "MatMul on int64 tensors"),
+        ("Dropout", [IMAGE, None, np.True_], {}, "in training mode"),
+        ("Pow", [IMAGE, floats(0.3)], {}, "with the exponent 0.3"),
+        ("Gelu", [IMAGE], {}, "without the tanh approximation"),
+        ("QuantizeLinear", [IMAGE, floats(0.1)], {}, "QuantizeLinear: 'subject'"),
+        ("Relu", [IMAGE], {"opset": 6}, "opset 6"),
+        ("Relu", [IMAGE], {"opset": 999}, "opset 999"),
+    ],
+)
+def test_an_unsupported_variant_says_which(kind, operands, attributes, refusal):
+    with pytest.raises(UnsupportedError, match=refusal):
+        read_model(single_node(kind, *operands, **attributes)[0])
+
+
+def test_all_that_a_tflite_model_lacks_is_listed_at_once(read_bytes):
+    writer = TfliteWriter()
+    scaled = {"dtype": "int8", "quantization": QuantizationParametersT(scale=[0.1], zeroPoint=[0])}
+    x, a, b = writer.input("x", [2]), writer.tensor("a"), writer.tensor("b")
+    c, d = writer.tensor("c", **scaled), writer.tensor("d", **scaled)
+    writer.operator("WHILE", [x], [a])
+    writer.operator("Detect", [a], [b])
+    writer.operator("QUANTIZE", [b], [c])
+    writer.operator("RELU", [c], [d])
+    assert refusals(read_bytes, writer.finish(d)) == [
+        "WHILE: 'a'",
+        "custom operator Detect: 'b'",
+        "QUANTIZE: 'c'",
+        "RELU on quantised tensors: 'd'",
+    ]
