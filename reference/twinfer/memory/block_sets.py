@@ -8,7 +8,7 @@ from twinfer.memory.lifetimes import Span
 
 
 class BlockSets:
-    """Bit i stands for block i. Spans start at section 1 or later; an empty section follows them."""
+    """Bit i stands for block i. Section 0 must be empty, and an empty one is added last."""
 
     def __init__(self, spans: Sequence[Span], sizes: Sequence[int]) -> None:
         sections = max(stop for _, stop in spans) + 1
@@ -18,8 +18,8 @@ class BlockSets:
             dead[stop] |= 1 << i
             change[first] += size
             change[stop] -= size
-        self._born_from = list(accumulate(reversed(born), or_))[::-1]
-        self._dead_by = list(accumulate(dead, or_))
+        self._born_from: list[int] = list(accumulate(reversed(born), or_))[::-1]
+        self._dead_by: list[int] = list(accumulate(dead, or_))
         self.everything = self._born_from[0]
         self.live = [self.touching(s, s + 1) for s in range(sections)]
         """The blocks that live in each section."""

@@ -23,7 +23,7 @@ _ATTEMPTS_PER_LENGTH = 16
 _REPAIRS = 3
 """The first attempts stay close to the best placement: a network's is wrong in few places."""
 
-_HALVINGS = (0, 1, 0, 2, 0, 3, 0, 4)
+_HALVINGS = (0, 1, 0, 3, 2, 5, 4, 7)
 """Attempts take turns to aim at the goal, or at a half, a quarter... of the way down to it."""
 
 _T = TypeVar("_T")

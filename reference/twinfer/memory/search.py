@@ -13,7 +13,7 @@ from twinfer.memory.strategies import GreedyOffsetStrategy, make_bin
 DEFAULT_EFFORT = 400_000
 """Cheap enough for every model load: a tenth of a second or so, if it is all spent."""
 
-THOROUGH_EFFORT = 40_000_000
+THOROUGH_EFFORT = 36_000_000
 """For hard instances: about ten seconds, if it is all spent."""
 
 

@@ -164,7 +164,8 @@ class SkylineSearch:
             reasons |= conflict
         elif not blocks:
             self._failures[pivot] += 1
-        return self._remember(key, remaining, reasons)
+        self._remember(key, remaining, reasons)
+        return reasons
 
     def _choices(self, remaining: int, valley: _Valley) -> tuple[list[int], bool]:
         """The blocks to try on the pivot, best first, and whether it may stay empty instead."""
@@ -297,15 +298,17 @@ class SkylineSearch:
                 return 1 << left | 1 << section | 1 << right
         return 0
 
-    def _remember(self, key: _Key, remaining: int, conflict: int) -> int:
+    def _remember(self, key: _Key, remaining: int, conflict: int) -> None:
         first, stop = (conflict & -conflict).bit_length() - 1, conflict.bit_length()
         floors = [0 if height == self._sky else height for height in self._floor[first:stop]]
         self.work += (stop - first) // 4
+        if any(height % 2 for height in floors):
+            # Such a conflict holds only here, where the branches that fill those floors failed.
+            return
         blocks = remaining & self._sets.touching(first, stop)
         nogoods = self._nogoods.setdefault(key, [])
         nogoods.append(_Nogood(first, stop, floors, blocks, self._capacity))
         del nogoods[:-_RECALLED]
-        return conflict
 
     def _recall(self, key: _Key, remaining: int) -> int:
         for first, stop, floors, blocks, capacity in self._nogoods.get(key, ()):
