@@ -65,8 +65,9 @@ def _errors(got: Array, estimate: Estimate) -> tuple[Array, int]:
         error = np.maximum(error, got != expected)
     else:
         if not math.isfinite(largest(error)):
-            overflowed = np.isinf(got) & (np.sign(got) * expected + bound >= OVERFLOW)
-            same = overflowed | (np.isnan(got) & np.isnan(expected))
+            same = (got == expected) | (np.isnan(got) & np.isnan(expected))
+            if got.dtype == np.float32:
+                same |= np.isinf(got) & (np.sign(got) * expected + bound >= OVERFLOW)
             error = np.where(same, 0, np.where(np.isnan(error), np.inf, error))
         if estimate.verbatim is not False:
             flipped = estimate.verbatim & (got == 0) & (np.signbit(got) != np.signbit(expected))

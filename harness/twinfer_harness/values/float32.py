@@ -18,9 +18,12 @@ _EXPONENT_BITS = np.uint64(0x7FF << 52)
 
 def ulp(magnitude: Array, tiny: float) -> Array:
     """The spacing of float32 at each magnitude, constant below `tiny`. Zero has none."""
-    normal = np.asarray(np.maximum(magnitude, tiny, dtype=np.float64))
-    binade = (normal.view(np.uint64) & _EXPONENT_BITS).view(np.float64)
-    return np.where(magnitude == 0, 0, binade * (2 * U))
+    spacing = np.asarray(np.maximum(magnitude, tiny, dtype=np.float64))
+    bits = spacing.view(np.uint64)
+    bits &= _EXPONENT_BITS
+    spacing *= 2 * U
+    spacing *= magnitude != 0
+    return spacing
 
 
 def largest(magnitudes: Array) -> float:

@@ -55,8 +55,9 @@ class Device:
         with np.errstate(all="ignore"):
             for node in network.nodes:
                 op, operands = node.op, [values[name] for name in node.inputs]
-                before = network.producers.get(node.inputs[0])
-                if self.folds and isinstance(op, ops.BatchNorm) and is_foldable(before, op, values):
+                if self.folds and is_foldable(network, node):
+                    before = network.producers[node.inputs[0]]
+                    del values[before.output]
                     x, weights, *bias = (values[name] for name in before.inputs)
                     gamma, beta, mean, variance = operands[1:]
                     scale = gamma / np.sqrt(variance + F32(op.epsilon))
@@ -154,6 +155,9 @@ class Device:
     def resize(self, op, x):
         if op.interpolation is ops.Interpolation.NEAREST or op.extrapolation is not None:
             return None
+        if not np.isfinite(x).all():
+            # The forms below read taps of weight 0.
+            return None
         axes = [(axis, sampling) for axis, sampling in enumerate(op.axes) if sampling]
         for axis, sampling in reversed(axes) if self.folds else axes:
             at = F32(sampling.start) + np.arange(sampling.size, dtype=F32) * F32(sampling.step)
@@ -174,11 +178,16 @@ def cubic(d, a):
     )
 
 
-def is_foldable(before, norm, values):
+def is_foldable(network, node):
+    name = node.inputs[0]
+    before = network.producers.get(name)
     return (
-        before is not None
+        isinstance(node.op, ops.BatchNorm)
+        and before is not None
         and isinstance(before.op, ops.Filter)
-        and norm.axis == before.op.layout.channel_axis(values[before.output].ndim)
+        and node.op.axis == before.op.layout.channel_axis(network.types[name].rank)
+        and len(network.readers[name]) == 1
+        and name not in network.outputs.values()
     )
 
 
@@ -272,7 +281,7 @@ def judge_steps():
 
     def run(network, inputs, values, stored):
         judge = ValueJudge(network, inputs)
-        names = [name for name in network.producers if name in stored]
+        names = [name for name in network.producers if name in stored and name in values]
         found = [judge.step([(Derivation(name), values[name])])[0] for name in names]
         return found + [judge.returned(y, values[name]) for y, name in network.outputs.items()]
 

@@ -1,4 +1,4 @@
-"""Bounds worked out by hand."""
+"""Bounds as literal numbers."""
 
 import math
 from fractions import Fraction

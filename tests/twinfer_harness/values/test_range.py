@@ -138,3 +138,17 @@ def test_nan_and_infinity_must_agree(chain, device, step, inexact):
     got = piece.then(*step).result(device)
     assert piece.verdict(got) == "agree"
     assert piece.judge(np.nan_to_num(got)).failures == np.count_nonzero(~np.isfinite(got))
+
+
+def test_a_moved_float64_does_not_overflow(chain):
+    piece = chain([1e300], np.float64).then(ops.Reshape((1,)))
+    assert piece.verdict([1e300]) == "agree"
+    assert piece.verdict([INF]) == "disagree"
+
+
+@pytest.mark.parametrize("reduction", Reduction)
+def test_an_element_without_a_bound_taints_only_its_own_results(chain, reduction):
+    piece = chain([[[1, 5], [2, 3]], [[-1, 4], [2, 3]]]).then(SUM).then(Function.DIV, 1, swap=True)
+    got = piece.then(ops.Reduce(reduction, (2,))).result()
+    assert piece.verdict(got) == "inconclusive"
+    assert piece.judge(got + 1).failures == 1

@@ -192,12 +192,37 @@ def test_repeats_in_some_sums_do_not_excuse_the_others(chain, rng):
     assert (judgement.verdict.value, judgement.failures) == ("disagree", 0)
 
 
-def test_a_blur_of_a_flat_image_raises_no_alarm(chain, rng, device):
+def test_a_blur_of_a_flat_image_raises_no_alarm(chain, rng):
     """Every pixel of the first layer has the same error, and the second adds them up."""
-    piece = chain(np.full((1, 256, 12, 12), 0.7))
-    piece.then(ops.Conv(ops.Window((1, 1))), rng.random((1, 256, 1, 1)))
-    piece.then(ops.Conv(ops.Window((11, 11))), rng.random((32, 1, 11, 11)))
+    for _ in range(5):
+        piece = chain(np.full((1, 16384, 9, 9), 0.7))
+        piece.then(ops.Conv(ops.Window((1, 1))), rng.random((1, 16384, 1, 1)))
+        piece.then(ops.Conv(ops.Window((9, 9))), rng.random((32, 1, 9, 9)))
+        assert piece.verdict(piece.result()) == "agree"
+
+
+def test_the_retest_still_catches_half_inputs_in_a_chain(chain, rng):
+    piece = dense(chain, rng, rectified(rng), 2304).then(*RELU)
+    piece.then(ops.MatMul(), rng.standard_normal((24, 24)))
+    judgement = piece.judge(piece.result(x=piece.x.astype(np.float16)))
+    assert (judgement.verdict.value, judgement.failures) == ("disagree", 0)
+
+
+def test_weights_and_bias_may_be_computed_in_the_piece(chain, rng, device):
+    piece = chain(rng.standard_normal((1, 4, 6, 6)))
+    weights, bias = (
+        piece.builder.add(ops.Elementwise(Function.EXP), piece.input(rng.standard_normal(shape)))
+        for shape in [(8, 4, 3, 3), 8]
+    )
+    piece.then(ops.Conv(SAME), weights, bias)
     assert piece.verdict(piece.result(device)) == "agree"
+    assert piece.verdict(piece.result(device, piece.x.astype(np.float16))) == "disagree"
+
+
+def test_a_result_that_cancels_to_nothing_is_inconclusive(chain):
+    judgement = chain([1, -1]).then(ops.Reduce(Reduction.SUM, (0,))).judge([0])
+    assert judgement.verdict.value == "inconclusive"
+    assert "all zero" in judgement.reason
 
 
 def test_batch_norm_that_cancels_a_large_mean_raises_no_alarm(chain, rng, device):
