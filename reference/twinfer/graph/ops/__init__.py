@@ -50,7 +50,11 @@ PRIMITIVES: tuple[type[Op], ...] = (
 )
 """What each twin implements and the harness bounds."""
 
+ELEMENTWISE = (BatchNorm, Cast, Elementwise)
+"""The primitives whose result at each position depends on that position alone."""
+
 __all__ = [
+    "ELEMENTWISE",
     "PRIMITIVES",
     "AveragePool",
     "BatchNorm",

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from twinfer.graph import ops
-from twinfer.graph.types import Array
+from twinfer.graph.types import Array, Shape
 from twinfer.numpy_backend.operators.windows import channels_last, in_layout, reach, taps
 
 
@@ -20,11 +20,15 @@ def _mix_channels(x: Array, weights: Array, groups: int) -> Array:
     return np.asarray(mixed.transpose(1, 0, 2).reshape(*x.shape[:-1], outputs))
 
 
+def _at(weights: Array, tap: Shape) -> Array:
+    return np.asarray(np.moveaxis(weights, (0, 1), (-2, -1))[tap])
+
+
 def conv(op: ops.Conv, x: Array, weights: Array, bias: Array | None = None) -> Array:
     x = channels_last(x, op.layout)
     y = np.zeros((len(x), *op.window.positions(x.shape[1:-1]), len(weights)))
     for tap, under in taps(op.window, x):
-        y += _mix_channels(under, weights[(..., *tap)], op.groups)
+        y += _mix_channels(under, _at(weights, tap), op.groups)
     return in_layout(y if bias is None else y + bias, op.layout)
 
 
@@ -38,7 +42,7 @@ def conv_transpose(
     ]
     y = np.zeros((len(x), *full, len(weights)))
     for tap in np.ndindex(*window.kernel):
-        y[reach(window, tap, extents)] += _mix_channels(x, weights[(..., *tap)], op.groups)
+        y[reach(window, tap, extents)] += _mix_channels(x, _at(weights, tap), op.groups)
     y = np.pad(y, ((0, 0), *((max(-a, 0), max(-b, 0)) for a, b in window.pads), (0, 0)))
     kept = (slice(max(a, 0), n - max(b, 0)) for (a, b), n in zip(window.pads, y.shape[1:]))
     y = y[:, *kept]

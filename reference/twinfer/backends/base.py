@@ -1,0 +1,103 @@
+"""What a backend supplies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+from twinfer.backends.workload import Stream, Workload, WorkloadFactory
+from twinfer.fusion.context import MemoryDescriptor
+from twinfer.fusion.graph import KernelComponentGraph
+from twinfer.fusion.policy import FusionPolicy
+from twinfer.fusion.stream import KernelComponentGroup
+from twinfer.graph.network import Network, Node
+from twinfer.memory.groups import MemoryGroup
+from twinfer.runtime.order import by_depth
+from twinfer.runtime.plan import Lifetime, PlannedTensor, Step
+from twinfer.runtime.runtime import Runtime
+from twinfer.tensors.factory import TensorHandleFactory
+from twinfer.tensors.info import Padding
+from twinfer.tensors.log import Call
+from twinfer.tensors.storage import DeviceBuffer, MemorySource, Storage
+from twinfer.tensors.tensor import Tensor
+
+
+class Backend(ABC):
+    """One twin on one device. A subclass takes the device's name or index, or None."""
+
+    name: str
+    import_flags = MemorySource.MALLOC | MemorySource.DEVICE
+    supports_sub_tensors = True
+    is_exact = False
+    """Whether `load` leaves out the passes that change rounding."""
+
+    def __init__(self) -> None:
+        self.tensor_handle_factory = TensorHandleFactory(self)
+        self.workload_factory = WorkloadFactory(self)
+        self.memory_group = MemoryGroup()
+        """The group of the handles that the factories make as managed."""
+        self.log: list[Call] | None = None
+        """Set this to a list to record every handle call."""
+        self.uses_shifting = False
+        """Whether any tensor ever needed shifting. Until then the runtime does not look."""
+
+    def create_tensor(self) -> Tensor:
+        return Tensor(self)
+
+    def create_runtime(self) -> Runtime:
+        return Runtime(self)
+
+    @property
+    @abstractmethod
+    def device_name(self) -> str: ...
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.device_name}"
+
+    @abstractmethod
+    def create_buffer(self, size: int) -> DeviceBuffer: ...
+
+    @abstractmethod
+    def owns(self, buffer: DeviceBuffer) -> bool:
+        """Whether this backend's kernels can reach `buffer`."""
+
+    @abstractmethod
+    def create_storage(self) -> Storage: ...
+
+    def create_stream(self) -> Stream:
+        return Stream()
+
+    def refusal(self, node: Node, network: Network) -> str | None:
+        """Why this backend cannot run `node`, or None if it can."""
+        return None
+
+    def lay_out(self, network: Network) -> Network:
+        """The network rewritten into the physical shapes that this backend prefers."""
+        return network
+
+    def fusion_policy(
+        self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor]
+    ) -> FusionPolicy:
+        return FusionPolicy(graph, mem_map)
+
+    def padding(self, group: KernelComponentGroup) -> Mapping[int, Padding]:
+        """The padding that a group's kernel wants around its stored tensors.
+
+        Caller memory is never padded, so the kernel must follow the infos that it is given.
+        """
+        return {}
+
+    def order(self, steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]) -> list[Step]:
+        """A topological order for the steps between the inputs and the outputs."""
+        return by_depth(steps)
+
+    @abstractmethod
+    def lifetimes(
+        self, steps: Sequence[Step], tensors: Mapping[str, PlannedTensor], in_place: bool
+    ) -> list[Lifetime]:
+        """When each planned root of this backend is live. `in_place` lets two share a block."""
+
+    @abstractmethod
+    def write_code(self, group: KernelComponentGroup) -> str:
+        """The source of a group's kernel."""
+
+    @abstractmethod
+    def create_workloads(self, groups: Sequence[KernelComponentGroup]) -> list[Workload]: ...

@@ -1,0 +1,97 @@
+"""Memory reuse for hand-built tensors."""
+
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+from weakref import WeakKeyDictionary, WeakSet
+
+from twinfer.errors import ArgumentError, StateError
+from twinfer.memory.pools import MemoryManager, Pool
+
+if TYPE_CHECKING:
+    from twinfer.tensors.tensor import Tensor
+
+
+class MemoryGroup:
+    """Tensors whose lifetimes do not overlap share a blob.
+
+    A lifetime runs from `manage` to the tensor's `allocate`. The tensors have storage only
+    between `acquire` and `release`, or inside a `with` block.
+    """
+
+    def __init__(self, manager: MemoryManager | None = None) -> None:
+        self._manager = manager or MemoryManager()
+        self._blob_sizes: list[int] = []
+        self._vacated: list[int] = []
+        self._blobs: WeakKeyDictionary[Tensor, int] = WeakKeyDictionary()
+        self._open: WeakSet[Tensor] = WeakSet()
+        self._pool: Pool | None = None
+
+    def manage(self, tensor: "Tensor") -> None:
+        """Open the tensor's lifetime, in the most recently vacated blob or a new one."""
+        tensor.allocator().manage(self)
+
+    def acquire(self) -> None:
+        """Wait for a free pool, and give each tensor its part of it."""
+        if self._pool is not None:
+            raise StateError("the memory group is already acquired")
+        if self._open:
+            raise StateError("cannot acquire a memory group while a lifetime is open")
+        bins = self._manager.lifetime_manager.place(self._blob_sizes)
+        places = {
+            block.index: (index, bin_.mem_size, block.offset)
+            for index, bin_ in enumerate(bins)
+            for block in bin_.mem_blocks
+        }
+        self._pool = self._manager.pool_manager.lock_pool()
+        try:
+            for tensor, blob in self._blobs.items():
+                index, size, offset = places[blob]
+                buffer = self._pool.buffer(tensor.backend, index, size)
+                tensor.storage.lend(buffer.slice(offset, tensor.info().total_size))
+        except BaseException:
+            self.release()
+            raise
+
+    def release(self) -> None:
+        """Return the pool. The tensors' contents are lost."""
+        if self._pool is None:
+            raise StateError("the memory group is not acquired")
+        if any(tensor.storage.is_mapped() for tensor in self._blobs):
+            raise StateError("cannot release a memory group while one of its tensors is mapped")
+        for tensor in self._blobs:
+            tensor.storage.lend(None)
+        pool, self._pool = self._pool, None
+        self._manager.pool_manager.unlock_pool(pool)
+
+    def __enter__(self) -> Self:
+        self.acquire()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.release()
+
+    def _open_lifetime(self, tensor: "Tensor") -> None:
+        if self._pool is not None:
+            raise StateError("cannot open a lifetime while the memory group is acquired")
+        member = next(iter(self._blobs), tensor)
+        if member.backend is not tensor.backend:
+            raise ArgumentError("the tensors of one memory group must share a backend")
+        if not self._vacated:
+            self._vacated.append(len(self._blob_sizes))
+            self._blob_sizes.append(0)
+        self._blobs[tensor] = self._vacated.pop()
+        self._open.add(tensor)
+
+    def _close_lifetime(self, tensor: "Tensor") -> None:
+        blob = self._blobs[tensor]
+        self._blob_sizes[blob] = max(self._blob_sizes[blob], tensor.info().total_size)
+        self._open.remove(tensor)
+        self._vacated.append(blob)
+
+    def _forget(self, tensor: "Tensor") -> None:
+        del self._blobs[tensor]

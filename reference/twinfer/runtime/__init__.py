@@ -1,0 +1,1 @@
+"""From an optimised network to steps, a memory plan and execution."""

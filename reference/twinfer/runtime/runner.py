@@ -1,0 +1,181 @@
+"""One run: binds the caller's memory, executes, and leaves the working memory as it was."""
+
+import itertools
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from twinfer.errors import BindingError
+from twinfer.runtime.bindings import Bindings, PreImported, as_pairs, require_array
+from twinfer.runtime.execution import Execution, Observer, copy_between
+from twinfer.runtime.loaded import LoadedNetwork
+from twinfer.runtime.working_memory import Connection, WorkingMemHandle
+from twinfer.tensors.handles import TensorHandle
+from twinfer.tensors.storage import MemorySource
+
+_Pairs = Sequence[tuple[int, Any]]
+_Handles = Sequence[tuple[int, TensorHandle]]
+
+
+class NetworkRunner:
+    """Runs one loaded network on any of its working-memory handles."""
+
+    def __init__(self, loaded: LoadedNetwork) -> None:
+        self.loaded = loaded
+        self.imported_inputs = PreImported(loaded, "input")
+        self.imported_outputs = PreImported(loaded, "output")
+        self.built_in_memory = loaded.create_working_mem_handle()
+        self._executions: WeakKeyDictionary[WorkingMemHandle, Execution] = WeakKeyDictionary()
+        self._output_names = tuple(loaded.network.outputs)
+        self._execution(self.built_in_memory)
+
+    def execute(
+        self,
+        memory: WorkingMemHandle,
+        inputs: Bindings,
+        outputs: Bindings,
+        pre_imported_inputs: Sequence[int],
+        pre_imported_outputs: Sequence[int],
+        observer: Observer | None,
+    ) -> None:
+        inputs, outputs = as_pairs(inputs), as_pairs(outputs)
+        ready_inputs: _Handles = ()
+        ready_outputs: _Handles = ()
+        with memory.lock, ExitStack() as undo:
+            if pre_imported_inputs or pre_imported_outputs:
+                ready_inputs = undo.enter_context(self.imported_inputs.using(pre_imported_inputs))
+                ready_outputs = undo.enter_context(
+                    self.imported_outputs.using(pre_imported_outputs)
+                )
+            self._validate_ids(memory, [*inputs, *ready_inputs], [*outputs, *ready_outputs])
+            self._validate_arrays(inputs, outputs)
+            memory.allocate()
+            execution = self._execution(memory)
+            try:
+                self._bind_inputs(memory, execution, inputs, ready_inputs, undo)
+                copies = self._bind_outputs(memory, outputs, ready_outputs, undo)
+                if observer:
+                    for step in self.loaded.plan.steps[: len(self.loaded.input_tensors)]:
+                        observer(step, [_current_input(memory, step.guid)])
+                execution.run(observer)
+                self._deliver(memory, execution, copies)
+            finally:
+                execution.finish()
+
+    def _execution(self, memory: WorkingMemHandle) -> Execution:
+        if memory not in self._executions:
+            self._executions[memory] = Execution(self.loaded, memory)
+        return self._executions[memory]
+
+    def _validate_ids(self, memory: WorkingMemHandle, inputs: _Pairs, outputs: _Pairs) -> None:
+        loaded = self.loaded
+        sides = (
+            (inputs, loaded.input_tensors, "inputs"),
+            (outputs, loaded.output_tensors, "outputs"),
+        )
+        for given, tensors, side in sides:
+            if len(given) != len(tensors):
+                raise BindingError(f"the network has {len(tensors)} {side}, but got {len(given)}")
+        memory.get_binding_id_vector()[:] = [pair[0] for pair in (*inputs, *outputs)]
+        memory.validate_binding_ids()
+
+    def _validate_arrays(self, inputs: _Pairs, outputs: _Pairs) -> None:
+        loaded, types = self.loaded, self.loaded.network.types
+        if loaded.input_source != MemorySource.DEVICE:
+            for binding_id, array in inputs:
+                name = loaded.input_tensors[binding_id]
+                require_array(array, types[name], f"input {name!r}")
+        if loaded.output_source != MemorySource.DEVICE:
+            for binding_id, array in outputs:
+                what = f"output {self._output_names[binding_id]!r}"
+                require_array(array, types[loaded.output_tensors[binding_id]], what)
+                if not array.flags.writeable:
+                    raise BindingError(f"{what} is read-only")
+        if loaded.output_source == MemorySource.MALLOC:
+            imported = inputs if loaded.input_source == MemorySource.MALLOC else ()
+            pairs = (*itertools.combinations(outputs, 2), *itertools.product(outputs, imported))
+            for (binding_id, array), (_, other) in pairs:
+                if np.may_share_memory(array, other):
+                    name = self._output_names[binding_id]
+                    raise BindingError(f"output {name!r} shares memory with another binding")
+
+    def _bind_inputs(
+        self,
+        memory: WorkingMemHandle,
+        execution: Execution,
+        inputs: _Pairs,
+        ready: _Handles,
+        undo: ExitStack,
+    ) -> None:
+        source = self.loaded.input_source
+        for binding_id, array in inputs:
+            handle = memory.get_input_handle(binding_id)
+            if source:
+                _import_for_run(handle, array, source, undo)
+            else:
+                execution.stream(handle).upload(handle, array)
+        for binding_id, handle in ready:
+            _swap(memory.get_input_connections(binding_id), handle, undo)
+
+    def _bind_outputs(
+        self, memory: WorkingMemHandle, outputs: _Pairs, ready: _Handles, undo: ExitStack
+    ) -> _Pairs:
+        """Import or swap in what can be written directly, and return what must be copied."""
+        loaded, source = self.loaded, self.loaded.output_source
+        if not source:
+            return outputs
+
+        def is_direct(binding_id: int) -> bool:
+            tensor = loaded.output_tensors[binding_id]
+            return loaded.is_imported(tensor) and tensor not in loaded.input_tensors
+
+        copies = []
+        for binding_id, array in outputs:
+            if is_direct(binding_id):
+                _import_for_run(memory.get_output_handle(binding_id), array, source, undo)
+            else:
+                copies.append((binding_id, self.imported_outputs.adopt(binding_id, array)))
+        for binding_id, handle in ready:
+            if is_direct(binding_id):
+                _swap(memory.get_output_connection(binding_id), handle, undo)
+            else:
+                copies.append((binding_id, handle))
+        return copies
+
+    def _deliver(self, memory: WorkingMemHandle, execution: Execution, copies: _Pairs) -> None:
+        loaded = self.loaded
+        for binding_id, target in copies:
+            constant = loaded.network.constants.get(loaded.output_tensors[binding_id])
+            handle = memory.get_output_connection(binding_id)[0].handle
+            # A constant's handle is shared by all threads, so no run may map it.
+            if not isinstance(target, TensorHandle):
+                if constant is None:
+                    execution.stream(handle).download(handle, target)
+                else:
+                    np.copyto(target, constant)
+            elif constant is None:
+                copy_between(handle, target)
+            else:
+                with target.mapped() as elements:
+                    np.copyto(elements, constant)
+        if loaded.output_source:
+            memory.mem_sync_outputs()
+
+
+def _current_input(memory: WorkingMemHandle, binding_id: int) -> TensorHandle:
+    connections = memory.get_input_connections(binding_id)
+    return connections[0].handle if connections else memory.get_input_handle(binding_id)
+
+
+def _import_for_run(handle: TensorHandle, data: Any, source: MemorySource, undo: ExitStack) -> None:
+    handle.import_memory(data, source)
+    undo.callback(handle.unimport)
+
+
+def _swap(connections: Sequence[Connection], handle: TensorHandle, undo: ExitStack) -> None:
+    for connection in connections:
+        undo.callback(setattr, connection, "handle", connection.handle)
+        connection.handle = handle

@@ -1,0 +1,1 @@
+"""Tensors, their handles, and the storage interface that each twin implements."""

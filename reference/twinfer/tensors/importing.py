@@ -1,0 +1,55 @@
+"""Checks on memory that a caller offers to a tensor."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from twinfer.errors import MemoryImportError
+from twinfer.graph.types import Array
+from twinfer.tensors.info import TensorInfo
+from twinfer.tensors.storage import BufferSlice, DeviceBuffer, MemorySource
+
+if TYPE_CHECKING:
+    from twinfer.backends.base import Backend
+
+
+def adoptable(
+    memory: Any, source: MemorySource, info: TensorInfo, backend: "Backend"
+) -> Array | BufferSlice:
+    """The leading bytes of `memory` that the tensor will occupy. Never a copy."""
+    if (
+        source not in (MemorySource.MALLOC, MemorySource.DEVICE)
+        or not source & backend.import_flags
+    ):
+        raise MemoryImportError(f"backend {backend.name!r} cannot import from {source!r}")
+    if source == MemorySource.MALLOC:
+        data = _host_bytes(memory)
+        _require_fit(data.size, data.ctypes.data, info)
+        return data[: info.total_size]
+    if isinstance(memory, DeviceBuffer):
+        memory = memory.slice(0, memory.size)
+    if not isinstance(memory, BufferSlice) or not backend.owns(memory.buffer):
+        raise MemoryImportError(f"DEVICE memory must be a buffer of {backend}, or a slice of one")
+    _require_fit(memory.size, memory.offset, info)
+    return memory.buffer.slice(memory.offset, info.total_size)
+
+
+def _host_bytes(memory: Any) -> Array:
+    try:
+        array = memory if isinstance(memory, np.ndarray) else np.asarray(memoryview(memory))
+    except TypeError:
+        raise MemoryImportError(f"MALLOC memory is an array, not {type(memory).__name__}") from None
+    if array.dtype.hasobject:
+        raise MemoryImportError("cannot import an array of Python objects")
+    if not array.flags.c_contiguous:
+        raise MemoryImportError("cannot import an array that is not C-contiguous")
+    if not array.flags.writeable:
+        raise MemoryImportError("cannot import a read-only array")
+    return np.asarray(array).reshape(-1).view(np.uint8)
+
+
+def _require_fit(size: int, address: int, info: TensorInfo) -> None:
+    if size < info.total_size:
+        raise MemoryImportError(f"{info} needs {info.total_size} bytes, but got {size}")
+    if address % info.data_type.itemsize:
+        raise MemoryImportError(f"the memory is not aligned for {info.data_type} elements")
