@@ -10,7 +10,7 @@ from twinfer.graph.network import Derivation
 from twinfer.graph.ops import Elementwise, Function, Reshape, Transpose, Window
 from twinfer.graph.types import DataLayout, Quantization
 from twinfer.passes import PASSES, ROUNDING_PASSES, run_passes
-from twinfer_accel.layout import channels_last
+from twinfer_accel.planning.layout import channels_last
 
 ADD, MUL, TANH = (Elementwise(Function[name]) for name in ("ADD", "MUL", "TANH"))
 TO_NHWC, TO_NCHW = Transpose((0, 2, 3, 1)), Transpose((0, 3, 1, 2))

@@ -1,0 +1,81 @@
+"""The OpenCL backend."""
+
+from collections.abc import Mapping, Sequence
+
+from twinfer.backends.base import Backend
+from twinfer.backends.workload import Stream, Workload
+from twinfer.fusion.context import MemoryDescriptor
+from twinfer.fusion.graph import KernelComponentGraph
+from twinfer.fusion.policy import FusionPolicy
+from twinfer.fusion.stream import KernelComponentGroup
+from twinfer.graph.network import Network, Node
+from twinfer.runtime.plan import Lifetime, PlannedTensor, Step
+from twinfer.tensors.storage import DeviceBuffer, Storage
+from twinfer_accel.devices.device import open_device
+from twinfer_accel.kernels.code import program_source
+from twinfer_accel.kernels.generate import generate, refusal
+from twinfer_accel.memory.buffer import Buffer
+from twinfer_accel.memory.emulated import create_buffer
+from twinfer_accel.memory.storage import OpenCLStorage
+from twinfer_accel.memory.stream import OpenCLStream
+from twinfer_accel.planning.fusion import OpenCLFusion
+from twinfer_accel.planning.layout import channels_last
+from twinfer_accel.planning.lifetimes import lifetimes
+from twinfer_accel.planning.order import lowest_peak_order
+from twinfer_accel.workload import OpenCLWorkload
+
+
+class OpenCLBackend(Backend):
+    """`device` is `gpu`, `cpu`, `emulated`, `oclgrind`, an index or part of a name."""
+
+    name = "opencl"
+
+    def __init__(self, device: str | int | None = None) -> None:
+        super().__init__()
+        self.device = open_device(device)
+
+    @property
+    def device_name(self) -> str:
+        return f"{self.device.entry.name} ({self.device.entry.driver})"
+
+    def create_buffer(self, size: int) -> DeviceBuffer:
+        return create_buffer(self.device, size)
+
+    def owns(self, buffer: DeviceBuffer) -> bool:
+        return isinstance(buffer, Buffer) and buffer.device is self.device
+
+    def create_storage(self) -> Storage:
+        return OpenCLStorage(self.device)
+
+    def create_stream(self) -> Stream:
+        return OpenCLStream(self.device)
+
+    def refusal(self, node: Node, network: Network) -> str | None:
+        tensors = (*node.inputs, *node.outputs)
+        return refusal([network.types[name] for name in tensors], self.device.target)
+
+    def lay_out(self, network: Network) -> Network:
+        return channels_last(network)
+
+    def fusion_policy(
+        self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor]
+    ) -> FusionPolicy:
+        return OpenCLFusion(graph, mem_map)
+
+    def order(self, steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]) -> list[Step]:
+        return lowest_peak_order(steps, tensors)
+
+    def lifetimes(
+        self, steps: Sequence[Step], tensors: Mapping[str, PlannedTensor], in_place: bool
+    ) -> list[Lifetime]:
+        own = {name: tensor for name, tensor in tensors.items() if tensor.backend is self}
+        return lifetimes(steps, own, in_place)
+
+    def write_code(self, group: KernelComponentGroup) -> str:
+        kernels = [kernel for kernel, _ in generate(group, self.device.target)]
+        return program_source(kernels, self.device.target)
+
+    def create_workloads(self, groups: Sequence[KernelComponentGroup]) -> list[Workload]:
+        workloads = [OpenCLWorkload(self.device, group) for group in groups]
+        self.device.build([kernel for workload in workloads for kernel in workload.kernels])
+        return list(workloads)

@@ -1,0 +1,129 @@
+"""An open device: its context, its limits and the programs built for it."""
+
+import hashlib
+import shutil
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import pyopencl as cl
+
+from twinfer.errors import DeviceError
+from twinfer_accel.devices import advice, pocl
+from twinfer_accel.devices.cache import cache_folder
+from twinfer_accel.devices.discovery import DeviceEntry, candidates
+from twinfer_accel.kernels.code import Kernel, program_source
+from twinfer_accel.kernels.target import Target
+
+PHONE = Target(is_cpu=False, lanes=4, units=4, max_group=128, local_bytes=16 * 1024)
+PHONE_ALLOCATION = 256 * 2**20
+
+_KERNELS_PER_PROGRAM = 48
+"""A program costs PoCL 0.3 s before its first kernel, and each kernel more as it grows."""
+
+
+@contextmanager
+def driver_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        raise DeviceError(f"the device failed while {doing}: {error}") from error
+
+
+class Device:
+    def __init__(self, entry: DeviceEntry) -> None:
+        self.entry = entry
+        handle = entry.handle
+        if entry.is_pocl and not shutil.which("ld"):
+            raise DeviceError(f"{entry.name} has no linker. {advice.how_to_get_a_linker()}")
+        with driver_errors(f"opening {entry.name}"):
+            self.context = cl.Context([handle])
+            self.queue = cl.CommandQueue(self.context)
+        self.is_emulated = entry.kind == "emulated"
+        self.shares_host_memory = entry.kind == "cpu"
+        self.max_allocation = PHONE_ALLOCATION if self.is_emulated else handle.max_mem_alloc_size
+        self.target = _target(entry)
+        self.epoch = object()
+        """Replaced whenever a tensor changes state, so that a launch knows to look again."""
+        self._build_options = ["-w"]
+        if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._build_options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        self._programs: dict[str, cl.Program] = {}
+        self._building = threading.Lock()
+
+    def build(self, kernels: Sequence[Kernel]) -> None:
+        """Compile the kernels that are new to this process. Equal ones compile once."""
+        with self._building:
+            new = list({k.name: k for k in kernels if k.name not in self._programs}.values())
+            for start in range(0, len(new), _KERNELS_PER_PROGRAM):
+                batch = new[start : start + _KERNELS_PER_PROGRAM]
+                program = self._compile(program_source(batch, self.target))
+                self._programs.update({kernel.name: program for kernel in batch})
+
+    def instantiate(self, kernel: Kernel) -> cl.Kernel:
+        """A kernel object with arguments of its own."""
+        return cl.Kernel(self._programs[kernel.name], kernel.name)
+
+    def try_a_kernel(self) -> None:
+        """Raise `DeviceError` unless the device can compile and run."""
+        source = (
+            "__kernel void square(__global int *x) { x[get_global_id(0)] *= x[get_global_id(0)]; }"
+        )
+        values = np.arange(4, dtype=np.int32)
+        with driver_errors("running a trial kernel"):
+            memory = cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
+            cl.Kernel(self._compile(source), "square")(self.queue, (4,), (1,), memory)
+            cl.enqueue_copy(self.queue, values, memory)
+        if values.tolist() != [0, 1, 4, 9]:
+            raise DeviceError(f"a trial kernel gave {values.tolist()} instead of [0, 1, 4, 9]")
+
+    def _compile(self, source: str) -> cl.Program:
+        """PoCL and NVIDIA cache on disk themselves; for other drivers PyOpenCL does."""
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", cl.CompilerWarning)
+                folder = str(cache_folder() / "programs")
+                program = cl.Program(self.context, source)
+                program.build(self._build_options, cache_dir=folder)
+                return program
+        except cl.Error as error:
+            kept = cache_folder() / f"failed-{hashlib.sha256(source.encode()).hexdigest()[:12]}.cl"
+            kept.write_text(source)
+            raise DeviceError(f"{self.entry.name} cannot build {kept}: {error}") from error
+
+
+def _target(entry: DeviceEntry) -> Target:
+    handle = entry.handle
+    if entry.kind in ("emulated", "oclgrind"):
+        return PHONE
+    limits = (handle.max_compute_units, handle.max_work_group_size, handle.local_mem_size)
+    if entry.kind == "gpu":
+        return Target(False, 4, *limits)
+    flags = pocl.cpu_flags()
+    lanes = 16 if "avx512f" in flags else max(handle.native_vector_width_float, 4)
+    return Target(True, lanes, *limits, registers=16 if "sse2" in flags and lanes < 16 else 32)
+
+
+_open: dict[DeviceEntry, Device] = {}
+_opening = threading.Lock()
+
+
+def open_entry(entry: DeviceEntry) -> Device:
+    """Each device is opened once in a process."""
+    with _opening:
+        if entry not in _open:
+            _open[entry] = Device(entry)
+        return _open[entry]
+
+
+def open_device(choice: str | int | None) -> Device:
+    """The first device that `choice` may mean and that opens."""
+    failures = []
+    for entry in candidates(choice):
+        try:
+            return open_entry(entry)
+        except DeviceError as error:
+            failures.append(str(error))
+    raise DeviceError("; ".join(failures))

@@ -1,0 +1,1 @@
+"""Schedules for CPUs: work-groups of one, explicit vectors and register tiles."""

@@ -1,0 +1,86 @@
+"""Depthwise convolution on a CPU: a run of pixels by one vector of channels."""
+
+import math
+
+from twinfer.graph import ops
+from twinfer.graph.types import DataLayout
+from twinfer_accel.kernels.fused import Fused
+from twinfer_accel.kernels.index import Coords, Index, Point, ceil_div, unflatten, vector_pieces
+from twinfer_accel.kernels.scalars import c_type
+from twinfer_accel.kernels.windows import (
+    depthwise_weights,
+    inside,
+    is_depthwise,
+    under_tap,
+    with_bias,
+)
+
+_MAX_TAPS = 9
+"""A longer row of weights would not stay in registers."""
+
+
+def applies(kernel: Fused) -> bool:
+    op = kernel.anchor.op
+    return (
+        isinstance(op, ops.Conv)
+        and is_depthwise(kernel)
+        and op.layout is DataLayout.NHWC
+        and op.window.kernel[-1] <= _MAX_TAPS
+    )
+
+
+def _run_length(width: int, window: ops.Window, registers: int) -> int:
+    """Neighbours share their loads, so a long run is cheaper, unless it overhangs the row."""
+    taps, stride = window.kernel[-1], window.strides[-1]
+
+    def cost(run: int) -> float:
+        loads = min(run * taps, (run - 1) * stride + window.spans[-1]) + taps
+        return ceil_div(width, run) * (max(run * taps, loads, 4 * taps) + loads / 4)
+
+    return min(range(1, min(width, 8, max(registers - taps - 2, 1)) + 1), key=cost)
+
+
+def write(kernel: Fused) -> None:
+    """An item takes one output row. The last run and vector move back to fit, within it."""
+    op, code = kernel.anchor.op, kernel.code
+    assert isinstance(op, ops.Conv)
+    *outer, width, channels = kernel.shape(kernel.anchor.destinations[0])
+    lanes = vector_pieces(channels, kernel.target.lanes)[0][1]
+    run = _run_length(width, op.window, kernel.target.registers)
+    row = unflatten(code.work_item(math.prod(outer)), outer)
+    with code.loop("run", ceil_div(width, run), unroll=1) as number:
+        first = code.index("x", _fitted(number * run, width - run), width - run + 1)
+        with code.loop("vector", ceil_div(channels, lanes), unroll=1) as vector:
+            channel = code.variable("c", _fitted(vector * lanes, channels - lanes), channels)
+            _write_run(kernel, op, Point((*row, first, Index.of(channel)), channel, lanes), run)
+
+
+def _fitted(start: Index, last: int) -> str:
+    return f"{start} < {last} ? {start} : {last}" if start.high > last else str(start)
+
+
+def _write_run(kernel: Fused, op: ops.Conv, point: Point, run: int) -> None:
+    code, window, x = kernel.code, op.window, kernel.anchor.sources[0]
+    image, *leading, first, channel = point.coords
+    *heights, width = kernel.shape(x)[1:-1]
+    m, sums = kernel.math(kernel.anchor.destinations[0], point), code.name("sum")
+    code.line(f"{c_type(m.dtype, m.width)} {sums}[{run}] = {{{', '.join([m.number(0)] * run)}}};")
+    with code.loops("tap", window.kernel[:-1]) as tap:
+        above: Coords = under_tap(window, leading, tap)
+        with code.when(inside(above, heights)):
+            taps = range(window.kernel[-1])
+            weights = [depthwise_weights(kernel, (*tap, Index.of(t)), channel, point) for t in taps]
+            uses: dict[int, list[tuple[int, int]]] = {}
+            for pixel in range(run):
+                for t in taps:
+                    reach = pixel * window.strides[-1] + t * window.dilations[-1]
+                    uses.setdefault(reach, []).append((pixel, t))
+            for reach in sorted(uses):
+                column = first * window.strides[-1] + (reach - window.pads[-1][0])
+                with code.when(column.within(0, width)):
+                    value = kernel.value(x, point.at((image, *above, column, channel)))
+                    for pixel, t in uses[reach]:
+                        code.accumulate(f"{sums}[{pixel}]", value, weights[t], m.dtype)
+    with code.loop("pixel", run, unroll=run) as pixel_index:
+        at = point.at((image, *leading, first + pixel_index, channel))
+        kernel.finish(at, with_bias(kernel, m.let(f"{sums}[{pixel_index}]"), channel, at, m.dtype))

@@ -1,0 +1,94 @@
+"""Pointwise kernels and rows on a CPU."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from twinfer.graph.types import Shape
+from twinfer_accel.kernels.code import Code
+from twinfer_accel.kernels.elementwise import Math
+from twinfer_accel.kernels.fused import Fused
+from twinfer_accel.kernels.index import Index, Point, Variable, ceil_div, unflatten, vector_pieces
+from twinfer_accel.kernels.pointwise import Body, Space
+from twinfer_accel.kernels.rows import Combine, Rows, SerialSweep, Sweep, Term, write_row
+from twinfer_accel.kernels.scalars import swizzle
+
+ITEMS_PER_CORE = 16
+"""PoCL gives the first thread more than half of the items, so they must be many to balance."""
+_MIN_ELEMENTS = 512
+"""Less work than this is not worth an item."""
+
+
+@contextmanager
+def _share(code: Code, stem: str, part: Index, size: int, count: int) -> Iterator[Index]:
+    """Loop over the `part`-th run of `size` in range(`count`)."""
+    name, start = code.name(stem), part * size
+    stop = " && ".join([f"{name} < {start + size}", *[f"{name} < {count}"] * bool(count % size)])
+    with code.block(f"for (int {name} = {start}; {stop}; {name}++)"):
+        yield Index.of(Variable(name, count))
+
+
+def pointwise(kernel: Fused, shape: Shape, body: Body, widest: int = 0, cost: int = 1) -> None:
+    """Vectors never overlap, so a kernel may work in place. A point is `cost` elements' work."""
+    code, space = kernel.code, Space(kernel, shape, body)
+    width = vector_pieces(space.inner, widest or kernel.target.lanes)[0][1]
+    vectors, tail = divmod(space.inner, width)
+    wanted = min(
+        ITEMS_PER_CORE * kernel.target.units, space.outer * space.inner * cost // _MIN_ELEMENTS
+    )
+    rows_each = ceil_div(space.outer, max(wanted, 1))
+    row_parts = ceil_div(space.outer, rows_each)
+    vectors_each = ceil_div(vectors, max(wanted // row_parts, 1))
+    parts = (row_parts, ceil_div(vectors, vectors_each))
+    row_part, vector_part = unflatten(code.work_item(parts[0] * parts[1]), parts)
+    with _share(code, "row", row_part, rows_each, space.outer) as row:
+        with _share(code, "vector", vector_part, vectors_each, vectors) as vector:
+            body(kernel, space.point(row, code.variable("i", vector * width, space.inner), width))
+        with code.when(vector_part.within(parts[1] - 1, parts[1]) * bool(tail)):
+            for start, narrow in vector_pieces(tail, width):
+                at = code.variable("i", str(vectors * width + start), space.inner)
+                body(kernel, space.point(row, at, narrow))
+
+
+class VectorSweep(Sweep):
+    """Along a contiguous row, a vector at a time."""
+
+    def _point(self, position: Index, width: int) -> Point:
+        lane = self.kernel.code.variable("at", position, self.rows.length)
+        return self.rows.element(Point(self.row.coords, lane, width), Index.of(lane))
+
+    def each(self, visit: Callable[[Point], None]) -> None:
+        lanes = self.kernel.target.lanes
+        vectors, tail = divmod(self.rows.length, lanes)
+        with self.kernel.code.loop("vector", vectors) as vector:
+            visit(self._point(vector * lanes, lanes))
+        if tail:
+            with self.kernel.code.loop("rest", tail, unroll=1) as rest:
+                visit(self._point(rest + vectors * lanes, 1))
+
+    def fold(self, identity: float, combine: Combine, term: Term) -> str:
+        code, dtype, width = self.kernel.code, self.math.dtype, self.kernel.target.lanes
+        maths = {n: Math(code, dtype, n) for n in (1, width)}
+        totals = {n: m.let(m.number(identity)) for n, m in maths.items()}
+
+        def add(point: Point) -> None:
+            total = totals[point.width]
+            code.line(f"{total} = {combine(maths[point.width], total, term(point))};")
+
+        self.each(add)
+        total = totals[width]
+        while width > 1:
+            width //= 2
+            m = Math(code, dtype, width)
+            total = m.let(combine(m, total + swizzle(0, width), total + swizzle(width, width)))
+        return self.math.let(combine(self.math, total, totals[1]))
+
+
+def rows(kernel: Fused) -> None:
+    """Vectors run along a long contiguous row, and else across rows, a cache line at a time."""
+    space, lanes = Rows(kernel), kernel.target.lanes
+    along = space.is_innermost and space.length >= lanes
+    sweep = VectorSweep if along else SerialSweep
+    widest = 1 if along else lanes if space.is_innermost else 16
+    pointwise(
+        kernel, space.kept, lambda k, row: write_row(sweep(k, space, row)), widest, space.length
+    )

@@ -1,0 +1,141 @@
+"""Elementwise functions, casts and batch normalisation, on values of any width."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from twinfer.graph.ops import Function
+from twinfer.graph.types import DType
+from twinfer_accel.kernels.code import Code
+from twinfer_accel.kernels.scalars import FLOAT, INT, c_type, literal
+
+_EXP = """\
+static inline __attribute__((always_inline)) {f} exp_{f}({f} x)
+{{
+    x = x < -104.0f ? ({f})(-104.0f) : x;
+    x = x > 89.0f ? ({f})(89.0f) : x;
+    // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
+    {f} shifted = x * 1.44269504f + 12582912.0f;
+    {f} n = shifted - 12582912.0f;
+    {f} r = x - n * 0.693359375f;
+    r = r + n * 2.12194440e-4f;
+    {f} p = r * (1.0f / 5040) + (1.0f / 720);
+    p = p * r + (1.0f / 120);
+    p = p * r + (1.0f / 24);
+    p = p * r + (1.0f / 6);
+    p = p * r + 0.5f;
+    p = p * (r * r) + r;
+    p = p + 1.0f;
+    // Two factors make 2^n, so that neither leaves the normal range.
+    {i} k = as_{i}(shifted) - 0x4B400000;
+    {i} low = k >> 1;
+    return p * as_{f}((low + 127) << 23) * as_{f}((k - low + 127) << 23);
+}}"""
+
+
+@dataclass(frozen=True)
+class Math:
+    """Writes expressions over named values of one type and width."""
+
+    code: Code
+    dtype: DType
+    width: int
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
+
+    def number(self, value: float) -> str:
+        return literal(value, self.dtype, self.width)
+
+    def let(self, expression: str) -> str:
+        return self.code.let(self.dtype, self.width, expression)
+
+    def arithmetic(self, a: str, operator: str, b: str) -> str:
+        """Signed scalars would overflow into undefined behaviour, so they wrap as unsigned."""
+        if self.is_float or self.width > 1:
+            return f"{a} {operator} {b}"
+        return f"({c_type(self.dtype)})((ulong){a} {operator} (ulong){b})"
+
+    def negate(self, x: str) -> str:
+        return f"-{x}" if self.is_float else self.arithmetic(self.number(0), "-", x)
+
+    def divide(self, a: str, b: str) -> str:
+        if self.is_float:
+            return f"{a} / {b}"
+        zero, one = self.number(0), self.number(1)
+        safe = self.let(f"{b} == {zero} ? {one} : {b}")
+        if self.dtype.kind == "i":
+            # The lowest value over -1 traps, so both signs are flipped first.
+            a = self.let(f"{b} == {self.number(-1)} ? {self.negate(a)} : {a}")
+            safe = self.let(f"{b} == {self.number(-1)} ? {one} : {safe}")
+        return f"{b} == {zero} ? {zero} : {a} / {safe}"
+
+    def extreme(self, a: str, relation: str, b: str) -> str:
+        """The larger (>) or smaller (<) value. NaN wins."""
+        keeps_a = f"({a} {relation} {b}) | ({a} != {a})" if self.is_float else f"{a} {relation} {b}"
+        return f"({keeps_a}) ? {a} : {b}"
+
+    def clamp(self, x: str, low: float, high: float) -> str:
+        for bound, relation, unbounded in (low, "<", -math.inf), (high, ">", math.inf):
+            if bound != unbounded:
+                x = self.let(f"{x} {relation} {self.number(bound)} ? {self.number(bound)} : {x}")
+        return x
+
+    def absolute(self, x: str) -> str:
+        if self.dtype == FLOAT:
+            return f"as_{c_type(FLOAT, self.width)}(as_{c_type(INT, self.width)}({x}) & 0x7FFFFFFF)"
+        return f"{x} < {self.number(0)} ? {self.negate(x)} : {x}"
+
+    def exp(self, x: str) -> str:
+        if not self.code.target.is_cpu:
+            return f"exp({x})"
+        vector = c_type(FLOAT, self.width)
+        self.code.helper(_EXP.format(f=vector, i=c_type(INT, self.width)))
+        return f"exp_{vector}({x})"
+
+    def sigmoid(self, x: str) -> str:
+        decay, one = self.let(self.exp(f"-({self.absolute(x)})")), self.number(1)
+        return f"({x} < {self.number(0)} ? {decay} : {one}) / ({one} + {decay})"
+
+    def fake_quantize(self, x: str, scale: float, low: float, high: float) -> str:
+        steps = self.clamp(self.let(f"rint({x} / {self.number(scale)})"), low, high)
+        return f"{steps} * {self.number(scale)}"
+
+
+FUNCTIONS: dict[Function, Callable[..., str]] = {
+    Function.COPY: lambda m, x: x,
+    Function.ADD: lambda m, a, b: m.arithmetic(a, "+", b),
+    Function.SUB: lambda m, a, b: m.arithmetic(a, "-", b),
+    Function.MUL: lambda m, a, b: m.arithmetic(a, "*", b),
+    Function.DIV: Math.divide,
+    Function.MAX: lambda m, a, b: m.extreme(a, ">", b),
+    Function.MIN: lambda m, a, b: m.extreme(a, "<", b),
+    Function.PRELU: lambda m, x, slope: f"{x} < {m.number(0)} ? {x} * {slope} : {x}",
+    Function.CLAMP: Math.clamp,
+    Function.ABS: Math.absolute,
+    Function.NEG: Math.negate,
+    Function.FLOOR: lambda m, x: f"floor({x})",
+    Function.SQRT: lambda m, x: f"sqrt({x})",
+    Function.EXP: Math.exp,
+    Function.SIGMOID: Math.sigmoid,
+    Function.TANH: lambda m, x: f"tanh({x})",
+    Function.FAKE_QUANTIZE: Math.fake_quantize,
+}
+
+
+def cast(source: Math, x: str, dtype: DType) -> str:
+    code, width = source.code, source.width
+    if dtype.kind == "b":
+        test = f"{x} != {source.number(0)}"
+        return f"convert_{c_type(dtype, width)}({test}) & {literal(1, dtype, width)}"
+    if source.is_float and dtype.kind != "f":
+        number = source.let(f"{x} == {x} ? {x} : {source.number(0)}")
+        return f"convert_{c_type(dtype, width)}_sat({number})"
+    return code.convert(x, source.dtype, dtype, width)
+
+
+def batch_norm(m: Math, operands: Sequence[str], epsilon: float) -> str:
+    x, gamma, beta, mean, variance = operands
+    scale = m.let(f"{gamma} * rsqrt({variance} + {m.number(epsilon)})")
+    return f"({x} - {mean}) * {scale} + {beta}"

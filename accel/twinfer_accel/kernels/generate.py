@@ -1,0 +1,96 @@
+"""Chooses the schedule of a group."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from twinfer.fusion.stream import KernelComponentGroup
+from twinfer.graph import ops
+from twinfer.graph.types import Array, TensorType
+from twinfer_accel.kernels import movement, resize, windows
+from twinfer_accel.kernels.code import Kernel
+from twinfer_accel.kernels.contraction import contraction_of
+from twinfer_accel.kernels.cpu import depthwise as cpu_depthwise
+from twinfer_accel.kernels.cpu import gemm as cpu_gemm
+from twinfer_accel.kernels.cpu import loops as cpu_loops
+from twinfer_accel.kernels.fused import Fused, Inliner
+from twinfer_accel.kernels.gpu import gemm as gpu_gemm
+from twinfer_accel.kernels.gpu import loops as gpu_loops
+from twinfer_accel.kernels.index import Point
+from twinfer_accel.kernels.scalars import C_TYPES
+from twinfer_accel.kernels.target import Target
+from twinfer_accel.planning.fusion import OpenCLFusion
+
+_INLINERS: dict[type[ops.Op], Inliner] = {
+    ops.AveragePool: windows.average_pool,
+    ops.Conv: windows.depthwise,
+    ops.Gather: movement.gather,
+    ops.MaxPool: windows.max_pool,
+    ops.Pad: movement.pad,
+    ops.Resize: resize.resize,
+}
+
+_MAX_ELEMENTS = 2**30
+"""Kernels index with 32-bit integers, and tiles may overhang."""
+
+
+def refusal(tensors: Sequence[TensorType], target: Target) -> str | None:
+    """Why no kernel can be written over these tensors, if so."""
+    for tensor in tensors:
+        if tensor.dtype.name not in C_TYPES:
+            return f"no {tensor.dtype.name} tensors"
+        if tensor.size > _MAX_ELEMENTS:
+            return f"{tensor} has more than 2^30 elements"
+    return None
+
+
+def generate(group: KernelComponentGroup, target: Target) -> Iterator[tuple[Kernel, Array]]:
+    """The group's kernel with its packed constants.
+
+    A concat or split that copies has one for each part, and an empty result has none.
+    """
+    assert isinstance(group.policy, OpenCLFusion)
+    anchor = group.policy.anchor(group.components[0])
+    blank = Fused(group, anchor, target, _INLINERS)
+    title = " + ".join(component.op.label for component in group.components)
+    if isinstance(anchor.op, ops.Concat | ops.Split):
+        for kernel in _copies(blank, anchor.op):
+            yield kernel.code.finish(title)
+    elif all(blank.shape(anchor.destinations[0])):
+        _schedule(blank)
+        yield blank.code.finish(title)
+
+
+def _schedule(kernel: Fused) -> None:
+    op, is_cpu = kernel.anchor.op, kernel.target.is_cpu
+    loops = cpu_loops if is_cpu else gpu_loops
+    if is_cpu and cpu_depthwise.applies(kernel):
+        cpu_depthwise.write(kernel)
+    elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
+        (cpu_gemm if is_cpu else gpu_gemm).write(contraction_of(kernel))
+    elif isinstance(op, ops.Reduce | ops.Softmax):
+        loops.rows(kernel)
+    else:
+        shape = kernel.shape(kernel.anchor.destinations[0])
+        loops.pointwise(kernel, shape, lambda k, point: k.finish(point, k.compute(k.anchor, point)))
+
+
+def _copies(blank: Fused, op: ops.Concat | ops.Split) -> Iterator[Fused]:
+    anchor, joins = blank.anchor, isinstance(op, ops.Concat)
+    (whole,), parts = (anchor.destinations, anchor.sources)[:: 1 if joins else -1]
+    starts = itertools.accumulate((blank.shape(part)[op.axis] for part in parts), initial=0)
+
+    def copy(part: int, start: int) -> Callable[[Fused, Point], None]:
+        def body(kernel: Fused, point: Point) -> None:
+            moved = point.at(c + start * (axis == op.axis) for axis, c in enumerate(point.coords))
+            source, target = ((part, point), (whole, moved))[:: 1 if joins else -1]
+            kernel.store(*target, kernel.value(*source))
+
+        return body
+
+    for part, start in zip(parts, starts):
+        if math.prod(blank.shape(part)):
+            kernel = blank.scratch()
+            loops = cpu_loops if kernel.target.is_cpu else gpu_loops
+            loops.pointwise(kernel, kernel.shape(part), copy(part, start))
+            yield kernel

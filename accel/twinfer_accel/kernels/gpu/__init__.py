@@ -1,0 +1,1 @@
+"""Schedules for GPUs: work-groups and local memory, in portable OpenCL C 1.2."""

@@ -1,0 +1,41 @@
+"""What the pointwise schedules of both kinds of device share."""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+from twinfer.graph.types import Shape
+from twinfer_accel.kernels.fused import Fused
+from twinfer_accel.kernels.index import Index, Point, Variable, unflatten
+
+Body: TypeAlias = Callable[[Fused, Point], None]
+"""Writes all the work of one point."""
+
+
+class Space:
+    """A shape as `outer` rows of `inner` elements, along which vectors run.
+
+    A row is as many trailing axes as keeps the most vectors whole, so a dense tensor is one row.
+    """
+
+    def __init__(self, kernel: Fused, shape: Shape, body: Body) -> None:
+        self._shape = shape
+        long_axes = [axis for axis, extent in enumerate(shape) if extent > 1] or [0]
+
+        def split_vectors(axis: int) -> int:
+            self._split_at(axis)
+            trial = kernel.scratch()
+            outer = Index.of(Variable("outer", self.outer))
+            body(trial, self.point(outer, Variable("inner", self.inner), 2))
+            return trial.split_vectors
+
+        self._split_at(min(long_axes, key=split_vectors) if len(long_axes) > 1 else long_axes[0])
+
+    def _split_at(self, axis: int) -> None:
+        self._axis = axis
+        self.outer, self.inner = math.prod(self._shape[:axis]), math.prod(self._shape[axis:])
+
+    def point(self, outer: Index, inner: Variable, width: int) -> Point:
+        leading = unflatten(outer, self._shape[: self._axis])
+        trailing = unflatten(Index.of(inner), self._shape[self._axis :])
+        return Point((*leading, *trailing), inner, width)

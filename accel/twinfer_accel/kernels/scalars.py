@@ -1,0 +1,55 @@
+"""C types and literals."""
+
+import math
+
+import numpy as np
+
+from twinfer.graph.types import DType
+
+FLOAT, INT = np.dtype("float32"), np.dtype("int32")
+
+C_TYPES = {
+    "float32": "float",
+    "bool": "uchar",
+    "int8": "char",
+    "uint8": "uchar",
+    "int16": "short",
+    "uint16": "ushort",
+    "int32": "int",
+    "uint32": "uint",
+    "int64": "long",
+    "uint64": "ulong",
+}
+"""A boolean is a byte that holds 0 or 1."""
+
+
+def c_type(dtype: DType, width: int = 1) -> str:
+    return C_TYPES[dtype.name] + (str(width) if width > 1 else "")
+
+
+def lowest(dtype: DType) -> float:
+    return -math.inf if dtype.kind == "f" else np.iinfo(dtype).min
+
+
+def highest(dtype: DType) -> float:
+    return math.inf if dtype.kind == "f" else np.iinfo(dtype).max
+
+
+def literal(value: float, dtype: DType, width: int = 1) -> str:
+    """`value` in every lane. An integer saturates."""
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            rounded = dtype.type(value)
+        special = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
+        text = special.get(str(rounded), f"{rounded!s}f")
+        return text if width == 1 else f"({c_type(dtype, width)})({text})"
+    whole = int(
+        bool(value) if dtype.kind == "b" else min(max(value, lowest(dtype)), highest(dtype))
+    )
+    text = str(whole) if abs(whole) < 2**31 else f"{whole % 2**64}UL"
+    scalar = text if dtype == INT and abs(whole) < 2**31 else f"({c_type(dtype)}){text}"
+    return scalar if width == 1 else f"({c_type(dtype, width)})({scalar})"
+
+
+def swizzle(first: int, width: int) -> str:
+    return ".s" + "".join(f"{lane:x}" for lane in range(first, first + width))

@@ -1,0 +1,16 @@
+"""What a schedule needs to know about a device."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    is_cpu: bool
+    lanes: int
+    """Floats in a native vector."""
+    units: int
+    """Cores, or a GPU's multiprocessors."""
+    max_group: int
+    local_bytes: int
+    registers: int = 0
+    """A CPU core's vector registers."""

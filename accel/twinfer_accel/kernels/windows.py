@@ -1,0 +1,114 @@
+"""Pooling and depthwise convolution, one output at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from twinfer.fusion.components import KernelComponent
+from twinfer.graph import ops
+from twinfer.graph.types import DType
+from twinfer_accel.kernels.fused import Address, Fused
+from twinfer_accel.kernels.index import Coords, Index, Point, flatten
+from twinfer_accel.kernels.movement import by_lanes
+from twinfer_accel.kernels.scalars import lowest
+
+
+def under_tap(window: ops.Window, output: Sequence[Index], tap: Sequence[Index]) -> Coords:
+    """The input coordinates under `tap`, which may lie in the padding."""
+    return tuple(
+        o * stride + t * dilation - before
+        for o, t, stride, dilation, (before, _) in zip(
+            output, tap, window.strides, window.dilations, window.pads
+        )
+    )
+
+
+def inside(coords: Sequence[Index], extents: Sequence[int]) -> list[str]:
+    return [condition for at, extent in zip(coords, extents) for condition in at.within(0, extent)]
+
+
+@contextmanager
+def _taps(
+    kernel: Fused, op: ops.Pool | ops.Conv, x: int, point: Point
+) -> Iterator[tuple[Coords, str]]:
+    """Loop over the taps that lie on the input, with the value under each."""
+    batch, channel, output = op.layout.unpack(point.coords)
+    with kernel.code.loops("tap", op.window.kernel) as tap:
+        coords = under_tap(op.window, output, tap)
+        with kernel.code.when(inside(coords, op.layout.unpack(kernel.shape(x))[2])):
+            yield tap, kernel.value(x, point.at(op.layout.pack(batch, channel, coords)))
+
+
+def _lanes_differ(op: ops.Pool | ops.Conv, point: Point) -> bool:
+    return any(map(point.varies, op.layout.unpack(point.coords)[2]))
+
+
+def max_pool(kernel: Fused, op: ops.MaxPool, component: KernelComponent, point: Point) -> str:
+    if _lanes_differ(op, point):
+        return by_lanes(kernel, component, point)
+    m = kernel.math(component.sources[0], point)
+    best = m.let(m.number(lowest(m.dtype)))
+    with _taps(kernel, op, component.sources[0], point) as (_, value):
+        kernel.code.line(f"{best} = {m.extreme(value, '>', best)};")
+    return best
+
+
+def average_pool(
+    kernel: Fused, op: ops.AveragePool, component: KernelComponent, point: Point
+) -> str:
+    if _lanes_differ(op, point):
+        return by_lanes(kernel, component, point)
+    (x,), code, window = component.sources, kernel.code, op.window
+    m = kernel.math(x, point)
+    total = m.let(m.number(0))
+    with _taps(kernel, op, x, point) as (_, value):
+        code.line(f"{total} += {value};")
+    counts = []
+    extents, output = op.layout.unpack(kernel.shape(x))[2], op.layout.unpack(point.coords)[2]
+    for axis, (extent, (before, after)) in enumerate(zip(extents, op.counted)):
+        counts.append(code.name("count"))
+        code.line(f"int {counts[-1]} = 0;")
+        with code.loop("tap", window.kernel[axis]) as tap:
+            at = under_tap(window, output, [tap] * len(output))[axis]
+            with code.when(at.within(-before, extent + after)):
+                code.line(f"{counts[-1]}++;")
+    count = " * ".join(counts)
+    return m.let(f"{total} / (float)({count} ? {count} : 1)")
+
+
+def is_depthwise(kernel: Fused) -> bool:
+    op = kernel.anchor.op
+    return isinstance(op, ops.Conv) and kernel.shape(kernel.anchor.sources[1])[:2] == (op.groups, 1)
+
+
+def depthwise_weights(kernel: Fused, tap: Coords, channel: Index, point: Point) -> str:
+    """Constant weights are packed as [*taps, channels], so that a vector is one load."""
+    tensor = kernel.anchor.sources[1]
+    weights = kernel.constant(tensor)
+    if weights is None:
+        return kernel.value(tensor, point.at((channel, Index(), *tap)))
+    pointer = kernel.table("depthwise", lambda: np.moveaxis(weights[:, 0], 0, -1))
+    offset = flatten((*tap, channel), (*weights.shape[2:], len(weights)))
+    return kernel.load(Address(pointer, offset), weights.dtype, point)
+
+
+def with_bias(kernel: Fused, total: str, channel: Index, point: Point, dtype: DType) -> str:
+    """A convolution's sum, plus its bias if it has one."""
+    for bias in kernel.anchor.sources[2:]:
+        total = kernel.code.let(
+            dtype, point.width, f"{total} + {kernel.value(bias, point.at([channel]))}"
+        )
+    return total
+
+
+def depthwise(kernel: Fused, op: ops.Conv, component: KernelComponent, point: Point) -> str:
+    if _lanes_differ(op, point):
+        return by_lanes(kernel, component, point)
+    m, channel = kernel.math(component.destinations[0], point), op.layout.unpack(point.coords)[1]
+    total = m.let(m.number(0))
+    with _taps(kernel, op, component.sources[0], point) as (tap, value):
+        kernel.code.accumulate(
+            total, value, depthwise_weights(kernel, tap, channel, point), m.dtype
+        )
+    return with_bias(kernel, total, channel, point, m.dtype)

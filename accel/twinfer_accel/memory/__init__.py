@@ -1,0 +1,1 @@
+"""Buffers, map states and transfers."""

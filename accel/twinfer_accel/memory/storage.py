@@ -1,0 +1,132 @@
+"""The OpenCL twin's map states."""
+
+from twinfer.errors import StateError
+from twinfer.graph.types import Array
+from twinfer.tensors.storage import BufferSlice, Claim, State, Storage
+from twinfer_accel.devices.device import Device
+from twinfer_accel.memory.buffer import Buffer
+from twinfer_accel.memory.emulated import create_buffer
+
+_EMPTY = (State.CREATED, State.FREED)
+_BACKED = (State.ALLOCATED, State.IMPORTED)
+_NEEDS = {
+    "manage": _EMPTY,
+    "allocate": (*_EMPTY, State.MANAGED),
+    "import_memory": (*_EMPTY, State.IMPORTED),
+    "unimport": (State.IMPORTED,),
+    "free": (*_BACKED, State.FREED),
+}
+
+
+def buffer_of(memory: BufferSlice) -> Buffer:
+    assert isinstance(memory.buffer, Buffer)
+    return memory.buffer
+
+
+def _disjoint(a: Claim, b: Claim) -> bool:
+    if not (a.region and b.region):
+        return False
+    return any(
+        p + m <= q or q + n <= p or not (m and n)
+        for p, m, q, n in zip(a.region.origin, a.region.shape, b.region.origin, b.region.shape)
+    )
+
+
+class OpenCLStorage(Storage):
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._phase = State.CREATED
+        self._pending: set[Claim] = set()
+        self._mapped: set[Claim] = set()
+
+    def state(self, claim: Claim) -> State:
+        if claim in self._pending:
+            return State.MAP_PENDING
+        return State.MAPPED if claim in self._mapped else self._phase
+
+    def is_mapped(self) -> bool:
+        return bool(self._pending or self._mapped)
+
+    def require(self, call: str) -> None:
+        if self.is_mapped():
+            raise StateError(f"cannot {call}: the tensor, or a window on it, is mapped")
+        if self._phase not in _NEEDS[call]:
+            raise StateError(f"cannot {call} a tensor that is {self._phase.name}")
+
+    def manage(self) -> None:
+        self.require("manage")
+        self._become(State.MANAGED, None)
+
+    def allocate(self, size: int) -> None:
+        self.require("allocate")
+        pooled = self._phase is State.MANAGED
+        memory = None if pooled else create_buffer(self._device, size).slice(0, size)
+        self._become(State.ALLOCATED, memory)
+
+    def lend(self, memory: BufferSlice | None) -> None:
+        self._become(self._phase, memory)
+
+    def import_memory(self, memory: Array | BufferSlice) -> None:
+        self.require("import_memory")
+        if not isinstance(memory, BufferSlice):
+            memory = create_buffer(self._device, memory.size, memory).slice(0, memory.size)
+        self._become(State.IMPORTED, memory)
+
+    def unimport(self) -> None:
+        self.require("unimport")
+        self._become(State.CREATED, None)
+
+    def free(self) -> None:
+        self.require("free")
+        self._become(State.FREED, None)
+
+    def map(self, claim: Claim, blocking: bool) -> None:
+        memory = self._unmapped(claim, "map")
+        buffer_of(memory).open(memory.offset, memory.offset + memory.size)
+        self._pending.add(claim)
+        self._device.epoch = object()
+        if blocking:
+            self.wait(claim)
+
+    def wait(self, claim: Claim) -> None:
+        self._buffer_mapped_by(claim, "wait for").wait()
+        self._pending.discard(claim)
+        self._mapped.add(claim)
+
+    def unmap(self, claim: Claim) -> None:
+        self._buffer_mapped_by(claim, "unmap").close()
+        self._pending.discard(claim)
+        self._mapped.discard(claim)
+
+    def mapped_bytes(self) -> Array:
+        memory = self.memory
+        assert memory is not None
+        return buffer_of(memory).host[memory.offset : memory.offset + memory.size]
+
+    def kernel_access(self, claim: Claim) -> BufferSlice:
+        return self._unmapped(claim, "run a kernel on")
+
+    def __del__(self) -> None:
+        if self.memory:
+            for _ in range(len(self._pending) + len(self._mapped)):
+                buffer_of(self.memory).close()
+
+    def _unmapped(self, claim: Claim, action: str) -> BufferSlice:
+        if self.memory is None:
+            why = "its group is not acquired" if self._phase in _BACKED else self._phase.name
+            raise StateError(f"cannot {action} a tensor that has no storage ({why})")
+        for held in (*self._pending, *self._mapped):
+            if held is claim or not _disjoint(claim, held):
+                raise StateError(f"cannot {action} a region that is mapped")
+        return self.memory
+
+    def _buffer_mapped_by(self, claim: Claim, action: str) -> Buffer:
+        if self.memory is None or not (claim in self._pending or claim in self._mapped):
+            raise StateError(f"cannot {action} a tensor that is {self._phase.name}")
+        return buffer_of(self.memory)
+
+    def _become(self, phase: State, memory: BufferSlice | None) -> None:
+        if self.memory:
+            buffer_of(self.memory).settle()
+        self._phase, self.memory = phase, memory
+        self._device.epoch = object()

@@ -1,0 +1,55 @@
+"""A command queue, with copies that need no map and no wait of their own."""
+
+import numpy as np
+import pyopencl as cl
+
+from twinfer.backends.workload import Stream
+from twinfer.errors import ExecutionError
+from twinfer.graph.types import Array
+from twinfer.tensors.handles import TensorHandle
+from twinfer_accel.devices.device import Device
+from twinfer_accel.memory.storage import buffer_of
+
+
+class OpenCLStream(Stream):
+    def __init__(self, device: Device) -> None:
+        self.queue = cl.CommandQueue(device.context)
+        self._copies: list[cl.Event] = []
+        """Dropping the event of a copy would wait for it."""
+
+    def upload(self, handle: TensorHandle, array: Array) -> None:
+        if not self._copy(handle, np.ascontiguousarray(array), to_device=True):
+            super().upload(handle, array)
+
+    def download(self, handle: TensorHandle, array: Array) -> None:
+        if not (array.flags.c_contiguous and self._copy(handle, array, to_device=False)):
+            super().download(handle, array)
+
+    def finish(self) -> None:
+        try:
+            self.queue.finish()
+        except cl.Error as error:
+            raise ExecutionError(f"the device failed: {error}") from error
+        finally:
+            self._copies.clear()
+
+    def _copy(self, handle: TensorHandle, array: Array, to_device: bool) -> bool:
+        """Queue a copy of the tensor's bytes, if they hold its elements and nothing else."""
+        tensor = handle.get_tensor()
+        held = tensor.storage.memory
+        if not (held and held.size == array.nbytes > 0 and handle.get_parent() is None):
+            return False
+        memory = tensor.kernel_access()
+        buffer, queue = buffer_of(memory), self.queue
+        at = buffer.origin + memory.offset
+        with buffer.device_access(queue, writes=to_device):
+            if to_device:
+                copy = cl.enqueue_copy(
+                    queue, buffer.memory, array, dst_offset=at, is_blocking=False
+                )
+            else:
+                copy = cl.enqueue_copy(
+                    queue, array, buffer.memory, src_offset=at, is_blocking=False
+                )
+        self._copies.append(copy)
+        return True

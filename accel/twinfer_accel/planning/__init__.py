@@ -1,0 +1,1 @@
+"""The OpenCL twin's own choices: layout, fusion, step order and lifetimes."""

@@ -1,0 +1,152 @@
+"""The OpenCL twin's fusion policy.
+
+A group has one *anchor*, whose result is the kernel's iteration space. Elementwise operators
+and views that follow from the anchor's value form its *epilogue*, and run in the store. A light
+operator with one reader is *inlined*: it is evaluated where that reader asks for an element.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from twinfer.fusion.components import KernelComponent
+from twinfer.fusion.context import MemoryDescriptor, MemoryType
+from twinfer.fusion.graph import KernelComponentGraph
+from twinfer.fusion.policy import FusionPolicy
+from twinfer.graph import ops
+
+_VIEWS = (ops.Reshape, ops.Reorder)
+_READ_ONCE = (*ops.ELEMENTWISE, *_VIEWS, ops.Slice, ops.Pad, ops.Reduce)
+"""Readers that ask for each element about once, so that inlining into them repeats no work."""
+_NOT_INLINED = (ops.Filter, ops.MatMul, ops.Reduce, ops.Softmax, ops.Concat, ops.Split)
+
+_MAX_TENSORS = 60
+"""Each may cost 16 of the 1,024 bytes of arguments that OpenCL promises."""
+_MAX_INLINED = 10
+
+
+@dataclass
+class _Group:
+    position: int
+    anchor: KernelComponent
+    members: list[KernelComponent]
+    frames: dict[int, int] = field(default_factory=dict)
+    """For the anchor's result and the epilogue's: equal frames have equal coordinates."""
+
+
+class OpenCLFusion(FusionPolicy):
+    """Partitions the whole graph first, and then walks it group by group."""
+
+    def __init__(
+        self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor]
+    ) -> None:
+        super().__init__(graph, mem_map)
+        self._groups: list[_Group] = []
+        self._group_of: dict[int, _Group] = {}
+        self._waiting: dict[int, list[KernelComponent]] = {}
+        """For a tensor that may yet be inlined, the components that make it."""
+        for component in graph.depth_first():
+            tree = [*self._inline_sources(component), component]
+            if self._join_epilogue(tree):
+                continue
+            if self._may_wait(component):
+                self._waiting[component.destinations[0]] = tree
+            else:
+                self._start_group(tree)
+
+    def walk(self) -> Sequence[KernelComponent]:
+        return [member for group in self._groups for member in group.members]
+
+    def accepts(self, members: Sequence[KernelComponent], joiner: KernelComponent) -> bool:
+        return self._group_of[members[0].id] is self._group_of[joiner.id]
+
+    def anchor(self, member: KernelComponent) -> KernelComponent:
+        return self._group_of[member.id].anchor
+
+    def _shape(self, tensor: int) -> tuple[int, ...]:
+        return self.graph.context.infos[tensor].shape
+
+    def _inline_sources(self, reader: KernelComponent) -> list[KernelComponent]:
+        """Take in the waiting sources that suit `reader`; the rest become groups."""
+        inlined: list[KernelComponent] = []
+        for tensor in dict.fromkeys(reader.sources):
+            if tree := self._waiting.pop(tensor, None):
+                if len(inlined) + len(tree) <= _MAX_INLINED and self._suits(tree, reader):
+                    inlined += tree
+                else:
+                    self._start_group(tree)
+        return inlined
+
+    def _suits(self, tree: Sequence[KernelComponent], reader: KernelComponent) -> bool:
+        op, shape = reader.op, self._shape(tree[-1].destinations[0])
+        if tree[-1].stage is not reader.stage or isinstance(op, ops.Concat | ops.Split):
+            return False
+        if isinstance(op, ops.ELEMENTWISE):
+            if math.prod(shape) == math.prod(self._shape(reader.destinations[0])):
+                return True
+        elif isinstance(op, _READ_ONCE):
+            return True
+        # Any other reader comes back to each element, so only an address may be inlined, and
+        # only one that keeps the last axis contiguous. A network's few input channels may stride.
+        strides_freely = isinstance(op, ops.Conv) and op.groups == 1 and shape[-1] <= 4
+        return all(
+            isinstance(c.op, (*_VIEWS, ops.Slice)) and (strides_freely or self._keeps_rows(c))
+            for c in tree
+        )
+
+    def _keeps_rows(self, view: KernelComponent) -> bool:
+        before, after = self._shape(view.sources[0]), self._shape(view.destinations[0])
+        if isinstance(view.op, ops.Reorder):
+            return view.op.sources[-1:] == (len(before) - 1,)
+        if isinstance(view.op, ops.Slice):
+            return view.op.steps[-1:] == (1,)
+        return before[-1:] == after[-1:]
+
+    def _join_epilogue(self, tree: list[KernelComponent]) -> bool:
+        """Join the latest group that feeds the last of `tree`; all else it reads is then ready."""
+        joiner = tree[-1]
+        if not isinstance(joiner.op, (*ops.ELEMENTWISE, *_VIEWS)):
+            return False
+        feeding = [
+            (self._group_of[producer.id], component, tensor)
+            for component in tree
+            for tensor in component.sources
+            if (producer := self.graph.producers.get(tensor)) and producer.id in self._group_of
+        ]
+        if not feeding:
+            return False
+        group = max((group for group, _, _ in feeding), key=lambda group: group.position)
+        edges = [(component, tensor) for source, component, tensor in feeding if source is group]
+        frames = {group.frames.get(tensor) for _, tensor in edges}
+        result, is_view = joiner.destinations[0], isinstance(joiner.op, _VIEWS)
+        tensors = {t for c in (*group.members, *tree) for t in (*c.sources, *c.destinations)}
+        if (
+            any(component is not joiner for component, _ in edges)
+            or len(frames) > 1
+            or (frame := frames.pop()) is None
+            or not (is_view or all(self._shape(t) == self._shape(result) for _, t in edges))
+            or joiner.stage is not group.anchor.stage
+            or len(tensors) > _MAX_TENSORS
+        ):
+            return False
+        group.frames[result] = result if is_view else frame
+        group.members += tree
+        self._group_of.update({component.id: group for component in tree})
+        return True
+
+    def _may_wait(self, component: KernelComponent) -> bool:
+        result = component.destinations[0]
+        return (
+            not isinstance(component.op, _NOT_INLINED)
+            and len(self.graph.readers[result]) == 1
+            and self.mem_map[result].memory_type is MemoryType.VIRTUAL
+        )
+
+    def _start_group(self, tree: list[KernelComponent]) -> None:
+        anchor = tree[-1]
+        group = _Group(len(self._groups), anchor, tree)
+        result = anchor.destinations[0]
+        if not isinstance(anchor.op, ops.Concat | ops.Split):
+            group.frames[result] = result
+        self._groups.append(group)
+        self._group_of.update({component.id: group for component in tree})

@@ -1,0 +1,79 @@
+"""An order of steps that lowers the peak of live bytes, by beam search."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Optional
+
+from twinfer.runtime.plan import PlannedTensor, Step
+
+_BEAM = 12
+"""Partial orders kept at each length."""
+_CHOICES = 6
+"""Ready steps tried from each. Both limits keep the work linear in the steps."""
+
+
+class _Partial(NamedTuple):
+    peak: int
+    live: int
+    done: int
+    """A bit for each step taken."""
+    ready: tuple[int, ...]
+    step: int
+    before: Optional["_Partial"]
+
+
+class _Search:
+    def __init__(self, steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]) -> None:
+        makers = {name: index for index, step in enumerate(steps) for name in step.outputs}
+        self._followers: list[list[int]] = [[] for _ in steps]
+        self._needs = [0] * len(steps)
+        self._users: defaultdict[str, int] = defaultdict(int)
+        self._roots = []
+        for index, step in enumerate(steps):
+            for maker in {makers[name] for name in step.inputs if name in makers}:
+                self._followers[maker].append(index)
+                self._needs[index] |= 1 << maker
+            roots = {tensors[x].root for x in (*step.inputs, *step.outputs) if x in tensors}
+            self._roots.append(roots)
+            for root in roots:
+                self._users[root] |= 1 << index
+        self._sizes = {root: tensors[root].info.total_size for root in self._users}
+        self._inputs = self._users.keys() - makers.keys()
+        read = {name for step in steps for name in step.inputs}
+        self._results = {tensors[name].root for name in makers.keys() - read}
+        ready = tuple(index for index, needs in enumerate(self._needs) if not needs)
+        held = sum(self._sizes[root] for root in self._inputs)
+        self.start = _Partial(held, held, 0, ready, -1, None)
+
+    def take(self, state: _Partial, step: int) -> _Partial:
+        done, live = state.done | 1 << step, state.live
+        for root in self._roots[step]:
+            if root not in self._inputs and not self._users[root] & state.done:
+                live += self._sizes[root]
+        peak = max(state.peak, live)
+        for root in self._roots[step]:
+            if root not in self._results and not self._users[root] & ~done:
+                live -= self._sizes[root]
+        freed = tuple(index for index in self._followers[step] if not self._needs[index] & ~done)
+        at = state.ready.index(step)
+        return _Partial(
+            peak, live, done, freed + state.ready[:at] + state.ready[at + 1 :], step, state
+        )
+
+
+def lowest_peak_order(steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]) -> list[Step]:
+    """The given order keeps a reader near its producer, so it stands unless another is lower."""
+    search = _Search(steps, tensors)
+    given, beam = search.start, [search.start]
+    for index in range(len(steps)):
+        given = search.take(given, index)
+        options = [search.take(state, step) for state in beam for step in state.ready[:_CHOICES]]
+        best: dict[int, _Partial] = {}
+        for state in sorted([given, *options], key=lambda state: (state.peak, state.live)):
+            best.setdefault(state.done, state)
+        beam = list(best.values())[:_BEAM]
+    last, order = beam[0] if beam[0].peak < given.peak else given, []
+    while last.before is not None:
+        order.append(steps[last.step])
+        last = last.before
+    return order[::-1]
