@@ -18,14 +18,18 @@ from twinfer.passes.axes import Order
 from twinfer.passes.draft import Draft
 
 _Spatial = ops.Filter | ops.Pool | ops.DepthToSpace | ops.BatchToSpace
-_OneAxis = ops.BatchNorm | ops.Concat | ops.Gather | ops.Softmax | ops.Split
+_OneAxis = (
+    ops.BatchNorm | ops.Concat | ops.CumSum | ops.Gather | ops.Softmax | ops.Split | ops.TopIndices
+)
 _AnyOrder = (
     _OneAxis
     | ops.Broadcast
     | ops.Cast
     | ops.Elementwise
+    | ops.Normalize
     | ops.Pad
     | ops.Reduce
+    | ops.Rescale
     | ops.Resize
     | ops.Slice
 )
@@ -221,7 +225,8 @@ def _rounds_alike(op: ops.Op, order: Order) -> bool:
 
 def _data(node: Node) -> tuple[str, ...]:
     """The leading operands whose axes are the result's, unlike weights, statistics and indices."""
-    return node.inputs if isinstance(node.op, ops.Elementwise | ops.Concat) else node.inputs[:1]
+    all_are_data = isinstance(node.op, ops.Elementwise | ops.Rescale | ops.Concat)
+    return node.inputs if all_are_data else node.inputs[:1]
 
 
 def _channels_last_order(rank: int) -> Order:
@@ -243,7 +248,7 @@ def _in_order(op: ops.Op, order: Order) -> ops.Op:
             return replace(op, shape=axes.permuted(op.shape, order))
         case ops.Pad():
             return replace(op, pads=axes.permuted(op.pads, order))
-        case ops.Reduce():
+        case ops.Reduce() | ops.Normalize():
             return replace(op, axes=tuple(sorted(map(order.index, op.axes))))
         case ops.Resize():
             return replace(op, axes=axes.permuted(op.axes, order))

@@ -3,32 +3,25 @@
 from dataclasses import replace
 
 from twinfer.graph.ops import Conv, Pad, PadMode
-from twinfer.graph.types import TensorType
 from twinfer.passes.draft import Draft, Layer
 
 
 def fold_pad(draft: Draft, layer: Layer, *, depthwise: bool) -> bool:
-    """Zeros around the spatial axes add to a convolution's own padding."""
+    """Zeros, or zero points, around the spatial axes add to a convolution's own padding."""
     conv = layer.op
     if not isinstance(conv, Conv):
         return False
-    x, weights = (draft.types[name] for name in layer.inputs[:2])
+    weights = draft.types[layer.inputs[1]]
     if depthwise != (conv.groups > 1 and weights.shape[1] == 1):
         return False
     pad = draft.private_producer(layer.inputs[0])
     if not pad or not isinstance(pad.op, Pad) or pad.op.mode is not PadMode.CONSTANT:
         return False
     batch, channels, spatial = conv.layout.unpack(pad.op.pads)
-    if any(batch) or any(channels) or not _means_zero(pad.op.value, x):
+    if any(batch) or any(channels) or pad.op.value != conv.zero_point:
         return False
     pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(conv.window.pads, spatial))
     layer.origin |= pad.origin
     padded = replace(conv, window=replace(conv.window, pads=pads))
     draft.replace(layer, padded, [*pad.inputs, *layer.inputs[1:]])
     return True
-
-
-def _means_zero(value: float, tensor: TensorType) -> bool:
-    if tensor.quantization is None or tensor.dtype.kind == "f":
-        return value == 0
-    return all(value == point for point in tensor.quantization.zero_points)

@@ -5,7 +5,7 @@ import pytest
 
 from twinfer.graph.network import Node
 from twinfer.graph.ops import Conv, ConvTranspose, Pad, PadMode, Softmax, Window
-from twinfer.graph.types import DataLayout, Quantization
+from twinfer.graph.types import DataLayout
 from twinfer.passes import run_passes
 
 DENSE, DEPTHWISE = "fold_pad_into_convolution2d", "fold_pad_into_depthwise_convolution2d"
@@ -55,8 +55,7 @@ def test_a_pad_with_another_reader_stays(b, untouched, as_output):
 
 @pytest.mark.parametrize(("value", "nodes"), [(128, 1), (0, 2)])
 def test_a_quantized_zero_is_the_zero_point(b, value, nodes):
-    b.output(padded_conv(b, replace(BORDER, value=value)))
-    network = b.build()
-    coding = {"dtype": np.dtype("uint8"), "quantization": Quantization((0.5,), (128,))}
-    types = {name: replace(declared, **coding) for name, declared in network.types.items()}
-    assert len(run_passes(replace(network, types=types)).nodes) == nodes
+    x = b.add(replace(BORDER, value=value), b.input("x", (1, 4, 4, 4), "uint8"))
+    weights = b.constant(np.ones((4, 4, 3, 3), np.int8))
+    b.output(b.add(replace(CONV, zero_point=128), x, weights))
+    assert len(run_passes(b.build()).nodes) == nodes

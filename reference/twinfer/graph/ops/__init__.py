@@ -1,7 +1,7 @@
 """The primitives. Each one costs two implementations and a bound, so try a lowering first."""
 
 from twinfer.graph.ops.base import Op
-from twinfer.graph.ops.elementwise import BatchNorm, Cast, Elementwise, Function
+from twinfer.graph.ops.elementwise import BatchNorm, Cast, Elementwise, Function, Rescale, Rounding
 from twinfer.graph.ops.linear import Conv, ConvTranspose, Filter, MatMul
 from twinfer.graph.ops.movement import (
     BatchToSpace,
@@ -9,6 +9,7 @@ from twinfer.graph.ops.movement import (
     Concat,
     DepthToSpace,
     Gather,
+    GatherElements,
     Pad,
     PadMode,
     Permute,
@@ -20,7 +21,7 @@ from twinfer.graph.ops.movement import (
     Transpose,
 )
 from twinfer.graph.ops.pooling import AveragePool, MaxPool, Pool
-from twinfer.graph.ops.reduction import Reduce, Reduction, Softmax
+from twinfer.graph.ops.reduction import CumSum, Normalize, Reduce, Reduction, Softmax, TopIndices
 from twinfer.graph.ops.resize import Interpolation, Nearest, Resize, Sampling
 from twinfer.graph.ops.window import Window
 
@@ -33,24 +34,29 @@ PRIMITIVES: tuple[type[Op], ...] = (
     Concat,
     Conv,
     ConvTranspose,
+    CumSum,
     DepthToSpace,
     Elementwise,
     Gather,
+    GatherElements,
     MatMul,
     MaxPool,
+    Normalize,
     Pad,
     Permute,
     Reduce,
+    Rescale,
     Reshape,
     Resize,
     Slice,
     Softmax,
     Split,
+    TopIndices,
     Transpose,
 )
 """What each twin implements and the harness bounds."""
 
-ELEMENTWISE = (BatchNorm, Cast, Elementwise)
+ELEMENTWISE = (BatchNorm, Cast, Elementwise, Rescale)
 """The primitives whose result at each position depends on that position alone."""
 
 __all__ = [
@@ -64,15 +70,18 @@ __all__ = [
     "Concat",
     "Conv",
     "ConvTranspose",
+    "CumSum",
     "DepthToSpace",
     "Elementwise",
     "Filter",
     "Function",
     "Gather",
+    "GatherElements",
     "Interpolation",
     "MatMul",
     "MaxPool",
     "Nearest",
+    "Normalize",
     "Op",
     "Pad",
     "PadMode",
@@ -81,12 +90,15 @@ __all__ = [
     "Reduce",
     "Reduction",
     "Reorder",
+    "Rescale",
     "Reshape",
     "Resize",
+    "Rounding",
     "Sampling",
     "Slice",
     "Softmax",
     "Split",
+    "TopIndices",
     "Transfer",
     "Transpose",
     "Window",

@@ -19,8 +19,17 @@ class Function(enum.Enum):
     MUL = "mul", 2, 0, "fiu"
     DIV = "div", 2, 0, "fiu"
     """Integers truncate towards zero, and a zero divisor gives 0."""
-    MAX = "max", 2, 0, "fiu"
-    MIN = "min", 2, 0, "fiu"
+    FMOD = "fmod", 2, 0, "fiu"
+    """The remainder with the sign of the dividend. For integers, a zero divisor gives 0."""
+    POW = "pow", 2, 0, "fiu"
+    """As C's pow. An integer power with a negative exponent truncates towards zero."""
+    MAX = "max", 2, 0, "fiub"
+    MIN = "min", 2, 0, "fiub"
+    EQUAL = "equal", 2, 0, "fiub"
+    LESS = "less", 2, 0, "fiub"
+    LESS_EQUAL = "less_equal", 2, 0, "fiub"
+    WHERE = "where", 3, 0, "fiub"
+    """The second operand where the first, a boolean, holds; else the third."""
     PRELU = "prelu", 2, 0, "f"
     """x where it is not negative, else x × slope."""
     CLAMP = "clamp", 1, 2, "fiu"
@@ -28,8 +37,16 @@ class Function(enum.Enum):
     ABS = "abs", 1, 0, "fiu"
     NEG = "neg", 1, 0, "fi"
     FLOOR = "floor", 1, 0, "f"
+    ROUND = "round", 1, 0, "f"
+    """Half to even."""
     SQRT = "sqrt", 1, 0, "f"
     EXP = "exp", 1, 0, "f"
+    EXPM1 = "expm1", 1, 0, "f"
+    LOG = "log", 1, 0, "f"
+    LOG1P = "log1p", 1, 0, "f"
+    SIN = "sin", 1, 0, "f"
+    COS = "cos", 1, 0, "f"
+    ERF = "erf", 1, 0, "f"
     SIGMOID = "sigmoid", 1, 0, "f"
     TANH = "tanh", 1, 0, "f"
     FAKE_QUANTIZE = "fake_quantize", 1, 3, "f"
@@ -43,6 +60,10 @@ class Function(enum.Enum):
 
     def __repr__(self) -> str:
         return f"Function.{self.name}"
+
+
+COMPARISONS = frozenset({Function.EQUAL, Function.LESS, Function.LESS_EQUAL})
+"""The functions whose result is boolean."""
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -70,9 +91,16 @@ class Elementwise(Op):
         require(
             len(self.parameters) == function.parameters, f"takes {function.parameters} parameters"
         )
-        require_one_dtype(operands)
-        require(operands[0].dtype.kind in function.kinds, f"cannot take {operands[0]}")
-        return operands[0].with_shape(broadcast_shapes(*(operand.shape for operand in operands)))
+        values = operands
+        if function is Function.WHERE:
+            require(operands[0].dtype.kind == "b", f"{operands[0]} is no condition")
+            values = operands[1:]
+        require_one_dtype(values)
+        require(values[0].dtype.kind in function.kinds, f"cannot take {values[0]}")
+        shape = broadcast_shapes(*(operand.shape for operand in operands))
+        if function in COMPARISONS:
+            return TensorType(shape, np.dtype(bool))
+        return values[0].with_shape(shape)
 
     @property
     def label(self) -> str:
@@ -105,3 +133,29 @@ class BatchNorm(Op):
         for vector in statistics:
             require(vector.shape == (x.shape[self.axis],), f"{vector} does not fit {x}")
         return x
+
+
+class Rounding(enum.Enum):
+    """How x × multiplier × 2^(shift − 31) becomes an integer."""
+
+    DOUBLE = "double"
+    """x × 2^max(shift, 0) wraps to 32 bits. Its product over 2^31 rounds half up and saturates.
+    That over 2^max(−shift, 0) rounds half away from zero."""
+    SINGLE = "single"
+    """The exact value rounds half up, and saturates."""
+
+
+@dataclass(frozen=True)
+class Rescale(Op):
+    """Fixed-point scaling. Operands: x, multiplier and shift, all int32, which broadcast.
+
+    The shift is clamped to [−31, 30].
+    """
+
+    rounding: Rounding
+    arity = (3, 3)
+
+    def _infer(self, *operands: TensorType) -> TensorType:
+        for operand in operands:
+            require(operand.dtype == np.int32, f"needs int32, not {operand}")
+        return TensorType(broadcast_shapes(*(x.shape for x in operands)), operands[0].dtype)

@@ -3,10 +3,23 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from twinfer.graph.ops.base import Op, require, require_float, require_one_dtype
+import numpy as np
+
+from twinfer.graph.ops.base import Op, require, require_one_dtype
 from twinfer.graph.ops.elementwise import broadcast_shapes
 from twinfer.graph.ops.window import Window
-from twinfer.graph.types import DataLayout, Shape, TensorType
+from twinfer.graph.types import DataLayout, DType, Shape, TensorType
+
+
+def _sum_dtype(x: TensorType, w: TensorType, zero_point: int) -> DType:
+    """Integers of up to 16 bits, in any mix, sum exactly in int32. Integer sums wrap."""
+    if all(factor.dtype.kind in "iu" and factor.dtype.itemsize <= 2 for factor in (x, w)):
+        limits = np.iinfo(x.dtype)
+        require(limits.min <= zero_point <= limits.max, f"{x} cannot hold {zero_point}")
+        return np.dtype(np.int32)
+    require_one_dtype((x, w))
+    require(x.dtype.kind != "b" and zero_point == 0, f"cannot sum {x} less {zero_point}")
+    return x.dtype
 
 
 @dataclass(frozen=True)
@@ -14,17 +27,19 @@ class Filter(Op):
     """Operands: x, weights and an optional bias.
 
     In either layout, weights are [outputs, inputs / groups, *kernel] and the bias is [outputs].
+    `zero_point` is taken from an integer x before it is padded.
     """
 
     window: Window
     groups: int = 1
     layout: DataLayout = DataLayout.NCHW
+    zero_point: int = 0
     arity = (2, 3)
 
     def _infer(self, *operands: TensorType) -> TensorType:
         x, weights, *bias = operands
-        require_float(x)
-        require_one_dtype(operands)
+        dtype = _sum_dtype(x, weights, self.zero_point)
+        require(all(b.dtype == dtype for b in bias), f"the bias must be {dtype}")
         require(x.rank == weights.rank == len(self.window.kernel) + 2, f"{weights} against {x}")
         batch, channels, extents = self.layout.unpack(x.shape)
         outputs, depth = weights.shape[:2]
@@ -34,7 +49,7 @@ class Filter(Op):
         )
         require(weights.shape[2:] == self.window.kernel, f"{weights} differs from the kernel shape")
         require(all(b.shape == (outputs,) for b in bias), f"the bias needs {outputs} elements")
-        return x.with_shape(self.layout.pack(batch, outputs, self._extents(extents)))
+        return TensorType(self.layout.pack(batch, outputs, self._extents(extents)), dtype)
 
     @abstractmethod
     def _extents(self, extents: Shape) -> Shape: ...
@@ -67,16 +82,19 @@ class ConvTranspose(Filter):
 
 @dataclass(frozen=True)
 class MatMul(Op):
-    """[..., M, K] × [..., K, N]; the leading axes broadcast."""
+    """[..., M, K] × [..., K, N]; the leading axes broadcast.
 
+    `zero_point` is taken from an integer left operand.
+    """
+
+    zero_point: int = 0
     arity = (2, 2)
 
     def _infer(self, *operands: TensorType) -> TensorType:
         a, b = operands
-        require_float(a)
-        require_one_dtype(operands)
+        dtype = _sum_dtype(a, b, self.zero_point)
         require(
             min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2], f"cannot multiply {a} by {b}"
         )
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        return a.with_shape((*batch, a.shape[-2], b.shape[-1]))
+        return TensorType((*batch, a.shape[-2], b.shape[-1]), dtype)

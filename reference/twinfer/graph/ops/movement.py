@@ -172,6 +172,24 @@ class Gather(Op):
 
 
 @dataclass(frozen=True)
+class GatherElements(Op):
+    """Each index replaces its own coordinate on `axis`. Indices are treated as in `Gather`."""
+
+    axis: int
+    arity = (2, 2)
+
+    def _infer(self, *operands: TensorType) -> TensorType:
+        x, indices = operands
+        Gather(self.axis).result_types(operands)
+        others = zip(_resized(indices, self.axis, 0).shape, x.shape)
+        require(
+            indices.rank == x.rank and all(ours <= theirs for ours, theirs in others),
+            f"indices {indices} do not fit {x}",
+        )
+        return x.with_shape(indices.shape)
+
+
+@dataclass(frozen=True)
 class BatchToSpace(Op):
     """The batch, read as [block rows, block columns, batch], interleaves into H and W."""
 

@@ -3,30 +3,38 @@
 import enum
 from dataclasses import dataclass
 
+import numpy as np
+
 from twinfer.graph.ops.base import Op, require, require_axis, require_float
 from twinfer.graph.types import TensorType
+
+
+def _require_axes(axes: tuple[int, ...], x: TensorType) -> None:
+    require(len(set(axes)) == len(axes), f"axes {list(axes)} repeat")
+    for axis in axes:
+        require_axis(axis, x)
 
 
 class Reduction(enum.Enum):
     SUM = "sum"
     MEAN = "mean"
+    PRODUCT = "product"
     MAX = "max"
     MIN = "min"
 
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """Reduced axes stay, with extent 1. NaN propagates."""
+    """Reduced axes stay, with extent 1. NaN propagates and integers wrap. A mean needs floats."""
 
     reduction: Reduction
     axes: tuple[int, ...]
 
     def _infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
-        require_float(x)
-        require(len(set(self.axes)) == len(self.axes), f"axes {list(self.axes)} repeat")
-        for axis in self.axes:
-            require_axis(axis, x)
+        kinds = "f" if self.reduction is Reduction.MEAN else "fiu"
+        require(x.dtype.kind in kinds, f"cannot take {x}")
+        _require_axes(self.axes, x)
         return x.with_shape(tuple(1 if i in self.axes else n for i, n in enumerate(x.shape)))
 
     @property
@@ -42,3 +50,47 @@ class Softmax(Op):
         require_float(operands[0])
         require_axis(self.axis, operands[0])
         return operands[0]
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    """d / √(mean(d²) + ε), where d = x − mean(x), with both means over `axes`."""
+
+    axes: tuple[int, ...]
+    epsilon: float
+
+    def _infer(self, *operands: TensorType) -> TensorType:
+        require_float(operands[0])
+        _require_axes(self.axes, operands[0])
+        return operands[0]
+
+
+@dataclass(frozen=True)
+class CumSum(Op):
+    """Output i sums the elements 0 to i along `axis`."""
+
+    axis: int
+
+    def _infer(self, *operands: TensorType) -> TensorType:
+        require(operands[0].dtype.kind != "b", "cannot sum booleans")
+        require_axis(self.axis, operands[0])
+        return operands[0]
+
+
+@dataclass(frozen=True)
+class TopIndices(Op):
+    """The int64 positions of the `count` largest or smallest along `axis`, best first.
+
+    Of equal elements the earlier wins. NaN counts as larger than any number.
+    """
+
+    axis: int
+    count: int = 1
+    largest: bool = True
+
+    def _infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        require_axis(self.axis, x)
+        require(0 <= self.count <= x.shape[self.axis], f"cannot pick {self.count} from {x}")
+        shape = (*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :])
+        return TensorType(shape, np.dtype(np.int64))

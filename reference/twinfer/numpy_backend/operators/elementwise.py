@@ -16,6 +16,19 @@ def _divide(a: Array, b: Array) -> Array:
     return np.where(b == 0, 0, (a - np.fmod(a, b)) // b)
 
 
+def _power(base: Array, exponent: Array) -> Array:
+    if base.dtype.kind == "f":
+        return np.asarray(base**exponent)
+    of_unit = np.where(np.abs(base) == 1, base ** (exponent & 1), 0)
+    return np.where(exponent < 0, of_unit, base ** np.maximum(exponent, 0))
+
+
+def _erf(x: Array) -> Array:
+    from scipy.special import erf  # SciPy takes long to import.
+
+    return np.asarray(erf(x))
+
+
 def _clamp(x: Array, low: float, high: float) -> Array:
     if x.dtype.kind != "f":
         limits = np.iinfo(x.dtype)
@@ -34,6 +47,12 @@ FUNCTIONS: dict[Function, Callable[..., Array]] = {
     Function.SUB: np.subtract,
     Function.MUL: np.multiply,
     Function.DIV: _divide,
+    Function.FMOD: np.fmod,
+    Function.POW: _power,
+    Function.EQUAL: np.equal,
+    Function.LESS: np.less,
+    Function.LESS_EQUAL: np.less_equal,
+    Function.WHERE: np.where,
     Function.MAX: np.maximum,
     Function.MIN: np.minimum,
     Function.PRELU: lambda x, slope: np.where(x < 0, x * slope, x),
@@ -41,8 +60,15 @@ FUNCTIONS: dict[Function, Callable[..., Array]] = {
     Function.ABS: np.abs,
     Function.NEG: np.negative,
     Function.FLOOR: np.floor,
+    Function.ROUND: np.rint,
     Function.SQRT: np.sqrt,
     Function.EXP: np.exp,
+    Function.EXPM1: np.expm1,
+    Function.LOG: np.log,
+    Function.LOG1P: np.log1p,
+    Function.SIN: np.sin,
+    Function.COS: np.cos,
+    Function.ERF: _erf,
     Function.SIGMOID: _sigmoid,
     Function.TANH: np.tanh,
     Function.FAKE_QUANTIZE: lambda x, scale, *ends: scale * _clamp(np.rint(x / scale), *ends),
@@ -83,3 +109,16 @@ def batch_norm(op: ops.BatchNorm, x: Array, *statistics: Array) -> Array:
     along_axis = (-1,) + (1,) * (x.ndim - op.axis - 1)
     gamma, beta, mean, variance = (vector.reshape(along_axis) for vector in statistics)
     return np.asarray((x - mean) * (gamma / np.sqrt(variance + op.epsilon)) + beta)
+
+
+def rescale(op: ops.Rescale, x: Array, multiplier: Array, shift: Array) -> Array:
+    x, multiplier, shift = (v.astype(np.int64) for v in (x, multiplier, shift.clip(-31, 30)))
+    limits = np.iinfo(np.int32)
+    if op.rounding is ops.Rounding.SINGLE:
+        divisor = 2 ** (31 - shift)
+        scaled = (x * multiplier + divisor // 2) // divisor
+        return np.asarray(scaled.clip(limits.min, limits.max), np.int32)
+    raised = (x * 2 ** np.maximum(shift, 0)).astype(np.int32)
+    high = np.minimum((raised * multiplier + 2**30) // 2**31, limits.max)
+    divisor = 2 ** np.maximum(-shift, 0)
+    return np.asarray(np.sign(high) * ((np.abs(high) + divisor // 2) // divisor), np.int32)

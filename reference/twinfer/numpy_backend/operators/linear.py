@@ -24,30 +24,45 @@ def _at(weights: Array, tap: Shape) -> Array:
     return np.asarray(np.moveaxis(weights, (0, 1), (-2, -1))[tap])
 
 
+def _factors(x: Array, weights: Array, zero_point: int) -> tuple[Array, Array]:
+    """Small integers go through float64, where their sums are exact and BLAS is quick."""
+    if x.dtype.itemsize > 2:
+        return x, weights
+    terms = max(math.prod(weights.shape[1:]), x.shape[-1])
+    wide = np.float64 if terms < 2**20 else np.int64
+    return x.astype(wide) - zero_point, weights.astype(wide)
+
+
+def _finished(sums: Array, x: Array, bias: Array | None = None) -> Array:
+    if x.dtype.itemsize <= 2:
+        sums = sums.astype(np.int64).astype(np.int32)
+    return sums if bias is None else sums + bias
+
+
 def conv(op: ops.Conv, x: Array, weights: Array, bias: Array | None = None) -> Array:
-    x = channels_last(x, op.layout)
-    y = np.zeros((len(x), *op.window.positions(x.shape[1:-1]), len(weights)))
-    for tap, under in taps(op.window, x):
+    pixels, weights = _factors(channels_last(x, op.layout), weights, op.zero_point)
+    y = np.zeros((len(x), *op.window.positions(pixels.shape[1:-1]), len(weights)), pixels.dtype)
+    for tap, under in taps(op.window, pixels):
         y += _mix_channels(under, _at(weights, tap), op.groups)
-    return in_layout(y if bias is None else y + bias, op.layout)
+    return in_layout(_finished(y, x, bias), op.layout)
 
 
 def conv_transpose(
     op: ops.ConvTranspose, x: Array, weights: Array, bias: Array | None = None
 ) -> Array:
-    x, window = channels_last(x, op.layout), op.window
-    extents = x.shape[1:-1]
+    pixels, weights = _factors(channels_last(x, op.layout), weights, op.zero_point)
+    window, extents = op.window, pixels.shape[1:-1]
     full = [
         (n - 1) * stride + span for n, stride, span in zip(extents, window.strides, window.spans)
     ]
-    y = np.zeros((len(x), *full, len(weights)))
+    y = np.zeros((len(x), *full, len(weights)), pixels.dtype)
     for tap in np.ndindex(*window.kernel):
-        y[reach(window, tap, extents)] += _mix_channels(x, _at(weights, tap), op.groups)
+        y[reach(window, tap, extents)] += _mix_channels(pixels, _at(weights, tap), op.groups)
     y = np.pad(y, ((0, 0), *((max(-a, 0), max(-b, 0)) for a, b in window.pads), (0, 0)))
     kept = (slice(max(a, 0), n - max(b, 0)) for (a, b), n in zip(window.pads, y.shape[1:]))
     y = y[:, *kept]
-    return in_layout(y if bias is None else y + bias, op.layout)
+    return in_layout(_finished(y, x, bias), op.layout)
 
 
 def matmul(op: ops.MatMul, a: Array, b: Array) -> Array:
-    return np.asarray(a @ b)
+    return _finished(np.matmul(*_factors(a, b, op.zero_point)), a)

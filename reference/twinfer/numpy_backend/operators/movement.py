@@ -43,9 +43,19 @@ def split(op: ops.Split, x: Array) -> list[Array]:
     return np.split(x, np.cumsum(op.sizes)[:-1], op.axis)
 
 
-def gather(op: ops.Gather, x: Array, indices: Array) -> Array:
+def _in_range(indices: Array, extent: int) -> Array:
     indices = indices.astype(np.int64)
-    return x.take(np.where(indices < 0, indices + x.shape[op.axis], indices), op.axis, mode="clip")
+    return np.asarray(np.where(indices < 0, indices + extent, indices).clip(0, extent - 1))
+
+
+def gather(op: ops.Gather, x: Array, indices: Array) -> Array:
+    return x.take(_in_range(indices, x.shape[op.axis]), op.axis)
+
+
+def gather_elements(op: ops.GatherElements, x: Array, indices: Array) -> Array:
+    coords: list[Array] = list(np.indices(indices.shape, sparse=True))
+    coords[op.axis] = _in_range(indices, x.shape[op.axis])
+    return np.asarray(x[tuple(coords)])
 
 
 def batch_to_space(op: ops.BatchToSpace, x: Array) -> Array:
