@@ -96,14 +96,16 @@ class Device:
 
 def _target(entry: DeviceEntry) -> Target:
     handle = entry.handle
+    has_double = "cl_khr_fp64" in handle.extensions
     if entry.kind in ("emulated", "oclgrind"):
         return PHONE
     limits = (handle.max_compute_units, handle.max_work_group_size, handle.local_mem_size)
     if entry.kind == "gpu":
-        return Target(False, 4, *limits)
+        return Target(False, 4, *limits, has_double)
     flags = pocl.cpu_flags()
     lanes = 16 if "avx512f" in flags else max(handle.native_vector_width_float, 4)
-    return Target(True, lanes, *limits, registers=16 if "sse2" in flags and lanes < 16 else 32)
+    registers = 16 if "sse2" in flags and lanes < 16 else 32
+    return Target(True, lanes, *limits, has_double, registers)
 
 
 _open: dict[DeviceEntry, Device] = {}

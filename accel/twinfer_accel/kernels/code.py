@@ -10,10 +10,32 @@ import numpy as np
 
 from twinfer.graph.types import Array, DType
 from twinfer_accel.kernels.index import Index, Variable, ceil_div
-from twinfer_accel.kernels.scalars import c_type
+from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type
 from twinfer_accel.kernels.target import Target
 
 _CONSTANT_ALIGNMENT = 64
+
+_WIDEN = """\
+static inline __attribute__((always_inline)) {f} widen_{f}({u} bits)
+{{
+    {u} magnitude = (bits & 0x7FFF) << 13;
+    {u} finite = as_{u}(as_{f}(magnitude) * 0x1p112f);
+    magnitude = magnitude < 0x0F800000 ? finite : magnitude | 0x70000000;
+    return as_{f}(magnitude | (bits & 0x8000) << 16);
+}}"""
+
+
+@dataclass(frozen=True)
+class Address:
+    pointer: str
+    offset: Index
+    dtype: DType
+
+    def __add__(self, elements: Index | int) -> "Address":
+        return Address(self.pointer, self.offset + elements, self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.pointer} + ({self.offset})"
 
 
 @dataclass(frozen=True)
@@ -39,6 +61,7 @@ def program_source(kernels: Sequence[Kernel], target: Target) -> str:
     # Each fused operator must round on its own. CPU compilers contract only within a statement,
     # which is how sums get their FMAs there; on a GPU, sums call fma().
     parts = [f"#pragma OPENCL FP_CONTRACT {'ON' if target.is_cpu else 'OFF'}"]
+    parts += ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * target.has_double
     parts += dict.fromkeys(helper for kernel in kernels for helper in kernel.helpers)
     for kernel in {kernel.name: kernel for kernel in kernels}.values():
         attributes = f"reqd_work_group_size({kernel.group_size}, 1, 1)"
@@ -79,28 +102,28 @@ class Code:
         text = f"(\n    {signature})\n{{\n{body}\n}}"
         return Kernel(title, text, tuple(self._helpers), tuple(self._parameters), *launch), packed
 
-    def parameter(self, tensor: int, dtype: DType, written: bool) -> str:
-        """A pointer to the first element of a tensor."""
+    def parameter(self, tensor: int, dtype: DType, written: bool) -> Address:
+        """The address of the first element of a tensor."""
         name = f"{'y' if written else 'x'}{len(self._parameters)}"
         qualifier = "" if written else "const "
         self._parameters[tensor] = f"__global {qualifier}{c_type(dtype)} *{name}, ulong {name}_at"
         self._prologue.append(f"{name} += {name}_at;")
-        return name
+        return Address(name, Index(), dtype)
 
-    def constant(self, array: Array) -> str:
-        """A pointer to a dense copy of `array`."""
+    def constant(self, array: Array) -> Address:
+        """The address of a dense copy of `array`."""
         name, start = f"c{len(self._constants)}", self._constant_bytes
         pointer = f"__global const {c_type(array.dtype)} *"
         self._prologue.append(f"{pointer}{name} = ({pointer})(constants + {start});")
         self._constants.append((start, array))
         self._constant_bytes += (array.nbytes // _CONSTANT_ALIGNMENT + 1) * _CONSTANT_ALIGNMENT
-        return name
+        return Address(name, Index(), array.dtype)
 
-    def local_array(self, dtype: DType, count: int) -> str:
+    def local_array(self, dtype: DType, count: int) -> Address:
         name = self.name("shared")
         self._prologue.append(f"__local {c_type(dtype)} {name}[{count}];")
         self._local_bytes += count * dtype.itemsize
-        return name
+        return Address(name, Index(), dtype)
 
     def helper(self, definition: str) -> None:
         self._helpers[definition] = None
@@ -178,22 +201,40 @@ class Code:
         group = self.index("group", "get_group_id(0)", count)
         return group, self.index("thread", "get_local_id(0)", group_size)
 
-    def load(self, pointer: str, offset: Index | int, dtype: DType, width: int) -> str:
+    def load(self, address: Address, width: int) -> str:
+        """An expression for `width` elements in a row. Half comes out as float."""
+        pointer, offset, dtype = address.pointer, address.offset, address.dtype
+        if dtype == HALF and self.target.is_cpu:
+            bits = Address(f"((__global const ushort *){pointer})", offset, np.dtype("uint16"))
+            vector, unsigned = c_type(FLOAT, width), np.dtype("uint32")
+            self.helper(_WIDEN.format(f=vector, u=c_type(unsigned, width)))
+            wide = self.convert(self.load(bits, width), bits.dtype, unsigned, width)
+            return f"widen_{vector}({wide})"
+        if dtype == HALF:
+            return f"vload_half{_suffix(width)}(0, {address})"
         if width == 1:
             return f"{pointer}[{offset}]"
         if self.target.is_cpu:
-            return f"*(__global const {self._unaligned(dtype, width)} *)({pointer} + ({offset}))"
-        return f"vload{width}(0, {pointer} + ({offset}))"
+            return f"*(__global const {self._unaligned(dtype, width)} *)({address})"
+        return f"vload{width}(0, {address})"
 
-    def store(self, pointer: str, offset: Index, dtype: DType, width: int, value: str) -> None:
-        if width == 1:
-            self.line(f"{pointer}[{offset}] = {value};")
+    def store(self, address: Address, width: int, value: str) -> None:
+        if address.dtype == HALF:
+            self.line(f"vstore_half{_suffix(width)}_rte({value}, 0, {address});")
+        elif width == 1:
+            self.line(f"{address.pointer}[{address.offset}] = {value};")
         elif self.target.is_cpu:
             self.line(
-                f"*(__global {self._unaligned(dtype, width)} *)({pointer} + ({offset})) = {value};"
+                f"*(__global {self._unaligned(address.dtype, width)} *)({address}) = {value};"
             )
         else:
-            self.line(f"vstore{width}({value}, 0, {pointer} + ({offset}));")
+            self.line(f"vstore{width}({value}, 0, {address});")
+
+    def round_to_half(self, value: str, width: int) -> str:
+        bits, suffix = self.name("bits"), _suffix(width)
+        self.line(f"ushort {bits}[{width}];")
+        self.line(f"vstore_half{suffix}_rte({value}, 0, (half *){bits});")
+        return self.let(FLOAT, width, f"vload_half{suffix}(0, (half *){bits})")
 
     def convert(self, value: str, source: DType, dtype: DType, width: int) -> str:
         """As a C cast would, in every lane."""
@@ -220,3 +261,7 @@ class Code:
 
 def splat(value: str, dtype: DType, width: int) -> str:
     return value if width == 1 else f"({c_type(dtype, width)})({value})"
+
+
+def _suffix(width: int) -> str:
+    return str(width) if width > 1 else ""

@@ -10,9 +10,17 @@ import numpy as np
 
 from twinfer.graph import ops
 from twinfer.graph.types import Array, Shape
+from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Coords, Index, Point, Variable, ceil_div, flatten, unflatten
+from twinfer_accel.kernels.scalars import FLOAT, HALF
 from twinfer_accel.kernels.windows import inside, under_tap, with_bias
+
+
+def _as_half_if_exact(weights: Array) -> Array:
+    with np.errstate(over="ignore"):
+        narrow = weights.astype(HALF)
+    return narrow if weights.dtype == FLOAT and np.array_equal(narrow, weights) else weights
 
 
 class Contraction(ABC):
@@ -27,6 +35,8 @@ class Contraction(ABC):
         self.x, self.w = kernel.anchor.sources[:2]
         self.y = kernel.anchor.destinations[0]
         self.dtype = kernel.dtype(self.y)
+        assert isinstance(kernel.anchor.op, ops.Filter | ops.MatMul)
+        self.zero_point = kernel.anchor.op.zero_point
 
     @property
     def terms(self) -> int:
@@ -52,25 +62,27 @@ class Contraction(ABC):
     def finish(self, batch: Index, row: Index, column: Variable, width: int, total: str) -> None:
         """Hand `width` finished sums to the epilogue."""
 
-    def packed(
-        self, batch: Index, panel: Index, width: int, terms: int
-    ) -> tuple[str, Index] | None:
-        """Constant weights in the order of reading, and the first term of a panel in them.
+    def packed(self, batch: Index, panel: Index, width: int, terms: int) -> Address | None:
+        """The start of a panel of constant weights, which lie in the order of reading.
 
-        They lie as [matrices, panels, `terms`, `width`], padded with zeros.
+        That is [matrices, panels, `terms`, `width`], padded with zeros.
         """
-        weights = self.kernel.constant(self.w)
+        kernel, weights = self.kernel, self.kernel.constant(self.w)
         if weights is None:
             return None
         panels = ceil_div(self.columns, width)
 
         def pack() -> Array:
             matrices = self.matrices(weights)
-            padded = np.zeros((len(matrices), terms, panels * width), weights.dtype)
+            padded = np.zeros((len(matrices), terms, panels * width), kernel.dtype(self.w))
             padded[:, : self.terms, : self.columns] = matrices
+            if kernel.stores_half() and not kernel.target.is_cpu:
+                padded = _as_half_if_exact(padded)
             return padded.reshape(len(matrices), terms, panels, width).transpose(0, 2, 1, 3)
 
-        return self.kernel.table("panels", pack), (self.matrix(batch) * panels + panel) * terms
+        return kernel.table("panels", pack) + (self.matrix(batch) * panels + panel) * (
+            terms * width
+        )
 
     def uses_tap(self, batch: Index, tap: Coords) -> list[str]:
         """Conditions, the same for all rows, without which a whole tap is zero."""

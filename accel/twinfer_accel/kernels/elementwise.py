@@ -4,10 +4,19 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from twinfer.graph.ops import Function
+from twinfer.graph.ops import Function, Rounding
 from twinfer.graph.types import DType
 from twinfer_accel.kernels.code import Code
-from twinfer_accel.kernels.scalars import FLOAT, INT, c_type, literal
+from twinfer_accel.kernels.scalars import (
+    BOOL,
+    FLOAT,
+    INT,
+    LONG,
+    c_type,
+    literal,
+    mask_type,
+    swizzle,
+)
 
 _EXP = """\
 static inline __attribute__((always_inline)) {f} exp_{f}({f} x)
@@ -63,13 +72,51 @@ class Math:
     def divide(self, a: str, b: str) -> str:
         if self.is_float:
             return f"{a} / {b}"
-        zero, one = self.number(0), self.number(1)
-        safe = self.let(f"{b} == {zero} ? {one} : {b}")
         if self.dtype.kind == "i":
-            # The lowest value over -1 traps, so both signs are flipped first.
             a = self.let(f"{b} == {self.number(-1)} ? {self.negate(a)} : {a}")
-            safe = self.let(f"{b} == {self.number(-1)} ? {one} : {safe}")
-        return f"{b} == {zero} ? {zero} : {a} / {safe}"
+        return f"{b} == {self.number(0)} ? {self.number(0)} : {a} / {self._safe_divisor(b)}"
+
+    def remainder(self, a: str, b: str) -> str:
+        return f"fmod({a}, {b})" if self.is_float else f"{a} % {self._safe_divisor(b)}"
+
+    def _safe_divisor(self, b: str) -> str:
+        """1 in place of 0, and of -1, over which the lowest value traps."""
+        traps = (0, -1) if self.dtype.kind == "i" else (0,)
+        test = " | ".join(f"({b} == {self.number(value)})" for value in traps)
+        return self.let(f"({test}) ? {self.number(1)} : {b}")
+
+    def power(self, base: str, exponent: str) -> str:
+        if self.is_float:
+            return self.call("pow", base, exponent)
+        zero, one = self.number(0), self.number(1)
+        result, square, bits = self.let(one), self.let(base), self.let(exponent)
+        with self.code.loop("bit", 8 * self.dtype.itemsize, unroll=1):
+            product = self.arithmetic(result, "*", square)
+            self.code.line(f"{result} = ({bits} & {one}) != {zero} ? {product} : {result};")
+            self.code.line(f"{square} = {self.arithmetic(square, '*', square)};")
+            self.code.line(f"{bits} = {bits} >> {one};")
+        vanishes = f"({exponent} < {zero}) & ({base} != {one}) & ({base} != {self.number(-1)})"
+        return f"({vanishes}) ? {zero} : {result}"
+
+    def call(self, function: str, *operands: str) -> str:
+        """A built-in function. A CPU has other code for narrow vectors, which may round otherwise,
+        so there a result would depend on where a row ends."""
+        target = self.code.target
+        if not target.is_cpu or self.width >= target.lanes:
+            return f"{function}({', '.join(operands)})"
+        vector, copies = c_type(self.dtype, target.lanes), target.lanes // self.width
+        wide = (f"({vector})({', '.join([x] * copies)})" for x in operands)
+        return f"{function}({', '.join(wide)}){swizzle(0, self.width)}"
+
+    def truth(self, test: str) -> str:
+        """A comparison of these values as booleans. One of vectors gives -1, not 1."""
+        holds = f"({test})" if self.width == 1 else f"-({test})"
+        return self.code.convert(holds, mask_type(self.dtype), BOOL, self.width)
+
+    def where(self, condition: str, a: str, b: str) -> str:
+        mask = mask_type(self.dtype)
+        wide = self.code.convert(condition, BOOL, mask, self.width)
+        return f"{wide} != {literal(0, mask, self.width)} ? {a} : {b}"
 
     def extreme(self, a: str, relation: str, b: str) -> str:
         """The larger (>) or smaller (<) value. NaN wins."""
@@ -85,11 +132,13 @@ class Math:
     def absolute(self, x: str) -> str:
         if self.dtype == FLOAT:
             return f"as_{c_type(FLOAT, self.width)}(as_{c_type(INT, self.width)}({x}) & 0x7FFFFFFF)"
+        if self.is_float:
+            return f"fabs({x})"
         return f"{x} < {self.number(0)} ? {self.negate(x)} : {x}"
 
     def exp(self, x: str) -> str:
-        if not self.code.target.is_cpu:
-            return f"exp({x})"
+        if not self.code.target.is_cpu or self.dtype != FLOAT:
+            return self.call("exp", x)
         vector = c_type(FLOAT, self.width)
         self.code.helper(_EXP.format(f=vector, i=c_type(INT, self.width)))
         return f"exp_{vector}({x})"
@@ -109,6 +158,12 @@ FUNCTIONS: dict[Function, Callable[..., str]] = {
     Function.SUB: lambda m, a, b: m.arithmetic(a, "-", b),
     Function.MUL: lambda m, a, b: m.arithmetic(a, "*", b),
     Function.DIV: Math.divide,
+    Function.FMOD: Math.remainder,
+    Function.POW: Math.power,
+    Function.EQUAL: lambda m, a, b: m.truth(f"{a} == {b}"),
+    Function.LESS: lambda m, a, b: m.truth(f"{a} < {b}"),
+    Function.LESS_EQUAL: lambda m, a, b: m.truth(f"{a} <= {b}"),
+    Function.WHERE: Math.where,
     Function.MAX: lambda m, a, b: m.extreme(a, ">", b),
     Function.MIN: lambda m, a, b: m.extreme(a, "<", b),
     Function.PRELU: lambda m, x, slope: f"{x} < {m.number(0)} ? {x} * {slope} : {x}",
@@ -116,10 +171,17 @@ FUNCTIONS: dict[Function, Callable[..., str]] = {
     Function.ABS: Math.absolute,
     Function.NEG: Math.negate,
     Function.FLOOR: lambda m, x: f"floor({x})",
+    Function.ROUND: lambda m, x: f"rint({x})",
     Function.SQRT: lambda m, x: f"sqrt({x})",
     Function.EXP: Math.exp,
     Function.SIGMOID: Math.sigmoid,
-    Function.TANH: lambda m, x: f"tanh({x})",
+    Function.TANH: lambda m, x: m.call("tanh", x),
+    Function.EXPM1: lambda m, x: m.call("expm1", x),
+    Function.LOG: lambda m, x: m.call("log", x),
+    Function.LOG1P: lambda m, x: m.call("log1p", x),
+    Function.SIN: lambda m, x: m.call("sin", x),
+    Function.COS: lambda m, x: m.call("cos", x),
+    Function.ERF: lambda m, x: m.call("erf", x),
     Function.FAKE_QUANTIZE: Math.fake_quantize,
 }
 
@@ -127,8 +189,7 @@ FUNCTIONS: dict[Function, Callable[..., str]] = {
 def cast(source: Math, x: str, dtype: DType) -> str:
     code, width = source.code, source.width
     if dtype.kind == "b":
-        test = f"{x} != {source.number(0)}"
-        return f"convert_{c_type(dtype, width)}({test}) & {literal(1, dtype, width)}"
+        return source.truth(f"{x} != {source.number(0)}")
     if source.is_float and dtype.kind != "f":
         number = source.let(f"{x} == {x} ? {x} : {source.number(0)}")
         return f"convert_{c_type(dtype, width)}_sat({number})"
@@ -139,3 +200,27 @@ def batch_norm(m: Math, operands: Sequence[str], epsilon: float) -> str:
     x, gamma, beta, mean, variance = operands
     scale = m.let(f"{gamma} * rsqrt({variance} + {m.number(epsilon)})")
     return f"({x} - {mean}) * {scale} + {beta}"
+
+
+def rescale(m: Math, operands: Sequence[str], rounding: Rounding) -> str:
+    x, multiplier, shift = operands
+    code, width, wide = m.code, m.width, Math(m.code, LONG, m.width)
+    shift, zero, one = m.clamp(shift, -31, 30), m.number(0), m.number(1)
+
+    def product(a: str) -> str:
+        return wide.let(" * ".join(code.convert(v, INT, LONG, width) for v in (a, multiplier)))
+
+    if rounding is Rounding.SINGLE:
+        places = code.convert(f"{m.number(30)} - {shift}", INT, LONG, width)
+        halves = wide.let(f"({product(x)} >> {places}) + {wide.number(1)}")
+        rounded = wide.clamp(wide.let(f"{halves} >> {wide.number(1)}"), -(2**31), 2**31 - 1)
+        return code.convert(rounded, LONG, INT, width)
+    right = m.let(f"{shift} < {zero} ? -{shift} : {zero}")
+    raised = m.let(f"{x} << ({shift} + {right})")
+    nudged = f"({product(raised)} + {wide.number(2**30)}) >> {wide.number(31)}"
+    high = m.let(code.convert(nudged, LONG, INT, width))
+    # Only the square of the lowest value wraps round to it.
+    high = m.let(f"{high} == {m.number(-(2**31))} ? {m.number(2**31 - 1)} : {high}")
+    mask = m.let(f"~({m.number(-1)} << {right})")
+    threshold = m.let(f"({mask} >> {one}) - ({high} >> {m.number(31)})")
+    return f"({high} >> {right}) + (({high} & {mask}) > {threshold} ? {one} : {zero})"

@@ -1,7 +1,7 @@
 """Evaluates the tensors of a fused group at a point, and runs the epilogue in the store."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,14 @@ from twinfer.graph import ops
 from twinfer.graph.types import Array, DType, Shape
 from twinfer_accel.kernels import elementwise
 from twinfer_accel.kernels.addressing import ADDRESS_MAPS, after_view
-from twinfer_accel.kernels.code import Code, splat
+from twinfer_accel.kernels.code import Address, Code, splat
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.index import Coords, Index, Point, dot, flatten
-from twinfer_accel.kernels.scalars import c_type, swizzle
+from twinfer_accel.kernels.scalars import HALF, c_type, in_registers, literal, swizzle
 from twinfer_accel.kernels.target import Target
 
 Inliner = Callable[["Fused", Any, KernelComponent, Point], str]
 """Writes the value of a component, whose op is the second argument, at a point."""
-
-
-@dataclass(frozen=True)
-class Address:
-    pointer: str
-    offset: Index
 
 
 class Fused:
@@ -44,7 +38,7 @@ class Fused:
         """How many vectors had to be handled lane by lane."""
         self._group, self._inliners = group, inliners
         self._makers = {tensor: c for c in group.components for tensor in c.destinations}
-        self._pointers: dict[object, str] = {}
+        self._pointers: dict[object, Address] = {}
 
     def scratch(self) -> "Fused":
         """The same group with blank code, for trying a schedule."""
@@ -54,7 +48,11 @@ class Fused:
         return self._group.context.infos[tensor].shape
 
     def dtype(self, tensor: int) -> DType:
-        return self._group.context.infos[tensor].data_type
+        """The type in which a tensor's values are computed."""
+        return in_registers(self._group.context.types[tensor].dtype)
+
+    def stores_half(self) -> bool:
+        return any(self._group.context.infos[y].data_type == HALF for y in self._group.outputs)
 
     def constant(self, tensor: int) -> Array | None:
         return self._group.context.constants.get(tensor)
@@ -62,8 +60,8 @@ class Fused:
     def math(self, tensor: int, point: Point) -> Math:
         return Math(self.code, self.dtype(tensor), point.width)
 
-    def table(self, key: object, make: Callable[[], Array]) -> str:
-        """A pointer to constants that are packed once for each `key`."""
+    def table(self, key: object, make: Callable[[], Array]) -> Address:
+        """The address of constants that are packed once for each `key`."""
         if key not in self._pointers:
             self._pointers[key] = self.code.constant(make())
         return self._pointers[key]
@@ -79,16 +77,23 @@ class Fused:
                 ADDRESS_MAPS[type(maker.op)](maker.op, coords, *shapes),
             )
         if (value := self.constant(tensor)) is not None:
-            return Address(
-                self.table(tensor, lambda: np.asarray(value)), flatten(coords, value.shape)
-            )
+            return self.table(tensor, lambda: np.asarray(value)) + flatten(coords, value.shape)
         return self._argument(tensor, coords, written=False)
 
     def value(self, tensor: int, point: Point) -> str:
         """Name the elements of an input or an inlined tensor."""
         if address := self.address(tensor, point.coords):
-            return self.load(address, self.dtype(tensor), point)
-        return self.compute(self._makers[tensor], point)
+            return self.load(address, point)
+        return self._rounded(tensor, point, self.compute(self._makers[tensor], point))
+
+    def factor(self, slot: int, value: str, width: int) -> str:
+        """A value of the anchor's left (0) or right (1) factor, in the type of the sum."""
+        op, dtype = self.anchor.op, self.dtype(self.anchor.destinations[0])
+        assert isinstance(op, ops.Filter | ops.MatMul)
+        wide = self.code.convert(value, self.dtype(self.anchor.sources[slot]), dtype, width)
+        if slot == 0 and op.zero_point:
+            wide = f"{wide} - {literal(op.zero_point, dtype, width)}"
+        return wide if wide.isidentifier() else self.code.let(dtype, width, wide)
 
     def compute(self, component: KernelComponent, point: Point) -> str:
         """Name the result of a component that has no schedule of its own."""
@@ -100,13 +105,13 @@ class Fused:
             return self.value(source, point.at(ADDRESS_MAPS[type(op)](op, point.coords, *shapes)))
         return self._inliners[type(op)](self, op, component, point)
 
-    def load(self, address: Address, dtype: DType, point: Point) -> str:
-        code, pointer, offset, width = self.code, address.pointer, address.offset, point.width
-        if not point.varies(offset):
-            return code.let(dtype, width, splat(code.load(pointer, offset, dtype, 1), dtype, width))
-        if offset.step(point.lane) == 1:
-            return code.let(dtype, width, code.load(pointer, offset, dtype, width))
-        lanes = (code.load(pointer, at, dtype, 1) for at in self._lane_offsets(offset, point))
+    def load(self, address: Address, point: Point) -> str:
+        code, dtype, width = self.code, in_registers(address.dtype), point.width
+        if not point.varies(address.offset):
+            return code.let(dtype, width, splat(code.load(address, 1), dtype, width))
+        if address.offset.step(point.lane) == 1:
+            return code.let(dtype, width, code.load(address, width))
+        lanes = (code.load(lane, 1) for lane in self._lanes(address, point))
         return code.let(dtype, width, splat(", ".join(lanes), dtype, width))
 
     def lane_by_lane(self, dtype: DType, point: Point, scalar: Callable[[Point], str]) -> str:
@@ -128,7 +133,7 @@ class Fused:
                 continue
             (result,), (at, held) = component.destinations, known[source]
             if isinstance(component.op, ops.ELEMENTWISE):
-                values = {tensor: value for tensor, (_, value) in known.items()}
+                values = {x: self._rounded(x, *known[x]) for x in component.sources if x in known}
                 known[result] = at, self._elementwise(component, at, values)
             else:
                 known[result] = at.at(after_view(component.op, at.coords, self.shape(source))), held
@@ -136,24 +141,29 @@ class Fused:
             self.store(tensor, *known[tensor])
 
     def store(self, tensor: int, point: Point, value: str) -> None:
-        address, dtype = self._argument(tensor, point.coords, written=True), self.dtype(tensor)
+        address = self._argument(tensor, point.coords, written=True)
         if point.width == 1 or address.offset.step(point.lane) == 1:
-            self.code.store(address.pointer, address.offset, dtype, point.width, value)
+            self.code.store(address, point.width, value)
             return
-        for lane, offset in enumerate(self._lane_offsets(address.offset, point)):
-            self.code.store(address.pointer, offset, dtype, 1, value + swizzle(lane, 1))
+        for lane, place in enumerate(self._lanes(address, point)):
+            self.code.store(place, 1, value + swizzle(lane, 1))
 
-    def _lane_offsets(self, offset: Index, point: Point) -> list[Index]:
+    def _rounded(self, tensor: int, point: Point, value: str) -> str:
+        """A fused operator still rounds to the type of its result."""
+        is_half = self._group.context.types[tensor].dtype == HALF
+        return self.code.round_to_half(value, point.width) if is_half else value
+
+    def _lanes(self, address: Address, point: Point) -> list[Address]:
         self.split_vectors += 1
-        flat = replace(point, coords=(offset,))
-        return [flat.part(lane).coords[0] for lane in range(point.width)]
+        flat = point.at([address.offset])
+        return [replace(address, offset=flat.part(lane).coords[0]) for lane in range(point.width)]
 
     def _argument(self, tensor: int, coords: Coords, written: bool) -> Address:
         info = self._group.context.infos[tensor]
         if tensor not in self._pointers:
             self._pointers[tensor] = self.code.parameter(tensor, info.data_type, written)
         strides = [stride // info.data_type.itemsize for stride in info.strides]
-        return Address(self._pointers[tensor], dot(coords, strides))
+        return self._pointers[tensor] + dot(coords, strides)
 
     def _elementwise(
         self, component: KernelComponent, point: Point, known: Mapping[int, str]
@@ -167,11 +177,13 @@ class Fused:
                     first = op.axis
                 coords = (c if n > 1 else Index() for c, n in zip(point.coords[first:], shape))
                 values[tensor] = self.value(tensor, point.at(coords))
-        m, operands = self.math(sources[0], point), [values[tensor] for tensor in sources]
+        m, operands = self.math(sources[-1], point), [values[tensor] for tensor in sources]
         if isinstance(op, ops.Elementwise):
             expression = elementwise.FUNCTIONS[op.function](m, *operands, *op.parameters)
         elif isinstance(op, ops.BatchNorm):
             expression = elementwise.batch_norm(m, operands, op.epsilon)
+        elif isinstance(op, ops.Rescale):
+            expression = elementwise.rescale(m, operands, op.rounding)
         else:
             expression = elementwise.cast(m, operands[0], self.dtype(component.destinations[0]))
         if expression.isidentifier():

@@ -17,7 +17,8 @@ from twinfer_accel.kernels.fused import Fused, Inliner
 from twinfer_accel.kernels.gpu import gemm as gpu_gemm
 from twinfer_accel.kernels.gpu import loops as gpu_loops
 from twinfer_accel.kernels.index import Point
-from twinfer_accel.kernels.scalars import C_TYPES
+from twinfer_accel.kernels.rows import ROW_OPERATORS
+from twinfer_accel.kernels.scalars import C_TYPES, DOUBLE
 from twinfer_accel.kernels.target import Target
 from twinfer_accel.planning.fusion import OpenCLFusion
 
@@ -25,6 +26,7 @@ _INLINERS: dict[type[ops.Op], Inliner] = {
     ops.AveragePool: windows.average_pool,
     ops.Conv: windows.depthwise,
     ops.Gather: movement.gather,
+    ops.GatherElements: movement.gather_elements,
     ops.MaxPool: windows.max_pool,
     ops.Pad: movement.pad,
     ops.Resize: resize.resize,
@@ -37,7 +39,7 @@ _MAX_ELEMENTS = 2**30
 def refusal(tensors: Sequence[TensorType], target: Target) -> str | None:
     """Why no kernel can be written over these tensors, if so."""
     for tensor in tensors:
-        if tensor.dtype.name not in C_TYPES:
+        if tensor.dtype.name not in C_TYPES or (tensor.dtype == DOUBLE and not target.has_double):
             return f"no {tensor.dtype.name} tensors"
         if tensor.size > _MAX_ELEMENTS:
             return f"{tensor} has more than 2^30 elements"
@@ -68,7 +70,7 @@ def _schedule(kernel: Fused) -> None:
         cpu_depthwise.write(kernel)
     elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
         (cpu_gemm if is_cpu else gpu_gemm).write(contraction_of(kernel))
-    elif isinstance(op, ops.Reduce | ops.Softmax):
+    elif isinstance(op, ROW_OPERATORS):
         loops.rows(kernel)
     else:
         shape = kernel.shape(kernel.anchor.destinations[0])

@@ -57,12 +57,28 @@ def _fold(code: Code, mode: PadMode, at: Index, extent: int) -> Index:
 
 def gather(kernel: Fused, op: ops.Gather, component: KernelComponent, point: Point) -> str:
     x, indices = component.sources
-    end, extent = op.axis + len(kernel.shape(indices)), kernel.shape(x)[op.axis]
+    end = op.axis + len(kernel.shape(indices))
     if any(map(point.varies, point.coords[op.axis : end])):
         return by_lanes(kernel, component, point)
-    i = kernel.value(indices, Point(point.coords[op.axis : end]))
-    clamped = (
-        f"{i} < {-extent} ? 0 : {i} < 0 ? {i} + {extent} : {i} < {extent} ? {i} : {extent - 1}"
-    )
-    picked = kernel.code.index("picked", clamped, extent)
+    picked = _picked(kernel, component, op.axis, Point(point.coords[op.axis : end]))
     return kernel.value(x, point.at((*point.coords[: op.axis], picked, *point.coords[end:])))
+
+
+def gather_elements(
+    kernel: Fused, op: ops.GatherElements, component: KernelComponent, point: Point
+) -> str:
+    if point.width > 1:
+        return by_lanes(kernel, component, point)
+    picked = _picked(kernel, component, op.axis, point)
+    coords = (*point.coords[: op.axis], picked, *point.coords[op.axis + 1 :])
+    return kernel.value(component.sources[0], point.at(coords))
+
+
+def _picked(kernel: Fused, component: KernelComponent, axis: int, point: Point) -> Index:
+    """The index at `point`, brought into range whatever it holds."""
+    x, indices = component.sources
+    extent, i = kernel.shape(x)[axis], kernel.value(indices, point)
+    above = f"{i} < {extent} ? {i} : {extent - 1}"
+    return kernel.code.index(
+        "picked", f"{i} < {-extent} ? 0 : {i} < 0 ? {i} + {extent} : {above}", extent
+    )

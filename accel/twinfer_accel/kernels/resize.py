@@ -10,7 +10,7 @@ from twinfer.fusion.components import KernelComponent
 from twinfer.graph import ops
 from twinfer.graph.ops import Interpolation, Nearest, Sampling
 from twinfer.graph.types import Array
-from twinfer_accel.kernels.code import splat
+from twinfer_accel.kernels.code import Address, splat
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Index, Point
 from twinfer_accel.kernels.movement import by_lanes
@@ -55,7 +55,7 @@ def _filter_tables(op: ops.Resize, sampling: Sampling, extent: int) -> tuple[Arr
         total = sum(row) or 1
         indices.append([min(max(tap, 0), extent - 1) for tap in taps])
         weights.append([float(weight / total) for weight in row])
-    return np.array(indices, np.int32), np.array(weights, np.float32)
+    return np.array(indices, np.int32), np.array(weights)
 
 
 def resize(kernel: Fused, op: ops.Resize, component: KernelComponent, point: Point) -> str:
@@ -85,8 +85,8 @@ def _sample(
     (axis, sampling), code = axes[0], kernel.code
     extent, output, key = kernel.shape(x)[axis], point.coords[axis], (op, x, axis)
 
-    def source(table: str, entry: Index) -> str:
-        at = code.index("source", f"{table}[{entry}]", extent)
+    def source(table: Address, entry: Index) -> str:
+        at = code.index("source", code.load(table + entry, 1), extent)
         coords = (*point.coords[:axis], at, *point.coords[axis + 1 :])
         return _sample(kernel, op, x, axes[1:], point.at(coords))
 
@@ -99,9 +99,8 @@ def _sample(
     total = m.let(m.number(0))
     with code.loop("tap", taps) as tap:
         entry = output * taps + tap
-        weight = code.let(
-            m.dtype, 1, f"{kernel.table((*key, 'weights'), lambda: weights)}[{entry}]"
-        )
+        table = kernel.table((*key, "weights"), lambda: weights.astype(m.dtype))
+        weight = kernel.load(table + entry, Point(()))
         with code.when([f"{weight} != 0"]):
             value = source(kernel.table(key, lambda: indices), entry)
             code.accumulate(total, splat(weight, m.dtype, m.width), value, m.dtype)

@@ -1,9 +1,9 @@
-"""Reductions and softmax, stated over a sweep along the reduced axes."""
+"""Operators over whole rows, stated over a sweep along the row."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from twinfer.graph import ops
 from twinfer.graph.ops import Reduction
@@ -12,13 +12,16 @@ from twinfer_accel.kernels.code import splat
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Index, Point, unflatten
+from twinfer_accel.kernels.scalars import INT, LONG
+
+ROW_OPERATORS = (ops.CumSum, ops.Normalize, ops.Reduce, ops.Softmax, ops.TopIndices)
 
 Combine: TypeAlias = Callable[[Math, str, str], str]
 Term: TypeAlias = Callable[[Point], str]
 
 _FOLDS: dict[Reduction, tuple[float, Combine]] = {
     Reduction.SUM: (0, lambda m, a, b: m.arithmetic(a, "+", b)),
-    Reduction.MEAN: (0, lambda m, a, b: m.arithmetic(a, "+", b)),
+    Reduction.PRODUCT: (1, lambda m, a, b: m.arithmetic(a, "*", b)),
     Reduction.MAX: (-math.inf, lambda m, a, b: m.extreme(a, ">", b)),
     Reduction.MIN: (math.inf, lambda m, a, b: m.extreme(a, "<", b)),
 }
@@ -29,8 +32,10 @@ class Rows:
 
     def __init__(self, kernel: Fused) -> None:
         op = kernel.anchor.op
-        assert isinstance(op, ops.Reduce | ops.Softmax)
-        self.axes = sorted(op.axes) if isinstance(op, ops.Reduce) else [op.axis]
+        assert isinstance(op, ROW_OPERATORS)
+        self.axes = sorted(op.axes) if isinstance(op, ops.Reduce | ops.Normalize) else [op.axis]
+        self.is_sequential = isinstance(op, ops.CumSum | ops.TopIndices)
+        """Whether one work-item must take a row, an element at a time."""
         shape = kernel.shape(kernel.anchor.sources[0])
         self.extents: Shape = tuple(shape[axis] for axis in self.axes)
         self.kept: Shape = tuple(1 if axis in self.axes else n for axis, n in enumerate(shape))
@@ -59,6 +64,27 @@ class Sweep(ABC):
     def fold(self, identity: float, combine: Combine, term: Term) -> str:
         """Name the combination of `term` over the row, in the width of `row`."""
 
+    def element(self, point: Point) -> str:
+        return self.kernel.value(self.kernel.anchor.sources[0], point)
+
+    def math_at(self, point: Point) -> Math:
+        return self.kernel.math(self.kernel.anchor.sources[0], point)
+
+    def mean(self, term: Term) -> str:
+        total = self.fold(*_FOLDS[Reduction.SUM], term)
+        return self.math.let(f"{total} / {self.math.number(self.rows.length)}")
+
+    def less(self, folded: str, point: Point) -> str:
+        """The element at `point`, less a folded value."""
+        return self.math_at(point).let(f"{self.element(point)} - {self.spread(folded, point)}")
+
+    def finish_each(self, term: Term, divisor: str) -> None:
+        def visit(point: Point) -> None:
+            quotient = f"{term(point)} / {self.spread(divisor, point)}"
+            self.kernel.finish(point, self.math_at(point).let(quotient))
+
+        self.each(visit)
+
     def once(self) -> list[str]:
         """The conditions under which this work-item stores the row's result."""
         return []
@@ -80,29 +106,83 @@ class SerialSweep(Sweep):
         return total
 
 
-def write_row(sweep: Sweep) -> None:
-    kernel, m = sweep.kernel, sweep.math
-    op, x = kernel.anchor.op, kernel.anchor.sources[0]
+def _reduce(sweep: Sweep, op: ops.Reduce) -> None:
+    if op.reduction is Reduction.MEAN:
+        result = sweep.mean(sweep.element)
+    else:
+        result = sweep.fold(*_FOLDS[op.reduction], sweep.element)
+    with sweep.kernel.code.when(sweep.once()):
+        sweep.kernel.finish(sweep.row, result)
 
-    def element(point: Point) -> str:
-        return kernel.value(x, point)
 
-    if isinstance(op, ops.Reduce):
-        result = sweep.fold(*_FOLDS[op.reduction], element)
-        if op.reduction is Reduction.MEAN:
-            result = m.let(f"{result} / {m.number(sweep.rows.length)}")
-        with kernel.code.when(sweep.once()):
-            kernel.finish(sweep.row, result)
-        return
-    peak = sweep.fold(*_FOLDS[Reduction.MAX], element)
+def _softmax(sweep: Sweep, op: ops.Softmax) -> None:
+    peak = sweep.fold(*_FOLDS[Reduction.MAX], sweep.element)
 
     def power(point: Point) -> str:
-        wide = kernel.math(x, point)
-        return wide.let(wide.exp(wide.let(f"{element(point)} - {sweep.spread(peak, point)}")))
+        m = sweep.math_at(point)
+        return m.let(m.exp(sweep.less(peak, point)))
 
-    total = sweep.fold(*_FOLDS[Reduction.SUM], power)
-    sweep.each(
-        lambda point: kernel.finish(
-            point, kernel.math(x, point).let(f"{power(point)} / {sweep.spread(total, point)}")
-        )
-    )
+    sweep.finish_each(power, sweep.fold(*_FOLDS[Reduction.SUM], power))
+
+
+def _normalize(sweep: Sweep, op: ops.Normalize) -> None:
+    m, mean = sweep.math, sweep.mean(sweep.element)
+
+    def square(point: Point) -> str:
+        centred = sweep.less(mean, point)
+        return sweep.math_at(point).let(f"{centred} * {centred}")
+
+    deviation = m.let(f"sqrt({sweep.mean(square)} + {m.number(op.epsilon)})")
+    sweep.finish_each(lambda point: sweep.less(mean, point), deviation)
+
+
+def _cumulative_sum(sweep: Sweep, op: ops.CumSum) -> None:
+    m = sweep.math
+    total = m.let(m.number(-0.0))
+
+    def visit(point: Point) -> None:
+        m.code.line(f"{total} = {m.arithmetic(total, '+', sweep.element(point))};")
+        sweep.kernel.finish(point, total)
+
+    sweep.each(visit)
+
+
+def _top_indices(sweep: Sweep, op: ops.TopIndices) -> None:
+    """Each pick is the best of what ranks below the pick before."""
+    m, code = sweep.math, sweep.kernel.code
+
+    def beats(a: str, b: str) -> str:
+        a, b = (a, b) if op.largest else (b, a)
+        return f"({a} > {b} || ({a} != {a} && {b} == {b}))" if m.is_float else f"({a} > {b})"
+
+    last, last_at = m.let(m.number(0)), code.let(INT, 1, "-1")
+    with code.loop("pick", op.count) as pick:
+        best, best_at = m.let(m.number(0)), code.let(INT, 1, "-1")
+
+        def visit(point: Point) -> None:
+            value, at = sweep.element(point), point.coords[op.axis]
+            below = f"{beats(last, value)} || (!{beats(value, last)} && {at} > {last_at})"
+            with code.when(
+                [f"({last_at} < 0 || {below})", f"({best_at} < 0 || {beats(value, best)})"]
+            ):
+                code.line(f"{best} = {value}; {best_at} = {at};")
+
+        sweep.each(visit)
+        code.line(f"{last} = {best}; {last_at} = {best_at};")
+        row = sweep.row.coords
+        place = sweep.row.at((*row[: op.axis], pick, *row[op.axis + 1 :]))
+        sweep.kernel.finish(place, code.let(LONG, 1, best_at))
+
+
+_WRITERS: dict[type[ops.Op], Callable[[Sweep, Any], None]] = {
+    ops.CumSum: _cumulative_sum,
+    ops.Normalize: _normalize,
+    ops.Reduce: _reduce,
+    ops.Softmax: _softmax,
+    ops.TopIndices: _top_indices,
+}
+
+
+def write_row(sweep: Sweep) -> None:
+    op = sweep.kernel.anchor.op
+    _WRITERS[type(op)](sweep, op)

@@ -6,10 +6,13 @@ import numpy as np
 
 from twinfer.graph.types import DType
 
-FLOAT, INT = np.dtype("float32"), np.dtype("int32")
+HALF, FLOAT, DOUBLE = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
+BOOL, INT, LONG = np.dtype("bool"), np.dtype("int32"), np.dtype("int64")
 
 C_TYPES = {
+    "float16": "half",
     "float32": "float",
+    "float64": "double",
     "bool": "uchar",
     "int8": "char",
     "uint8": "uchar",
@@ -27,8 +30,18 @@ def c_type(dtype: DType, width: int = 1) -> str:
     return C_TYPES[dtype.name] + (str(width) if width > 1 else "")
 
 
+def in_registers(dtype: DType) -> DType:
+    """Half is only a way to store floats, so no device needs `cl_khr_fp16`."""
+    return FLOAT if dtype == HALF else dtype
+
+
+def mask_type(dtype: DType) -> DType:
+    """What a comparison of vectors gives, and what a choice between them takes."""
+    return np.dtype(f"i{dtype.itemsize}")
+
+
 def lowest(dtype: DType) -> float:
-    return -math.inf if dtype.kind == "f" else np.iinfo(dtype).min
+    return {"f": -math.inf, "b": 0}[dtype.kind] if dtype.kind in "fb" else np.iinfo(dtype).min
 
 
 def highest(dtype: DType) -> float:
@@ -41,8 +54,8 @@ def literal(value: float, dtype: DType, width: int = 1) -> str:
         with np.errstate(over="ignore"):
             rounded = dtype.type(value)
         special = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
-        text = special.get(str(rounded), f"{rounded!s}f")
-        return text if width == 1 else f"({c_type(dtype, width)})({text})"
+        text = special.get(str(rounded), str(rounded) + "f" * (dtype == FLOAT))
+        return text if width == 1 and dtype == FLOAT else f"({c_type(dtype, width)})({text})"
     whole = int(
         bool(value) if dtype.kind == "b" else min(max(value, lowest(dtype)), highest(dtype))
     )

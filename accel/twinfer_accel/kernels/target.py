@@ -12,5 +12,6 @@ class Target:
     """Cores, or a GPU's multiprocessors."""
     max_group: int
     local_bytes: int
+    has_double: bool = False
     registers: int = 0
     """A CPU core's vector registers."""

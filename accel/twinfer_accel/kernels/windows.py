@@ -8,10 +8,10 @@ import numpy as np
 from twinfer.fusion.components import KernelComponent
 from twinfer.graph import ops
 from twinfer.graph.types import DType
-from twinfer_accel.kernels.fused import Address, Fused
+from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Coords, Index, Point, flatten
 from twinfer_accel.kernels.movement import by_lanes
-from twinfer_accel.kernels.scalars import lowest
+from twinfer_accel.kernels.scalars import c_type, lowest
 
 
 def under_tap(window: ops.Window, output: Sequence[Index], tap: Sequence[Index]) -> Coords:
@@ -74,7 +74,7 @@ def average_pool(
             with code.when(at.within(-before, extent + after)):
                 code.line(f"{counts[-1]}++;")
     count = " * ".join(counts)
-    return m.let(f"{total} / (float)({count} ? {count} : 1)")
+    return m.let(f"{total} / ({c_type(m.dtype)})({count} ? {count} : 1)")
 
 
 def is_depthwise(kernel: Fused) -> bool:
@@ -87,10 +87,14 @@ def depthwise_weights(kernel: Fused, tap: Coords, channel: Index, point: Point) 
     tensor = kernel.anchor.sources[1]
     weights = kernel.constant(tensor)
     if weights is None:
-        return kernel.value(tensor, point.at((channel, Index(), *tap)))
-    pointer = kernel.table("depthwise", lambda: np.moveaxis(weights[:, 0], 0, -1))
-    offset = flatten((*tap, channel), (*weights.shape[2:], len(weights)))
-    return kernel.load(Address(pointer, offset), weights.dtype, point)
+        value = kernel.value(tensor, point.at((channel, Index(), *tap)))
+    else:
+        stored = kernel.dtype(tensor)
+        table = kernel.table("depthwise", lambda: np.moveaxis(weights[:, 0], 0, -1).astype(stored))
+        value = kernel.load(
+            table + flatten((*tap, channel), (*weights.shape[2:], len(weights))), point
+        )
+    return kernel.factor(1, value, point.width)
 
 
 def with_bias(kernel: Fused, total: str, channel: Index, point: Point, dtype: DType) -> str:
@@ -108,7 +112,6 @@ def depthwise(kernel: Fused, op: ops.Conv, component: KernelComponent, point: Po
     m, channel = kernel.math(component.destinations[0], point), op.layout.unpack(point.coords)[1]
     total = m.let(m.number(0))
     with _taps(kernel, op, component.sources[0], point) as (tap, value):
-        kernel.code.accumulate(
-            total, value, depthwise_weights(kernel, tap, channel, point), m.dtype
-        )
+        weight = depthwise_weights(kernel, tap, channel, point)
+        kernel.code.accumulate(total, kernel.factor(0, value, point.width), weight, m.dtype)
     return with_bias(kernel, total, channel, point, m.dtype)

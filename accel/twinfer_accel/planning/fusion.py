@@ -14,11 +14,12 @@ from twinfer.fusion.context import MemoryDescriptor, MemoryType
 from twinfer.fusion.graph import KernelComponentGraph
 from twinfer.fusion.policy import FusionPolicy
 from twinfer.graph import ops
+from twinfer_accel.kernels.rows import ROW_OPERATORS
 
 _VIEWS = (ops.Reshape, ops.Reorder)
 _READ_ONCE = (*ops.ELEMENTWISE, *_VIEWS, ops.Slice, ops.Pad, ops.Reduce)
 """Readers that ask for each element about once, so that inlining into them repeats no work."""
-_NOT_INLINED = (ops.Filter, ops.MatMul, ops.Reduce, ops.Softmax, ops.Concat, ops.Split)
+_NOT_INLINED = (ops.Filter, ops.MatMul, ops.Concat, ops.Split, *ROW_OPERATORS)
 
 _MAX_TENSORS = 60
 """Each may cost 16 of the 1,024 bytes of arguments that OpenCL promises."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from twinfer.backends.registry import default_backend
-from twinfer.graph.types import Array
+from twinfer.graph.types import Array, TensorType
 from twinfer.memory.blocks import ALIGNMENT
 from twinfer.tensors.info import TensorInfo
 
@@ -34,12 +34,15 @@ class WorkloadContext:
 
     def __init__(self, backend: "Backend | None" = None) -> None:
         self.backend = backend or default_backend()
+        self.types: list[TensorType] = []
         self.infos: list[TensorInfo] = []
+        """How each tensor is stored. A plan may add padding or strides, or store floats as half."""
         self.mem_map: dict[int, MemoryDescriptor] = {}
         self.constants: dict[int, Array] = {}
 
     def create_tensor(self, info: TensorInfo, memory_type: MemoryType = MemoryType.VIRTUAL) -> int:
         tensor = len(self.infos)
+        self.types.append(info.tensor_type)
         self.infos.append(info)
         size = 0 if memory_type is MemoryType.VIRTUAL else info.total_size
         self.mem_map[tensor] = MemoryDescriptor(memory_type, size)

@@ -25,13 +25,18 @@ class NumpyWorkload(Workload):
 
     def _run(self, descriptor: WorkingMemDescriptor) -> None:
         self.require_layouts(descriptor)
-        values = dict(zip(self.inputs, map(_elements, descriptor.inputs)))
+        types = self.group.context.types
+        values = {
+            tensor: _elements(handle).astype(types[tensor].dtype, copy=False)
+            for tensor, handle in zip(self.inputs, descriptor.inputs)
+        }
         targets = dict(zip(self.outputs, map(_elements, descriptor.outputs)))
         for component in self.group.components:
             operands = [values[tensor] for tensor in component.sources]
             values.update(zip(component.destinations, evaluate(component.op, operands)))
-        for tensor, target in targets.items():
-            np.copyto(target, values[tensor])
+        with np.errstate(over="ignore"):
+            for tensor, target in targets.items():
+                np.copyto(target, values[tensor])
 
 
 def _elements(handle: TensorHandle) -> Array:

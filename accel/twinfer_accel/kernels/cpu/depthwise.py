@@ -79,6 +79,7 @@ def _write_run(kernel: Fused, op: ops.Conv, point: Point, run: int) -> None:
                 column = first * window.strides[-1] + (reach - window.pads[-1][0])
                 with code.when(column.within(0, width)):
                     value = kernel.value(x, point.at((image, *above, column, channel)))
+                    value = kernel.factor(0, value, m.width)
                     for pixel, t in uses[reach]:
                         code.accumulate(f"{sums}[{pixel}]", value, weights[t], m.dtype)
     with code.loop("pixel", run, unroll=run) as pixel_index:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twinfer_accel.kernels.code import splat
+from twinfer_accel.kernels.code import Address, splat
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.cpu.loops import ITEMS_PER_CORE
 from twinfer_accel.kernels.index import (
@@ -147,23 +147,25 @@ class _TileWriter:
 
     def _sum_through_pointers(self) -> None:
         """A row whose tap lies in the padding points at a row of zeros."""
-        product, kernel, code = self.product, self.kernel, self.code
-        dtype = kernel.dtype(product.x)
+        product, code = self.product, self.code
         with code.loops("tap", product.taps) as tap, code.when(product.uses_tap(self.batch, tap)):
-            pointers = [code.name("a") for _ in self.rows]
-            for pointer, row in zip(pointers, self.rows):
-                coords, guards = product.left(self.batch, row, tap, Index())
-                address = kernel.address(product.x, coords)
-                assert address is not None
-                start = f"{address.pointer} + ({address.offset})"
-                if guards:
-                    zeros = kernel.table("zeros", lambda: np.zeros(product.depth, dtype))
-                    start = f"{' & '.join(f'({test})' for test in guards)} ? {start} : {zeros}"
-                code.line(f"__global const {c_type(dtype)} *{pointer} = {start};")
+            starts = [self._row_start(row, tap) for row in self.rows]
             with code.loop("k", product.depth, unroll=2) as k:
-                self._multiply(
-                    tap, k, lambda r: code.let(dtype, 1, code.load(pointers[r], k, dtype, 1))
-                )
+                self._multiply(tap, k, lambda r: self.kernel.load(starts[r] + k, Point(())))
+
+    def _row_start(self, row: Index, tap: Coords) -> Address:
+        product, name = self.product, self.code.name("a")
+        coords, guards = product.left(self.batch, row, tap, Index())
+        address = self.kernel.address(product.x, coords)
+        assert address is not None
+        start, dtype = str(address), address.dtype
+        if guards:
+            zeros = self.kernel.table(
+                "zeros", lambda: np.full(product.depth, product.zero_point, dtype)
+            )
+            start = f"{' & '.join(f'({test})' for test in guards)} ? {start} : {zeros.pointer}"
+        self.code.line(f"__global const {c_type(dtype)} *{name} = {start};")
+        return Address(name, Index(), dtype)
 
     def _sum_through_values(self, guarded: bool) -> None:
         product, kernel, code = self.product, self.kernel, self.code
@@ -179,7 +181,7 @@ class _TileWriter:
                 coords, guards = product.left(self.batch, self.rows[r], tap, k)
                 if not guarded:
                     return kernel.value(product.x, Point(coords))
-                value = code.let(dtype, 1, literal(0, dtype))
+                value = code.let(dtype, 1, literal(product.zero_point, dtype))
                 with code.when(guards):
                     code.line(f"{value} = {kernel.value(product.x, Point(coords))};")
                 return value
@@ -197,9 +199,10 @@ class _TileWriter:
         rights: dict[int, str] = {}
         for r, v in pairs:
             if v not in rights:
-                rights[v] = self._right(tap, k, *self.vectors[v])
+                right = self._right(tap, k, *self.vectors[v])
+                rights[v] = self.kernel.factor(1, right, self.vectors[v][1])
             if r not in lefts:
-                lefts[r] = left(r)
+                lefts[r] = self.kernel.factor(0, left(r), 1)
             a = splat(lefts[r], dtype, self.vectors[v][1])
             code.accumulate(f"{self.sums[v]}[{r}]", a, rights[v], dtype)
 
@@ -209,7 +212,6 @@ class _TileWriter:
             column = self._column(start)
             coords = product.right(self.batch, tap, k, Index.of(column))
             return kernel.value(product.w, Point(coords, column, width))
-        table, first = self.panels
-        term = first + flatten((*tap, k), (*product.taps, product.depth))
-        offset = term * self.tile.columns + start
-        return code.let(product.dtype, width, code.load(table, offset, product.dtype, width))
+        term = flatten((*tap, k), (*product.taps, product.depth))
+        vector = code.load(self.panels + term * self.tile.columns + start, width)
+        return code.let(kernel.dtype(product.w), width, vector)

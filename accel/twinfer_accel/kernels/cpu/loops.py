@@ -86,9 +86,9 @@ class VectorSweep(Sweep):
 def rows(kernel: Fused) -> None:
     """Vectors run along a long contiguous row, and else across rows, a cache line at a time."""
     space, lanes = Rows(kernel), kernel.target.lanes
-    along = space.is_innermost and space.length >= lanes
+    along = space.is_innermost and space.length >= lanes and not space.is_sequential
     sweep = VectorSweep if along else SerialSweep
-    widest = 1 if along else lanes if space.is_innermost else 16
+    widest = 1 if along or space.is_sequential else lanes if space.is_innermost else 16
     pointwise(
         kernel, space.kept, lambda k, row: write_row(sweep(k, space, row)), widest, space.length
     )

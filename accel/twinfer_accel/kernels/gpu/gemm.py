@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from twinfer_accel.kernels.code import splat
+from twinfer_accel.kernels.code import Address, splat
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.index import Index, Point, ceil_div, unflatten
 from twinfer_accel.kernels.scalars import c_type, literal, swizzle
@@ -79,12 +79,10 @@ def write(product: Contraction) -> None:
             code.barrier()
             with code.loop("k", _TERMS, unroll=_TERMS) as k:
                 b = code.let(
-                    dtype,
-                    _LANES,
-                    code.load(rights, k * tile.width + across * _LANES, dtype, _LANES),
+                    dtype, _LANES, code.load(rights + k * tile.width + across * _LANES, _LANES)
                 )
                 for line in range(tile.rows):
-                    a = f"{lefts}[{k * (tile.height + 1) + down * tile.rows + line}]"
+                    a = code.load(lefts + k * (tile.height + 1) + down * tile.rows + line, 1)
                     code.accumulate(f"sums[{line}]", splat(a, dtype, _LANES), b, dtype)
             code.barrier()
     width = math.gcd(product.columns, _LANES)
@@ -108,7 +106,7 @@ class _Stager:
     batch: Index
     first_term: Index
 
-    def left(self, shared: str, first_row: Index) -> None:
+    def left(self, shared: Address, first_row: Index) -> None:
         product, kernel, tile = self.product, self.product.kernel, self.tile
         code, dtype, width = kernel.code, product.dtype, math.gcd(product.depth, _LANES)
         count = tile.height * _TERMS // width
@@ -125,18 +123,15 @@ class _Stager:
                     at = code.index("row", row, product.rows)
                     coords, guards = product.left(self.batch, at, tap, Index.of(lane))
                     with code.when(product.uses_tap(self.batch, tap) + guards):
-                        code.line(
-                            f"{value} = {kernel.value(product.x, Point(coords, lane, width))};"
-                        )
+                        loaded = kernel.value(product.x, Point(coords, lane, width))
+                        code.line(f"{value} = {kernel.factor(0, loaded, width)};")
                 for i in range(width):
-                    element = value + swizzle(i, 1) * (width > 1)
-                    code.line(
-                        f"{shared}[{(vector * width + i) * (tile.height + 1) + line}] = {element};"
-                    )
+                    place = shared + (vector * width + i) * (tile.height + 1) + line
+                    code.store(place, 1, value + swizzle(i, 1) * (width > 1))
 
-    def right(self, shared: str, panel: Index, padded_terms: int) -> None:
+    def right(self, shared: Address, panel: Index, padded_terms: int) -> None:
         product, kernel, tile = self.product, self.product.kernel, self.tile
-        code, dtype = kernel.code, product.dtype
+        code = kernel.code
         packed = product.packed(self.batch, panel, tile.width, padded_terms)
         width = _LANES if packed else math.gcd(product.columns, _LANES)
         count = tile.width * _TERMS // width
@@ -145,13 +140,13 @@ class _Stager:
             job = number * tile.threads + self.thread
             with code.when(job.within(0, count)):
                 if packed:
-                    offset = (packed[1] + self.first_term) * tile.width + job * width
-                    value = code.let(dtype, width, code.load(packed[0], offset, dtype, width))
+                    loaded = code.load(packed + self.first_term * tile.width + job * width, width)
+                    value = kernel.factor(1, loaded, width)
                 else:
                     line, vector = divmod(job, tile.width // width)
                     column = panel * tile.width + vector * width
                     value = self._weights(self.first_term + line, column, width)
-                code.store(shared, job * width, dtype, width, value)
+                code.store(shared + job * width, width, value)
 
     def _weights(self, term: Index, column: Index, width: int) -> str:
         product, code = self.product, self.product.kernel.code
@@ -159,7 +154,8 @@ class _Stager:
         with code.when(term.within(0, product.terms) + column.within(0, product.columns)):
             lane = code.variable("column", column, product.columns)
             coords = product.right(self.batch, *self._split(term), Index.of(lane))
-            code.line(f"{value} = {product.kernel.value(product.w, Point(coords, lane, width))};")
+            loaded = product.kernel.value(product.w, Point(coords, lane, width))
+            code.line(f"{value} = {product.kernel.factor(1, loaded, width)};")
         return value
 
     def _split(self, term: Index) -> tuple[tuple[Index, ...], Index]:

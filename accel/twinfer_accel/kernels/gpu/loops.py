@@ -14,10 +14,10 @@ _SHORT_ROW = 32
 """Up to this length, one work-item takes a whole row."""
 
 
-def pointwise(kernel: Fused, shape: Shape, body: Body) -> None:
+def pointwise(kernel: Fused, shape: Shape, body: Body, widest: int = 0) -> None:
     """An item takes one vector, of a width that divides the row."""
     code, space = kernel.code, Space(kernel, shape, body)
-    width = math.gcd(space.inner, kernel.target.lanes)
+    width = math.gcd(space.inner, widest or kernel.target.lanes)
     vectors = space.inner // width
     row, vector = unflatten(code.work_item(space.outer * vectors, _GROUP), (space.outer, vectors))
     body(kernel, space.point(row, code.variable("i", vector * width, space.inner), width))
@@ -32,7 +32,7 @@ class GroupSweep(Sweep):
         super().__init__(kernel, rows, row)
         self._thread, self._team, self._stride = thread, team, stride
         self._member = kernel.code.index("member", thread // stride, team)
-        self._shared = kernel.code.local_array(self.math.dtype, team * stride)
+        self._shared = kernel.code.local_array(self.math.dtype, team * stride).pointer
 
     def each(self, visit: Callable[[Point], None]) -> None:
         code, length = self.kernel.code, self.rows.length
@@ -64,8 +64,9 @@ class GroupSweep(Sweep):
 def rows(kernel: Fused) -> None:
     """A long row is shared by a team. If rows are strided, neighbours take neighbouring rows."""
     space, code = Rows(kernel), kernel.code
-    if space.length <= _SHORT_ROW:
-        pointwise(kernel, space.kept, lambda k, row: write_row(SerialSweep(k, space, row)))
+    if space.is_sequential or space.length <= _SHORT_ROW:
+        widest = 1 if space.is_sequential else 0
+        pointwise(kernel, space.kept, lambda k, row: write_row(SerialSweep(k, space, row)), widest)
         return
     count = math.prod(space.kept)
     size = 1 << min(2 * _GROUP, kernel.target.max_group).bit_length() - 1
