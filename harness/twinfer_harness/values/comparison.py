@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from twinfer.graph.types import Array
+from twinfer_harness.values.bounds.cases import distance
 from twinfer_harness.values.estimate import Estimate
 from twinfer_harness.values.float32 import OVERFLOW, U, largest
 from twinfer_harness.values.judgement import Element
@@ -25,10 +26,15 @@ class Comparison:
 
 
 def compare(got: Array, estimate: Estimate) -> Comparison:
+    if got.dtype.kind != "f" and estimate.error is None and np.array_equal(got, estimate.value):
+        return Comparison()
     error, unbounded = _errors(got, estimate)
     if not error.any():
         return Comparison(unbounded=unbounded)
     ratio = np.divide(error, estimate.bound, out=np.zeros_like(error), where=error > 0)
+    if estimate.cases:
+        listed = (distance(np.stack(estimate.cases), got) == 0).any(axis=0)
+        ratio = np.where(listed, np.fmin(ratio, 1), np.where(ratio > 2, ratio, np.inf))
     index = np.unravel_index(ratio.argmax(), ratio.shape)
     worst = Element(
         tuple(map(int, index)),
@@ -46,14 +52,18 @@ def tested_values(got: Array, estimate: Estimate) -> Array:
 
 
 def vagueness(estimate: Estimate) -> float:
-    """RMS(bound) / RMS(signal), over the elements within float32's range."""
+    """RMS(bound) / RMS(signal), over the elements within float32's range.
+
+    Where the cases are listed, it is at most the share of elements in doubt.
+    """
     if estimate.error is None:
         return 0.0
     signal = np.square(estimate.value, dtype=np.float64)
     spread = np.broadcast_to(np.square(estimate.bound), signal.shape)
     inside = True if largest(signal) < OVERFLOW**2 else signal < OVERFLOW**2
     total = np.sum(spread, where=inside)
-    return float(np.sqrt(total / np.sum(signal, where=inside))) if total else 0.0
+    ratio = float(np.sqrt(total / np.sum(signal, where=inside))) if total else 0.0
+    return float(np.fmin(ratio, np.mean(spread != 0))) if estimate.cases else ratio
 
 
 def _errors(got: Array, estimate: Estimate) -> tuple[Array, int]:
@@ -67,12 +77,12 @@ def _errors(got: Array, estimate: Estimate) -> tuple[Array, int]:
         if not math.isfinite(largest(error)):
             same = (got == expected) | (np.isnan(got) & np.isnan(expected))
             if got.dtype == np.float32:
-                same |= np.isinf(got) & (np.sign(got) * expected + bound >= OVERFLOW)
+                same |= np.isinf(got) & (np.sign(got) * expected + bound > OVERFLOW)
             error = np.where(same, 0, np.where(np.isnan(error), np.inf, error))
         if estimate.verbatim is not False:
             flipped = estimate.verbatim & (got == 0) & (np.signbit(got) != np.signbit(expected))
             error = np.where(flipped & (expected == 0), np.inf, error)
-    if math.isfinite(largest(bound)):
+    if estimate.cases or math.isfinite(largest(bound)):
         return np.asarray(error), 0
     unbounded = np.broadcast_to(~np.isfinite(bound), got.shape)
     return np.where(unbounded, 0, error), int(np.count_nonzero(unbounded))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -88,6 +89,8 @@ class Estimate:
     """No error can make the device's value negative."""
     draws: float = math.inf
     """In a retest, the fewest independent errors that the elements' errors may stem from."""
+    cases: tuple[Array, ...] = ()
+    """If any, each element is that of one of these. They lie within the bound."""
 
     @property
     def bound(self) -> Array:
@@ -101,7 +104,7 @@ class Estimate:
 
     def with_error(self, error: Error | None) -> "Estimate":
         """This estimate, with a further error that is independent of its own."""
-        return replace(self, error=independent(self.error, error))
+        return replace(self, error=independent(self.error, error), cases=()) if error else self
 
     def unbounded(self, where: Array) -> "Estimate":
         """This estimate, with nothing known of some elements."""
@@ -119,6 +122,9 @@ class Estimate:
 
     def extremes(self) -> tuple[Array, Array, Array]:
         """The lowest value that the device may hold, zero if that lies between, the highest."""
+        if self.cases:
+            low, high = (end(self.cases, axis=0).astype(np.float64) for end in (np.min, np.max))
+            return low, np.where((low < 0) & (high > 0), 0, low), high
         value = self.value.astype(np.float64, copy=False)
         # Written so that a zero of free sign spans −0 to +0.
         low = np.where(self.verbatim, value, -(self.bound - value))
@@ -143,9 +149,16 @@ class Estimate:
 def rounding(x: Estimate, ulps: float, context: Context) -> Error:
     """The error of delivering `x` to within some units in the last place."""
     allowance = ulps * ulp(x.reach, context.tiny)
+    if ulps == 0.5:
+        allowance = capped(allowance, x, np.float32)
     if not math.isfinite(largest(allowance)):
         allowance = np.where(np.isfinite(x.value), allowance, 0)
     return Error.of(allowance)
+
+
+def capped(allowance: Array, x: Estimate, dtype: type[np.floating[Any]]) -> Array:
+    """Rounding to nearest moves a value no further than to an exact result that `dtype` holds."""
+    return np.where(x.value.astype(dtype) == x.value, np.minimum(allowance, x.bound), allowance)
 
 
 def _settled(x: Estimate, context: Context) -> Estimate:
@@ -191,18 +204,18 @@ def _flushed(x: Estimate, context: Context, spared: Array | bool) -> Estimate:
     loss = Error.of(np.where(flushable, size, 0))
     if x.error:
         loss = Error(np.maximum(loss.bound, x.bound), np.maximum(loss.variance, x.error.variance))
-    return replace(x, error=loss, verbatim=x.verbatim & ~flushable)
+    return replace(x, error=loss, verbatim=x.verbatim & ~flushable, cases=())
 
 
 def _saturated(x: Estimate) -> Estimate:
     """Turn what surely overflows into infinity. What only may overflow has no bound."""
-    if x.error is None:
+    if x.error is None or x.cases:
         return x
     if max(largest(x.value), -float(np.min(x.value, initial=0))) + largest(x.bound) < OVERFLOW:
         return x
     size = np.abs(x.value, dtype=np.float64)
     surely = np.isfinite(size) & (size - x.bound >= OVERFLOW)
-    maybe = np.isfinite(size) & (size + x.bound >= OVERFLOW) & ~surely
+    maybe = np.isfinite(size) & (size + x.bound > OVERFLOW) & ~surely
     error = Error(np.where(surely, 0, x.bound), np.where(surely, 0, x.error.variance))
     value = np.where(surely, np.copysign(np.inf, x.value), x.value)
     return replace(x, value=value, error=error).unbounded(maybe)

@@ -40,7 +40,7 @@ def judge_piece(piece: Piece, known: Mapping[str, Array], got: Array) -> Judgeme
         verdict = Verdict.INCONCLUSIVE
         reason = (
             f"{found.unbounded:,} of {got.size:,} elements have no bound: "
-            "rounding decides an overflow, a NaN or an integer operand"
+            "rounding decides an overflow, a NaN, a wrap or an index"
         )
     elif not vagueness(estimate) <= VAGUENESS_LIMIT:
         share = vagueness(piece.evaluate(known, Context(tiny=0)))

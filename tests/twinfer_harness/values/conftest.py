@@ -68,8 +68,10 @@ class Device:
 
     def compute(self, op, operands):
         method = getattr(self, type(op).__name__.lower(), None)
+        if operands[0].dtype != F32:
+            return evaluate(op, operands)
         result = method and method(op, *map(self.flushed, operands))
-        if result is None:
+        if result is None or result.dtype == bool:
             return evaluate(op, operands)
         assert result.dtype == F32
         return [self.flushed(np.asarray(result))]
@@ -119,10 +121,25 @@ class Device:
     def reduce(self, op, x):
         if op.reduction in (Reduction.MAX, Reduction.MIN):
             return None
+        if op.reduction is Reduction.PRODUCT:
+            return x.prod(op.axes, keepdims=True)
         terms = np.moveaxis(x, op.axes, range(-len(op.axes), 0))
         terms = terms.reshape(*terms.shape[: x.ndim - len(op.axes)], -1)
         y = np.expand_dims(self.total(terms), op.axes)
         return self.divide(y, F32(terms.shape[-1])) if op.reduction is Reduction.MEAN else y
+
+    def cumsum(self, op, x):
+        if self.order is sequential:
+            return np.cumsum(x, op.axis, F32)
+        x, step = np.moveaxis(x, op.axis, 0), 1
+        while step < len(x):
+            x, step = np.concatenate([x[:step], x[step:] + x[:-step]]), 2 * step
+        return np.moveaxis(x, 0, op.axis)
+
+    def normalize(self, op, x):
+        mean = ops.Reduce(Reduction.MEAN, op.axes)
+        centred = x - self.reduce(mean, x)
+        return self.divide(centred, np.sqrt(self.reduce(mean, centred**2) + F32(op.epsilon)))
 
     def softmax(self, op, x):
         powers = np.exp(x - x.max(op.axis, keepdims=True))
@@ -136,14 +153,14 @@ class Device:
         return x * scale + (beta - mean * scale) if self.folds else (x - mean) * scale + beta
 
     def elementwise(self, op, x, *others):
-        if x.dtype != F32 or op.function is Function.COPY:
+        if op.function is Function.COPY:
             return None
         match op.function:
             case Function.SIGMOID if self.folds:
                 return 1 / (1 + np.exp(-x))
             case Function.SIGMOID:
                 return np.where(x < 0, np.exp(x), 1) / (1 + np.exp(-np.abs(x)))
-            case Function.EXP | Function.TANH:
+            case Function.EXP | Function.TANH | Function.SIN | Function.COS:
                 return getattr(np, op.function.label)(x)
             case Function.DIV:
                 return self.divide(x, *others)

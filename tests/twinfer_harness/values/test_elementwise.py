@@ -8,23 +8,25 @@ import pytest
 
 from twinfer.graph import ops
 from twinfer.graph.ops import Function, Interpolation, Reduction
+from twinfer.graph.ops.elementwise import COMPARISONS
 
 STEPS = {
     Function.CLAMP: (-0.3, 0.7),
     Function.FAKE_QUANTIZE: (0.1, -20, 20),
 }
+FLOAT_FUNCTIONS = [f for f in Function if f not in {*COMPARISONS, Function.WHERE}]
 INT32 = ops.Cast(np.dtype("int32"))
 
 
 def apply(piece, function, rng):
-    if function is Function.SQRT:
+    if function in (Function.SQRT, Function.LOG, Function.LOG1P, Function.POW):
         piece.then(Function.ABS)
     if function.operands == 2:
         return piece.then(function, piece.input(rng.standard_normal(piece.result().shape)))
     return piece.then(function, *STEPS.get(function, ()))
 
 
-@pytest.mark.parametrize("function", Function)
+@pytest.mark.parametrize("function", [f for f in Function if f is not Function.WHERE])
 @pytest.mark.parametrize("after_a_sum", [False, True])
 def test_each_function_agrees(chain, rng, device, function, after_a_sum):
     piece = chain(rng.standard_normal((40, 16)))
@@ -34,7 +36,7 @@ def test_each_function_agrees(chain, rng, device, function, after_a_sum):
     assert piece.verdict(piece.result(device)) == "agree"
 
 
-@pytest.mark.parametrize("function", Function)
+@pytest.mark.parametrize("function", FLOAT_FUNCTIONS)
 def test_faults_in_each_function_are_caught(chain, rng, function):
     piece = apply(chain(3 * rng.standard_normal(20_000)), function, rng)
     assert piece.verdict(piece.result(x=piece.x.astype(np.float16))) == "disagree"
@@ -102,17 +104,18 @@ def test_fake_quantize_may_differ_only_at_a_tie(chain):
     assert piece.verdict([0.2, 3.1]) == "disagree"
 
 
-def test_an_integer_in_doubt_leaves_what_follows_inconclusive(chain):
+def test_an_integer_in_doubt_passes_on_its_two_cases(chain):
     def doubtful():
         return chain([[10, 20], [1, 1]]).then(ops.MatMul(), [[0.1], [0.1]]).then(INT32)
 
     piece = doubtful().then(Function.MUL, 7)
-    assert piece.verdict([[14], [0]]) == "inconclusive"
-    assert piece.verdict([[21], [7]]) == "disagree"
+    assert piece.judge([[14], [0]]).failures == piece.judge([[21], [0]]).failures == 0
+    for wrong in ([[21], [7]], [[15], [0]], [[28], [0]]):
+        assert piece.verdict(wrong) == "disagree"
     piece = doubtful()
     piece.then(ops.Gather(0), piece.builder.constant(np.float32([5, 6, 7, 8])), swap=True)
-    assert piece.verdict([[7], [5]]) == "inconclusive"
-    assert piece.verdict([[8], [6]]) == "disagree"
+    assert piece.verdict([[7], [5]]) == piece.verdict([[8], [5]]) == "agree"
+    assert piece.verdict([[8], [6]]) == piece.verdict([[7.5], [5]]) == "disagree"
 
 
 def test_integers_match_to_the_last_bit(chain):

@@ -31,7 +31,7 @@ HOSTILE = [
 ]
 
 
-@pytest.mark.parametrize("function", Function)
+@pytest.mark.parametrize("function", [f for f in Function if f is not Function.WHERE])
 def test_no_function_raises_an_alarm_on_hostile_values(chain, plain_device, function):
     piece = chain(np.reshape(HOSTILE, (-1, 1)))
     operands = [piece.input(HOSTILE)] * (function.operands - 1)
@@ -39,8 +39,10 @@ def test_no_function_raises_an_alarm_on_hostile_values(chain, plain_device, func
     got = piece.result(plain_device)
     # A subnormal divisor, or a subnormal times infinity, depends on flushing.
     open_ended = (Function.DIV, Function.MUL, Function.PRELU, Function.SQRT)
+    open_ended += (Function.FMOD, Function.POW, Function.LOG)
     assert piece.verdict(got) == ("inconclusive" if function in open_ended else "agree")
-    assert piece.verdict(np.nan_to_num(got, nan=1, posinf=INF, neginf=-INF)) == "disagree"
+    wrong = ~got if got.dtype == bool else np.nan_to_num(got, nan=1, posinf=INF, neginf=-INF)
+    assert piece.verdict(wrong) == "disagree"
 
 
 def test_arithmetic_may_flush_or_keep_subnormals(chain):

@@ -4,13 +4,18 @@ from collections.abc import Callable
 
 from twinfer.graph import ops
 from twinfer.graph.ops import Function
-from twinfer_harness.values.bounds import affine, discrete, functions
+from twinfer.graph.ops.elementwise import COMPARISONS
+from twinfer_harness.values.bounds import affine, choices, discrete, functions
 from twinfer_harness.values.estimate import Context, Estimate, NoBoundError
 
 FUNCTION_RULES: dict[Function, Callable[..., Estimate]] = {
-    Function.FLOOR: discrete.floor,
+    Function.FLOOR: discrete.to_whole,
+    Function.ROUND: discrete.to_whole,
+    Function.FMOD: discrete.remainder,
+    Function.WHERE: choices.where,
     Function.FAKE_QUANTIZE: discrete.fake_quantize,
 }
+FUNCTION_RULES.update(dict.fromkeys(COMPARISONS, discrete.comparison))
 FUNCTION_RULES.update(dict.fromkeys(functions.CONTINUOUS, functions.continuous))
 
 

@@ -1,5 +1,6 @@
 """Continuous elementwise functions: how steep each is, and how well OpenCL must compute it."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -64,6 +65,34 @@ def _sqrt_slopes(x: Estimate) -> Slopes:
     return [1 / np.maximum(np.sqrt(x.value, dtype=np.float64) + np.sqrt(low), np.sqrt(x.bound))]
 
 
+def _log_slope(x: Estimate, offset: float) -> Array:
+    return np.asarray(1 / np.maximum(x.extremes()[0] + offset, 0))
+
+
+def _wave_slope(derivative: Callable[[Array], Array], x: Estimate) -> Array:
+    return np.asarray(np.minimum(np.abs(derivative(x.value.astype(np.float64))) + x.bound, 1))
+
+
+def _erf_slope(x: Estimate) -> Array:
+    nearest = np.maximum(np.abs(x.value) - x.bound, 0)
+    return np.asarray(2 / math.sqrt(math.pi) * np.exp(-np.square(nearest)))
+
+
+def _power_slopes(base: Estimate, exponent: Estimate) -> Slopes:
+    """The steepest secants: a power is monotonic in each operand, on either side of zero."""
+    x, y = base.value.astype(np.float64), exponent.value.astype(np.float64)
+    bases = base.extremes() if base.error else (x,)
+    ends = exponent.extremes() if exponent.error else (y,)
+    changes = (
+        functools.reduce(np.maximum, (np.abs(at**y - x**y) for at in bases)),
+        functools.reduce(np.maximum, (np.abs(at**end - at**y) for at in bases for end in ends)),
+    )
+    return [
+        np.where(operand.bound > 0, change / operand.bound, 0)
+        for operand, change in zip((base, exponent), changes)
+    ]
+
+
 def _sigmoid_slope(x: Estimate, stretch: float = 1) -> Array:
     decay = np.exp(-stretch * np.maximum(np.abs(x.value) - x.bound, 0))
     return np.asarray(decay / np.square(1 + decay))
@@ -92,6 +121,17 @@ CONTINUOUS: dict[Function, Continuous] = {
     Function.NEG: Continuous(lambda x: [None]),
     Function.SQRT: Continuous(_sqrt_slopes, _within(3), lambda x: True),
     Function.EXP: Continuous(lambda x: [np.exp(x.value + x.bound)], _within(3), lambda x: True),
+    Function.EXPM1: Continuous(lambda x: [np.exp(x.value + x.bound)], _within(3)),
+    Function.LOG: Continuous(lambda x: [_log_slope(x, 0)], _within(3)),
+    Function.LOG1P: Continuous(lambda x: [_log_slope(x, 1)], _within(2)),
+    Function.SIN: Continuous(lambda x: [_wave_slope(np.cos, x)], _within(4)),
+    Function.COS: Continuous(lambda x: [_wave_slope(np.sin, x)], _within(4)),
+    Function.ERF: Continuous(lambda x: [_erf_slope(x)], _within(16)),
+    Function.POW: Continuous(
+        _power_slopes,
+        _within(16),
+        lambda a, b: a.nonnegative or (b.error is None and not (b.value % 2).any()),
+    ),
     Function.SIGMOID: Continuous(lambda x: [_sigmoid_slope(x)], _sigmoid_accuracy, lambda x: True),
     Function.TANH: Continuous(lambda x: [4 * _sigmoid_slope(x, 2)], _within(5)),
 }

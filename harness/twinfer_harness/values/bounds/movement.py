@@ -8,6 +8,7 @@ import numpy as np
 from twinfer.graph import ops
 from twinfer.graph.types import Array, DType
 from twinfer.numpy_backend.operators import exact
+from twinfer_harness.values.bounds import cases
 from twinfer_harness.values.estimate import Error, Estimate, OpenSum
 from twinfer_harness.values.float32 import finite_part
 
@@ -17,7 +18,6 @@ MOVES: frozenset[type[ops.Op]] = frozenset(
         ops.Broadcast,
         ops.Concat,
         ops.DepthToSpace,
-        ops.Gather,
         ops.Pad,
         ops.Permute,
         ops.Reshape,
@@ -39,7 +39,9 @@ def only_moves(op: ops.Op, dtype: DType) -> bool:
 
 
 def move(op: ops.Op, *operands: Estimate) -> list[Estimate]:
-    parts, indices = (operands[:1], operands[1:]) if isinstance(op, ops.Gather) else (operands, ())
+    """The indices of a gather are taken as certain."""
+    gathers = isinstance(op, ops.Gather | ops.GatherElements)
+    parts, indices = (operands[:1], operands[1:]) if gathers else (operands, ())
 
     def carried(arrays: Sequence[Array | float], fill: float = 0) -> tuple[Array, ...]:
         """One array for each part, moved as the parts are, with `fill` for new elements."""
@@ -68,10 +70,9 @@ def move(op: ops.Op, *operands: Estimate) -> list[Estimate]:
             carried([s.underflows for s in sums]),
         )
         results = [replace(y, open_sum=s) for y, s in zip(results, moved)]
-    if isinstance(op, ops.Gather) and indices[0].error:
-        unsure = np.broadcast_to(indices[0].bound != 0, indices[0].value.shape)
-        trailing = (1,) * (parts[0].value.ndim - op.axis - 1)
-        results = [results[0].unbounded(unsure.reshape(unsure.shape + trailing))]
+    if options := cases.aligned(parts):
+        listed = zip(*(exact(op, [*each, *(x.value for x in indices)]) for each in options))
+        results = [replace(y, cases=each) for y, each in zip(results, listed)]
     return results
 
 

@@ -1,4 +1,4 @@
-"""Batch normalisation and softmax."""
+"""Batch normalisation, normalisation over axes, and softmax."""
 
 import functools
 from dataclasses import replace
@@ -11,7 +11,7 @@ from twinfer.graph.types import Array
 from twinfer.numpy_backend.operators import exact
 from twinfer_harness.values.bounds import affine, movement, repeats
 from twinfer_harness.values.bounds.functions import continuous
-from twinfer_harness.values.bounds.reduction import terms_along
+from twinfer_harness.values.bounds.reduction import reduce, terms_along
 from twinfer_harness.values.estimate import Context, Error, Estimate, OpenSum
 from twinfer_harness.values.float32 import SMALL, U, finite_part, largest
 from twinfer_harness.values.independence import effective_count
@@ -50,6 +50,22 @@ def _unfolded_batch_norm(op: ops.BatchNorm, context: Context, *operands: Estimat
     return replace(y, open_sum=OpenSum(magnitude, 3, 3))
 
 
+def normalize(op: ops.Normalize, context: Context, x: Estimate) -> Estimate:
+    """The definition, step by step. A root and a division also cover a reciprocal root."""
+
+    def apply(function: Function, *arguments: Estimate) -> Estimate:
+        return continuous(ops.Elementwise(function), context, *arguments)
+
+    x, mean = x.as_operand(context), ops.Reduce(ops.Reduction.MEAN, op.axes)
+    centred = apply(Function.SUB, x, reduce(mean, context, x)).as_operand(context)
+    variance = reduce(mean, context, apply(Function.MUL, centred, centred))
+    # ε is rounded to float32, and then added.
+    variance = affine.fold(variance, affine.Affine(2, shift=np.asarray(op.epsilon)), context)
+    result = apply(Function.DIV, centred, apply(Function.SQRT, variance))
+    # A whole row shares the errors of its two means.
+    return replace(result, draws=effective_count(variance.value)) if context.retest else result
+
+
 def softmax(op: ops.Softmax, context: Context, x: Estimate) -> Estimate:
     """exp(x − max), divided by the sum or multiplied by its reciprocal. All errors are relative."""
 
@@ -60,11 +76,13 @@ def softmax(op: ops.Softmax, context: Context, x: Estimate) -> Estimate:
     (value,) = exact(op, [x.value])
     count, p = value.shape[op.axis], finite_part(value)
     bound = np.broadcast_to(finite_part(x.bound), p.shape)
-    widest = bound.max(op.axis, keepdims=True, initial=0)
     gap = x.value.max(op.axis, keepdims=True, initial=-np.inf).astype(np.float64) - x.value
+    # A masked logit has a wide bound, but cannot be the maximum.
+    contends = gap <= bound + np.where(gap == 0, bound, 0).max(op.axis, keepdims=True, initial=0)
+    widest = np.where(contends, bound, 0).max(op.axis, keepdims=True, initial=0)
     result, high = Estimate(value, nonnegative=True), p
     if x.error:
-        high, inherited = _inherited(p, bound, x.error.variance, op.axis)
+        high, inherited = _inherited(p, gap, bound, x.error.variance, op.axis)
         unknown = np.broadcast_to(~np.isfinite(x.bound), p.shape).any(op.axis, keepdims=True)
         result = result.with_error(inherited).unbounded(np.asarray(unknown))
 
@@ -85,14 +103,17 @@ def softmax(op: ops.Softmax, context: Context, x: Estimate) -> Estimate:
     return replace(result.without_variance(repeating), draws=effective_count(peaks))
 
 
-def _inherited(p: Array, bound: Array, variance: Array, axis: int) -> tuple[Array, Error]:
+def _inherited(
+    p: Array, gap: Array, bound: Array, variance: Array, axis: int
+) -> tuple[Array, Error]:
     """The highest that each probability can be, and its error, given the errors of the logits."""
 
     def others(array: Array) -> Array:
         return np.asarray(np.maximum(array.sum(axis, keepdims=True) - array, 0))
 
-    raised, lowered = p * np.exp(bound), p * np.exp(-bound)
-    high = np.where(p > 0, raised / (raised + others(lowered)), 0)
-    low = np.where(p > 0, lowered / (lowered + others(raised)), 0)
+    defined = p.any(axis, keepdims=True)
+    raised, lowered = (np.where(defined, np.exp(by - gap), 0) for by in (bound, -bound))
+    high = np.where(raised > 0, raised / (raised + others(lowered)), 0)
+    low = np.where(lowered > 0, lowered / (lowered + others(raised)), 0)
     spread = np.square(high) * (np.square(1 - low) * variance + others(np.square(high) * variance))
     return high, Error(np.maximum(high - p, p - low), spread)
