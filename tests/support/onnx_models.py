@@ -28,7 +28,7 @@ def single_node(kind, *operands, opset=21, outputs=1, **attributes):
     """A model of one node, and its inputs. An operand is an `Input`, a constant or None."""
     names = ["" if x is None else f"x{i}" for i, x in enumerate(operands)]
     given = {name: x for name, x in zip(names, operands) if name}
-    inputs = {name: x.array for name, x in given.items() if isinstance(x, Input)}
+    inputs = {name: np.asarray(x.array) for name, x in given.items() if isinstance(x, Input)}
     constants = {name: x for name, x in given.items() if name not in inputs}
     results = [f"y{i}" for i in range(outputs)]
     node = helper.make_node(kind, names, results, "subject", **attributes)

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from twinfer.errors import GraphError, ModelError, UnsupportedError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array, DType, Shape
+from twinfer.importers.arguments import Arguments, UndeterminedError
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.value import Value
 
@@ -19,7 +20,6 @@ It refuses a variant with an `UnsupportedError` whose text reads on from the ope
 such as "in training mode", and an invalid node with a `GraphError`.
 """
 
-_NODES_NAMED = 3
 _SYMPTOMS_OF_DAMAGE = (
     ArithmeticError,
     AttributeError,
@@ -49,10 +49,6 @@ class SourceNode:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
 
-    @property
-    def reads_elements(self) -> bool:
-        return self.kind.lower() not in ("shape", "size")
-
 
 class Translation:
     """Takes a model's inputs, constants and nodes, in order, and gives the network.
@@ -61,14 +57,19 @@ class Translation:
     can no longer describe are lost.
     """
 
-    def __init__(self, nodes: Sequence[SourceNode], sources: Iterable[str], outputs: Sequence[str]):
+    def __init__(
+        self,
+        nodes: Sequence[SourceNode],
+        sources: Iterable[str],
+        outputs: Sequence[str],
+        arguments: Arguments | None = None,
+    ) -> None:
         results = (name for node in nodes for name in node.outputs)
-        self.builder = FoldingBuilder([*sources, *results])
+        self.builder = FoldingBuilder([*sources, *results], arguments)
         self._outputs = outputs
         self._read = {*outputs, *(name for node in nodes for name in node.inputs)} - {""}
         self._values: dict[str, Value] = {}
-        self._lost: dict[str, bool] = {}
-        """Whether each lost tensor depends on the elements of an input."""
+        self._lost: set[str] = set()
         self._refusals: dict[str, list[str]] = {}
 
     def add_input(self, name: str, shape: Shape, dtype: DType) -> None:
@@ -79,22 +80,19 @@ class Translation:
         with blaming(f"constant {name!r} is invalid"):
             self._values[name] = Value(self.builder, self.builder.constant(array, name))
 
+    def postpone_input(self, name: str) -> None:
+        """Note an input whose shape is not known yet. The walk still finds what is missing."""
+        self._lost.add(name)
+
     def refuse_tensor(self, name: str, what: str, *, is_input: bool) -> None:
         """Note an input or constant that the graph cannot hold."""
-        self._lost[name] = is_input
+        self._lost.add(name)
         if is_input or name in self._read:
             self._refusals.setdefault(what, []).append(name)
 
     def refuse(self, node: SourceNode, variant: str = "") -> None:
         self._refusals.setdefault(f"{node.kind} {variant}".rstrip(), []).append(node.name)
         self._lose(node)
-
-    def is_computed(self, node: SourceNode) -> bool:
-        """Whether an operand of `node` depends on the elements of an input."""
-        return any(
-            not self._values[name].is_constant if name in self._values else self._lost.get(name)
-            for name in node.inputs
-        )
 
     def lower(self, node: SourceNode, lowering: Lowering) -> None:
         if any(name in self._lost for name in node.inputs):
@@ -107,11 +105,17 @@ class Translation:
                 self._bind(node, [results] if isinstance(results, Value) else results)
         except UnsupportedError as error:
             self.refuse(node, str(error))
+        except UndeterminedError:
+            self._lose(node)
 
     def finish(self) -> Network:
         if self._refusals:
-            lines = (f"  {what}: {_listed(names)}" for what, names in self._refusals.items())
+            lines = (
+                f"  {what}: {', '.join(map(repr, names))}" for what, names in self._refusals.items()
+            )
             raise UnsupportedError("\n".join(["the model needs what is not supported:", *lines]))
+        if self._lost & self._read:
+            raise UndeterminedError
         with blaming("the model's outputs are invalid"):
             for name in dict.fromkeys(self._outputs):
                 self.builder.output(self._value(name).name, name)
@@ -133,10 +137,4 @@ class Translation:
                 self._values[name] = Value(self.builder, self.builder.claim(result.name, name))
 
     def _lose(self, node: SourceNode) -> None:
-        computed = node.reads_elements and self.is_computed(node)
-        self._lost.update((name, computed) for name in node.outputs if name)
-
-
-def _listed(names: Sequence[str]) -> str:
-    shown = ", ".join(map(repr, names[:_NODES_NAMED]))
-    return shown if len(names) <= _NODES_NAMED else f"{shown} and {len(names) - _NODES_NAMED} more"
+        self._lost.update(filter(None, node.outputs))

@@ -43,11 +43,20 @@ class Value:
     def is_constant(self) -> bool:
         return self.name in self.builder.constants
 
+    @property
+    def origin(self) -> "tuple[ops.Op, list[Value]] | None":
+        """The primitive that computes this tensor at run time, and its operands."""
+        node = self.builder.producer(self.name)
+        if node is None:
+            return None
+        return node.op, [Value(self.builder, name) for name in node.inputs]
+
     def array(self, role: str) -> Array:
         """The elements of an operand that must be known at load. `role` names it in a refusal."""
-        if not self.is_constant:
+        elements = self.builder.elements(self.name)
+        if elements is None:
             raise UnsupportedError(f"with {role} computed at run time")
-        return self.builder.constants[self.name]
+        return elements
 
     def integers(self, role: str) -> tuple[int, ...]:
         array = self.array(role)
@@ -89,6 +98,19 @@ class Value:
             return self
         return self.apply(ops.Elementwise(Function.CLAMP, (low, high)))
 
+    def where(self, chosen: "Value", otherwise: Operand) -> "Value":
+        """`chosen` where this condition holds."""
+        otherwise = otherwise if isinstance(otherwise, Value) else chosen.constant(otherwise)
+        return self.map(Function.WHERE, chosen, otherwise)
+
+    def widened(self) -> "Value":
+        """Half precision as float32, so that a formula of several steps rounds to half once."""
+        return self.cast(np.float32) if self.dtype == np.float16 else self
+
+    def as_float(self) -> "Value":
+        """As float32, or as float64 for the types that float32 cannot hold."""
+        return self.cast(np.promote_types(self.dtype, np.float32))
+
     def cast(self, dtype: DTypeLike) -> "Value":
         return self if self.dtype == dtype else self.apply(ops.Cast(np.dtype(dtype)))
 
@@ -124,6 +146,12 @@ class Value:
     def __rtruediv__(self, other: float) -> "Value":
         return self.constant(other) / self
 
+    def __lt__(self, other: Operand) -> "Value":
+        return self.map(Function.LESS, other)
+
+    def __le__(self, other: Operand) -> "Value":
+        return self.map(Function.LESS_EQUAL, other)
+
     def __neg__(self) -> "Value":
         return self.map(Function.NEG)
 
@@ -142,5 +170,7 @@ def _kinds_taken(op: ops.Op) -> str:
     if isinstance(op, ops.Elementwise):
         return op.function.kinds
     interpolates = isinstance(op, ops.Resize) and op.interpolation is not ops.Interpolation.NEAREST
-    sums = isinstance(op, ops.Filter | ops.MatMul | ops.AveragePool | ops.Reduce | ops.Softmax)
-    return "f" if interpolates or sums else "fiub"
+    averages = isinstance(op, ops.Reduce) and op.reduction is ops.Reduction.MEAN
+    if interpolates or averages or isinstance(op, ops.AveragePool | ops.Softmax):
+        return "f"
+    return "fiu" if isinstance(op, ops.Filter | ops.MatMul | ops.Reduce | ops.CumSum) else "fiub"

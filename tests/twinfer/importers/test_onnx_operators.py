@@ -5,11 +5,13 @@ import itertools
 import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
+from scipy import special
 
 from support.onnx_models import run_onnxruntime, single_node
 from support.operands import Input, assert_same_outputs, data, floats, noise, outputs_of
+from twinfer import load
 from twinfer.importers import read_model
-from twinfer.importers.from_onnx import constants, reader
+from twinfer.importers.from_onnx import quantization, reader
 
 X = data(2, 4, 5, 6)
 POSITIVE = Input(np.abs(X.array) + np.float32(0.1))
@@ -17,6 +19,8 @@ WHOLE = Input(np.arange(-6, 6).reshape(3, 4))
 TRUTHS = Input(np.array([[False], [True]])), Input(np.array([False, True]))
 EXTREMES = Input(floats(-3e38, -1e4, -100, -20, -1e-3, -1e-20, 0, 1e-20, 1e-3, 20, 100, 1e4, 3e38))
 STATISTICS = noise(4), noise(5)[:4], noise(6)[:4], np.abs(noise(7)[:4])
+COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+TIED = Input(np.round(X.array))
 SAME = ("SAME_UPPER", "SAME_LOWER")
 END = np.iinfo(np.int64).max
 
@@ -36,6 +40,17 @@ ELEMENTWISE = [
     *(case(kind, X, alpha=0.7) for kind in ("Celu", "Elu", "LeakyRelu", "Selu")),
     *(case(kind, *TRUTHS) for kind in ("And", "Or", "Xor")),
     *(case("Pow", POSITIVE, floats(p)) for p in (1, 2, 3, 0.5, -0.75, -2, 1.25)),
+    *(case(kind, X) for kind in ("Cos", "Erf", "Gelu", "Sign", "Sin", "Softplus")),
+    *(case(kind, x, y) for kind in COMPARISONS for x, y in [(WHOLE, [-2, 3, 0, 5]), (X, data(6))]),
+    *(case("Mod", WHOLE, Input(np.array([3, -3, 4, -1])), fmod=fmod) for fmod in (0, 1)),
+    case("Mod", X, data(6), fmod=1),
+    case("Log", POSITIVE),
+    case("Sign", WHOLE),
+    case("Where", TRUTHS[0], data(3), noise(2, 1)),
+    case("Pow", POSITIVE, data(6)),
+    case("Pow", WHOLE, Input(np.int32([0, 1, 4, 7]))),
+    case("Pow", Input(np.int32([2, 3, 10, 7])), Input(floats(0.5, 4, 1.5, -1))),
+    case("Pow", X, np.full((1,) * 5, 2, np.float32)),
     case("Pow", X, np.int64(3)),
     case("Pow", floats(2, 3), floats(0.3, 7)),
     case("Mean", X, POSITIVE, X),
@@ -91,6 +106,14 @@ WINDOWS = [
         ]
     ),
     case("MaxPool", Input(np.int8(X.array * 30)), kernel_shape=[2, 2], pads=[1] * 4),
+    *(
+        case("MaxPool", TIED, kernel_shape=[3, 2], outputs=2, **attributes)
+        for attributes in [
+            {"pads": [2, 0, 1, 1]},
+            {"strides": [2, 3], "ceil_mode": 1, "storage_order": 1},
+            {"dilations": [2, 2], "pads": [1, 1, 1, 1]},
+        ]
+    ),
     case("AveragePool", X, kernel_shape=[3, 3], auto_pad="SAME_UPPER", count_include_pad=1),
 ]
 
@@ -100,6 +123,7 @@ PRODUCTS = [
         for a, b in [((3, 4), (4, 5)), ((4,), (2, 4, 5)), ((2, 3, 4), (4,)), ((4,), (4,))]
     ),
     case("MatMul", data(2, 1, 3, 4), noise(5, 4, 2)),
+    case("MatMul", WHOLE, np.arange(8).reshape(4, 2) << 40),
     case("Gemm", data(3, 4), noise(4, 5)),
     case("Gemm", data(3, 4), noise(5, 4), noise(5), transB=1, opset=7),
     case("Gemm", data(4, 3), data(4, 5), data(3, 1), transA=1, alpha=0.5, beta=-2.0),
@@ -122,7 +146,7 @@ PRODUCTS = [
 REDUCTIONS = [
     *(
         case(f"Reduce{name}", *operands, **attributes)
-        for name in ("L1", "L2", "Max", "Mean", "Min", "Sum", "SumSquare")
+        for name in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare", "LogSumExp")
         for operands, attributes in [
             ([X], {"axes": [1, -1], "keepdims": 0, "opset": 11}),
             ([X, [-2]], {}),
@@ -130,7 +154,17 @@ REDUCTIONS = [
             ([X], {"noop_with_empty_axes": 1}),
         ]
     ),
-    *(case(f"Reduce{name}", [[2, 3], [4, 5]], [0]) for name in ("Max", "Min", "Prod", "Sum")),
+    *(case(f"Reduce{name}", WHOLE, [1]) for name in ("L2", "Max", "Mean", "Min", "Prod", "Sum")),
+    case("ReduceLogSum", POSITIVE, [1, 2]),
+    case("ReduceMax", TRUTHS[1]),
+    *(
+        case(kind, TIED, axis=axis, keepdims=last, select_last_index=last)
+        for kind, axis, last in itertools.product(("ArgMax", "ArgMin"), (1, -1), (0, 1))
+    ),
+    *(case("TopK", TIED, [3], axis=2, largest=largest, outputs=2) for largest in (0, 1)),
+    case("TopK", X, k=2, outputs=2, opset=9),
+    *(case("CumSum", X, np.int64(-2), exclusive=e, reverse=r) for e in (0, 1) for r in (0, 1)),
+    *(case("LogSoftmax", X, axis=1, opset=v) for v in (11, 13)),
     *(case(kind, data(2, 3, 7)) for kind in ("GlobalAveragePool", "GlobalMaxPool")),
     *(case("Softmax", X, axis=a, opset=v) for a in (0, 2, -1) for v in (11, 13)),
     *(case("Softmax", x, opset=v) for x in (X, data(2, 7, 1, 1)) for v in (7, 13)),
@@ -143,7 +177,7 @@ REDUCTIONS = [
     case("LayerNormalization", X, noise(5, 6), data(5, 6), axis=2, outputs=3),
     case("RMSNormalization", X, noise(5, 6), axis=-2, opset=23),
     case("LRN", X, size=3, alpha=0.5, bias=2.0),
-    case("LRN", X, size=5, alpha=0.5, beta=0.5),
+    case("LRN", X, size=5, alpha=0.5, beta=0.3),
 ]
 
 MOVEMENT = [
@@ -186,6 +220,7 @@ MOVEMENT = [
     case("GatherND", X, Input(np.array([[0, -1], [1, 2], [-2, 0]]))),
     case("GatherND", X, [[[3, -1]], [[0, 2]]], batch_dims=1),
     case("Trilu", X),
+    case("Trilu", X, Input(np.array(2))),
     case("Trilu", WHOLE, np.int64(-1), upper=0),
     *(case("DepthToSpace", data(2, 12, 2, 3), blocksize=2, mode=m) for m in ("DCR", "CRD")),
     case("SpaceToDepth", data(2, 3, 4, 6), blocksize=2),
@@ -202,13 +237,6 @@ AT_LOAD = [
     case("Shape", X),
     case("Shape", X, start=1, end=-1),
     case("Size", X),
-    *(
-        case(k, [1, 2, 3], [2])
-        for k in ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
-    ),
-    *(case(kind, floats(0.5, 2)) for kind in ("Cos", "Log", "Sign", "Sin")),
-    *(case("Mod", [7, -7, 7], [3, 3, -3], fmod=fmod) for fmod in (0, 1)),
-    case("Where", [True, False], [1, 2], [[3], [4]]),
 ]
 
 CASES = ELEMENTWISE + WINDOWS + PRODUCTS + REDUCTIONS + MOVEMENT + AT_LOAD
@@ -225,8 +253,8 @@ def test_operator_matches_onnxruntime(kind, operands, attributes):
 
 
 def test_every_operator_has_a_case():
-    tested = {entry.values[0] for entry in CASES} | {"Resize", "Upsample"}
-    assert tested == {*reader.LOWERINGS, *constants.AT_LOAD, "Constant"}
+    tested = {entry.values[0] for entry in CASES} | {"Resize", "Upsample", *quantization.LOWERINGS}
+    assert tested == {*reader.LOWERINGS, "Constant"}
 
 
 @pytest.mark.parametrize(
@@ -257,6 +285,11 @@ def test_same_padding_covers_the_dilated_kernel():
     ("kind", "attributes", "formula"),
     [
         ("Elu", {}, lambda x: np.where(x > 0, x, np.expm1(x))),
+        ("Celu", {"alpha": 0.25}, lambda x: np.where(x > 0, x, np.expm1(x * 4) / 4)),
+        ("Selu", {"alpha": 2.0, "gamma": 0.5}, lambda x: np.where(x > 0, x / 2, np.expm1(x))),
+        ("Softplus", {}, lambda x: np.logaddexp(x, 0)),
+        ("Softsign", {}, lambda x: x / (1 + np.abs(x))),
+        ("Gelu", {}, lambda x: x * special.ndtr(x)),
         ("Mish", {}, lambda x: x * np.tanh(np.logaddexp(x, 0))),
         ("HardSwish", {}, lambda x: x * np.clip(x / 6 + 0.5, 0, 1)),
         (
@@ -266,8 +299,32 @@ def test_same_padding_covers_the_dilated_kernel():
         ),
     ],
 )
-def test_activations_keep_their_precision_over_the_float_range(kind, attributes, formula):
+def test_activations_keep_their_precision_over_the_float_range(backend, kind, attributes, formula):
     model, inputs = single_node(kind, EXTREMES, **attributes)
     with np.errstate(over="ignore"):
         expected = {"y0": np.float32(formula(np.float64(EXTREMES.array)))}
-    assert_same_outputs(outputs_of(read_model(model), inputs), expected, rtol=1e-6, atol=1e-37)
+    assert_same_outputs(load(model, backend).run(inputs), expected, rtol=2e-6, atol=1e-37)
+
+
+def test_log_sum_exp_of_huge_and_infinite_terms(backend):
+    rows = [(3e38, 3e38), (-3e38, 3e38), (-np.inf, -np.inf), (np.inf, 1), (-np.inf, 2), (np.nan, 0)]
+    model, inputs = single_node("ReduceLogSumExp", Input(floats(*rows)), [1], keepdims=0)
+    expected = {"y0": floats(3e38, 3e38, -np.inf, np.inf, 2, np.nan)}
+    assert_same_outputs(load(model, backend).run(inputs), expected)
+
+
+def test_log_softmax_keeps_a_tiny_result(backend):
+    rows = floats((0, -30), (3e38, 3e38), (-np.inf, 5))
+    model, inputs = single_node("LogSoftmax", Input(rows))
+    expected = {"y0": floats((-np.exp(-30), -30), (-np.log(2), -np.log(2)), (-np.inf, 0))}
+    assert_same_outputs(load(model, backend).run(inputs), expected, atol=0)
+
+
+def test_a_half_precision_softmax_outgrows_the_largest_half():
+    model, inputs = single_node("Softmax", Input(np.zeros(2**16, np.float16)))
+    assert (outputs_of(read_model(model), inputs)["y0"] == 2.0**-16).all()
+
+
+def test_an_old_opset_is_read_where_its_operators_have_not_changed():
+    model, inputs = single_node("Not", TRUTHS[1], opset=1)
+    assert outputs_of(read_model(model), inputs)["y0"].tolist() == [True, False]

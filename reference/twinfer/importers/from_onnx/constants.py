@@ -1,13 +1,11 @@
 """Operators whose results are known at load."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from twinfer.errors import UnsupportedError
 from twinfer.graph.ops.base import require
-from twinfer.graph.types import Array
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.from_onnx.tensors import to_array
@@ -43,20 +41,9 @@ def constant_of_shape(node: OnnxNode, extents: Value) -> Value:
 def range_(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
     first, end, step = (x.array("bounds").item() for x in (start, limit, delta))
     require(step != 0, "delta is 0")
+    if start.dtype.kind != "f":
+        return start.constant(np.arange(first, end, step))
     return start.constant(first + np.arange(max(math.ceil((end - first) / step), 0)) * step)
-
-
-def _folded(function: Callable[..., Array]) -> Callable[..., Value]:
-    def fold(node: OnnxNode, *operands: Value) -> Value:
-        with np.errstate(all="ignore"):
-            result = np.asarray(function(*(x.array("operands") for x in operands)))
-        return operands[0].constant(result, result.dtype)
-
-    return fold
-
-
-def _mod(node: OnnxNode, a: Value, b: Value) -> Value:
-    return _folded(np.fmod if node.get("fmod") else np.mod)(node, a, b)
 
 
 LOWERINGS: dict[str, Lowering] = {
@@ -65,18 +52,3 @@ LOWERINGS: dict[str, Lowering] = {
     "Shape": shape,
     "Size": lambda node, x: x.constant(x.size, np.int64),
 }
-
-AT_LOAD: dict[str, Lowering] = {
-    "Cos": _folded(np.cos),
-    "Equal": _folded(np.equal),
-    "Greater": _folded(np.greater),
-    "GreaterOrEqual": _folded(np.greater_equal),
-    "Less": _folded(np.less),
-    "LessOrEqual": _folded(np.less_equal),
-    "Log": _folded(np.log),
-    "Mod": _mod,
-    "Sign": _folded(np.sign),
-    "Sin": _folded(np.sin),
-    "Where": _folded(np.where),
-}
-"""Operators without a primitive that exporters apply to shapes and other constants."""

@@ -82,7 +82,7 @@ def _contract(a: _Term, b: _Term, needed: str) -> _Term:
         full = term.ordered(batch + free + inner).broadcast(leading + extents + depths)
         return full.reshape((*leading, math.prod(extents), math.prod(depths)))
 
-    y = matmul(matrices(a, rows), matrices(b, columns).swap_axes(-1, -2))
+    y = matmul(matrices(a, rows), matrices(b, columns).swap_axes(-1, -2)).cast(a.value.dtype)
     y = y.reshape((*y.shape[:-2], *a.extents(rows), *b.extents(columns)))
     return _Term(y, batch + rows + columns)
 

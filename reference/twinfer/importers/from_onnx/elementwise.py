@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from twinfer.graph.ops import Function
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.from_onnx.tensors import to_dtype
 from twinfer.importers.recipes import elementwise as formulas
-from twinfer.importers.recipes.elementwise import chained, plain
+from twinfer.importers.recipes.elementwise import chained, plain, rounded_once
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -61,50 +60,79 @@ def hard_sigmoid(node: OnnxNode, x: Value) -> Value:
     return formulas.hard_sigmoid(x, node.get("alpha", 0.2), node.get("beta", 0.5))
 
 
-def _logical(formula: Callable[..., Value]) -> Lowering:
-    """Logic as arithmetic on 0 and 1, where any result but 0 is true."""
-    return lambda node, *operands: formula(*(x.cast(np.uint8) for x in operands)).cast(bool)
+def mod(node: OnnxNode, a: Value, b: Value) -> Value:
+    return a.map(Function.FMOD, b) if node.get("fmod") else formulas.floor_mod(a, b)
+
+
+def prelu(node: OnnxNode, x: Value, slope: Value) -> Value:
+    return x.map(Function.PRELU, slope) if x.dtype.kind == "f" else (x < 0).where(x * slope, x)
+
+
+def erf(node: OnnxNode, x: Value) -> Value:
+    """Early opsets allow integers."""
+    return (x if x.dtype.kind == "f" else x.as_float()).map(Function.ERF).cast(x.dtype)
+
+
+def swish(node: OnnxNode, x: Value) -> Value:
+    alpha: float = node.get("alpha", 1)
+    return x * (x * alpha).map(Function.SIGMOID)
+
+
+def _not(x: Value) -> Value:
+    return x.map(Function.EQUAL, False)
 
 
 LOWERINGS: dict[str, Lowering] = {
     "Abs": plain(Function.ABS),
     "Add": plain(Function.ADD),
-    "And": _logical(lambda a, b: a * b),
+    "And": plain(Function.MIN),
     "Cast": lambda node, x: x.cast(to_dtype(node.get("to"))),
     "CastLike": lambda node, x, like: x.cast(like.dtype),
     "Ceil": plain(formulas.ceil),
-    "Celu": celu,
+    "Celu": rounded_once(celu),
     "Clip": clip,
+    "Cos": plain(Function.COS),
     "Div": plain(Function.DIV),
     "Dropout": dropout,
-    "Elu": lambda node, x: formulas.elu(x, node.get("alpha", 1)),
+    "Elu": rounded_once(lambda node, x: formulas.elu(x, node.get("alpha", 1))),
+    "Equal": plain(Function.EQUAL),
+    "Erf": erf,
     "Exp": plain(Function.EXP),
     "Floor": plain(Function.FLOOR),
-    "Gelu": gelu,
-    "HardSigmoid": hard_sigmoid,
-    "HardSwish": plain(formulas.hard_swish),
+    "Gelu": rounded_once(gelu),
+    "Greater": lambda node, a, b: b < a,
+    "GreaterOrEqual": lambda node, a, b: b <= a,
+    "HardSigmoid": rounded_once(hard_sigmoid),
+    "HardSwish": rounded_once(plain(formulas.hard_swish)),
     "Identity": lambda node, x: x,
     "LeakyRelu": lambda node, x: x.map(Function.PRELU, node.get("alpha", 0.01)),
+    "Less": plain(Function.LESS),
+    "LessOrEqual": plain(Function.LESS_EQUAL),
     "Max": chained(Function.MAX),
-    "Mean": mean,
+    "Mean": rounded_once(mean),
     "Min": chained(Function.MIN),
-    "Mish": plain(formulas.mish),
+    "Mish": rounded_once(plain(formulas.mish)),
+    "Mod": mod,
     "Mul": plain(Function.MUL),
     "Neg": plain(Function.NEG),
-    "Not": _logical(lambda x: x - 1),
-    "Or": _logical(lambda a, b: a + b),
-    "PRelu": plain(Function.PRELU),
+    "Not": plain(_not),
+    "Or": plain(Function.MAX),
+    "PRelu": prelu,
     "Pow": plain(formulas.power),
     "Reciprocal": lambda node, x: 1 / x,
     "Relu": plain(formulas.relu),
     "Round": plain(formulas.round_half_even),
-    "Selu": selu,
+    "Selu": rounded_once(selu),
     "Sigmoid": plain(Function.SIGMOID),
-    "Softsign": lambda node, x: x / (abs(x) + 1),
+    "Sign": plain(formulas.sign),
+    "Sin": plain(Function.SIN),
+    "Softplus": rounded_once(plain(formulas.softplus)),
+    "Softsign": rounded_once(plain(formulas.softsign)),
     "Sqrt": plain(Function.SQRT),
     "Sub": plain(Function.SUB),
-    "Sum": chained(Function.ADD),
-    "Swish": lambda node, x: x * (x * node.get("alpha", 1)).map(Function.SIGMOID),
+    "Sum": rounded_once(chained(Function.ADD)),
+    "Swish": rounded_once(swish),
     "Tanh": plain(Function.TANH),
-    "Xor": _logical(lambda a, b: a - b),
+    "Where": plain(Function.WHERE),
+    "Xor": lambda node, a, b: _not(a.map(Function.EQUAL, b)),
 }

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from twinfer.graph import ops
 from twinfer.graph.ops.base import require
 from twinfer.graph.ops.elementwise import broadcast_shapes
@@ -91,23 +89,14 @@ def pad(
 
 
 def gather_elements(node: OnnxNode, x: Value, indices: Value) -> Value:
-    require(x.rank == indices.rank, "the data and the indices differ in rank")
-    coordinates = [indexing.counting(indices, indices.shape, axis) for axis in range(x.rank)]
-    coordinates[x.axis(node.get("axis", 0))] = indices
-    return indexing.gather_points(x, coordinates)
+    return indexing.gather_elements(x, indices, node.get("axis", 0))
 
 
 def trilu(node: OnnxNode, x: Value, k: Value | None = None) -> Value:
-    """A gather, since multiplying by a mask would keep NaN."""
-    if not x.size:
-        return x
-    *batch, rows, columns = x.shape
-    (diagonal,) = (0,) if k is None else k.integers("a diagonal")
-    triangle = np.triu if node.get("upper", 1) else np.tril
-    positions = triangle(np.arange(1, rows * columns + 1).reshape(rows, columns), diagonal)
-    flat = x.reshape((*batch, rows * columns))
-    after_zero = movement.pad(flat, (*[(0, 0)] * len(batch), (1, 0)))
-    return indexing.gather(after_zero, x.constant(positions, np.int32), -1)
+    matrix = x.shape[x.axis(-2) :]
+    row, column = (indexing.counting(x, matrix, axis) for axis in (0, 1))
+    edge = row if k is None else row + k.reshape(()).clamp(-matrix[0], matrix[1])
+    return (edge <= column if node.get("upper", 1) else column <= edge).where(x, 0)
 
 
 def depth_to_space(node: OnnxNode, x: Value) -> Value:

@@ -9,7 +9,6 @@ from twinfer.errors import UnsupportedError
 from twinfer.graph import ops
 from twinfer.graph.ops import Function, Reduction
 from twinfer.importers.from_onnx.node import OnnxNode
-from twinfer.importers.recipes.elementwise import raised
 from twinfer.importers.recipes.linear import halves, reduce
 from twinfer.importers.recipes.movement import flatten
 from twinfer.importers.translation import Lowering
@@ -51,7 +50,7 @@ def layer_normalization(
 
 
 def rms_normalization(node: OnnxNode, x: Value, scale: Value) -> Value:
-    wide = _widened(x)
+    wide = x.widened()
     return (wide / _root_mean_square(node, wide, _trailing_axes(node, x))).cast(scale.dtype) * scale
 
 
@@ -59,11 +58,11 @@ def lrn(node: OnnxNode, x: Value) -> Value:
     """The mean of the squares of nearby channels is a pooling, with channels as rows."""
     size = node.get("size")
     window = ops.Window((size, 1), pads=(halves(size - 1), (0, 0)))
-    wide = _widened(x)
+    wide = x.widened()
     rows = (wide * wide).reshape((x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
     mean = rows.apply(ops.AveragePool(window, counted=window.pads)).reshape(x.shape)
-    base = mean * node.get("alpha", 1e-4) + node.get("bias", 1)
-    return (wide / raised(base, node.get("beta", 0.75))).cast(x.dtype)
+    base: Value = mean * node.get("alpha", 1e-4) + node.get("bias", 1)
+    return (wide / base.map(Function.POW, node.get("beta", 0.75))).cast(x.dtype)
 
 
 def _epsilon(node: OnnxNode) -> float:
@@ -74,17 +73,13 @@ def _trailing_axes(node: OnnxNode, x: Value) -> range:
     return range(x.axis(node.get("axis", -1)), x.rank)
 
 
-def _widened(x: Value) -> Value:
-    return x.cast(np.promote_types(x.dtype, np.float32))
-
-
 def _root_mean_square(node: OnnxNode, x: Value, axes: Sequence[int]) -> Value:
     return (reduce(x * x, axes, Reduction.MEAN) + _epsilon(node)).map(Function.SQRT)
 
 
 def _standardized(node: OnnxNode, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
     """(x − mean) / deviation, the mean and the deviation."""
-    wide = _widened(x)
+    wide = x.widened()
     mean = reduce(wide, axes, Reduction.MEAN)
     centred = wide - mean
     deviation = _root_mean_square(node, centred, axes)

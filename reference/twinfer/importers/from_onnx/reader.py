@@ -9,6 +9,8 @@ from google.protobuf.message import DecodeError
 
 from twinfer.errors import ModelError, UnsupportedError
 from twinfer.graph.network import Network
+from twinfer.graph.types import Shape
+from twinfer.importers.arguments import Arguments
 from twinfer.importers.from_onnx import (
     constants,
     einsum,
@@ -16,8 +18,12 @@ from twinfer.importers.from_onnx import (
     linear,
     movement,
     normalization,
+    pooling,
+    quantization,
     reduction,
     resize,
+    rows,
+    softmax,
 )
 from twinfer.importers.from_onnx.node import STANDARD_DOMAINS, OnnxNode
 from twinfer.importers.from_onnx.tensors import to_array, to_dtype
@@ -25,6 +31,7 @@ from twinfer.importers.shapes import DeclaredShape, Open, Shapes, resolve_shapes
 from twinfer.importers.translation import Lowering, Translation, blaming
 
 FIRST_OPSET = 7
+"""An older model may use the operators that had reached their form of this opset."""
 
 DEFAULT_PREFIX = "twinfer.default."
 """A metadata entry under this prefix and a dimension's name gives that dimension a default."""
@@ -36,8 +43,12 @@ LOWERINGS: dict[str, Lowering] = {
     **linear.LOWERINGS,
     **movement.LOWERINGS,
     **normalization.LOWERINGS,
+    **pooling.LOWERINGS,
+    **quantization.LOWERINGS,
     **reduction.LOWERINGS,
     **resize.LOWERINGS,
+    **rows.LOWERINGS,
+    **softmax.LOWERINGS,
 }
 
 
@@ -58,7 +69,13 @@ def parse_onnx(content: bytes, folder: Path) -> onnx.ModelProto:
     return model
 
 
-def read_onnx(model: onnx.ModelProto, shapes: Shapes) -> Network:
+def read_onnx(
+    model: onnx.ModelProto, shapes: Shapes, arguments: Arguments | None = None
+) -> Network:
+    """With `arguments`, inputs may carry attributes, and their shapes may be left open.
+
+    Then `UndeterminedError` means that nothing is amiss so far, but more must be known of them.
+    """
     opset = _opset(model)
     with blaming("the model is invalid"):
         graph = _inlined(model).graph
@@ -75,16 +92,16 @@ def read_onnx(model: onnx.ModelProto, shapes: Shapes) -> Network:
             for entry in model.metadata_props
             if str(entry.key).startswith(DEFAULT_PREFIX)
         }
-    translation = Translation(nodes, [*inputs, *weights], outputs)
-    _add_inputs(translation, inputs, defaults, shapes)
-    for name, tensor in weights.items():
-        try:
-            with blaming(f"constant {name!r} is invalid"):
-                translation.add_constant(name, to_array(tensor))
-        except UnsupportedError as error:
-            translation.refuse_tensor(name, f"constants {error}", is_input=False)
+    translation = Translation(nodes, [*inputs, *weights], outputs, arguments)
+    declared = {name: _declared_shape(kind, defaults) for name, kind in inputs.items()}
+    if arguments is not None:
+        declared = {
+            x: shape for x, shape in declared.items() if x in shapes or shape.default is not None
+        }
+    refused = _add_inputs(translation, inputs, resolve_shapes(declared, shapes))
+    refused |= _add_constants(translation, weights)
     for node in nodes:
-        _add_node(translation, node)
+        _add_node(translation, node, refused)
     return translation.finish()
 
 
@@ -96,7 +113,7 @@ def _opset(model: onnx.ModelProto) -> int:
     latest = onnx.defs.onnx_opset_version()
     standard = (entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS)
     opset: int = max(standard, default=latest)
-    if not FIRST_OPSET <= opset <= latest:
+    if not 1 <= opset <= latest:
         raise UnsupportedError(
             f"the model uses ONNX opset {opset}; convert it to one from {FIRST_OPSET} to {latest}"
         )
@@ -118,20 +135,39 @@ def _require_text(names: list[str], nodes: list[OnnxNode]) -> None:
 
 
 def _add_inputs(
-    translation: Translation,
-    inputs: Mapping[str, onnx.TypeProto],
-    defaults: Mapping[str, int],
-    shapes: Shapes,
-) -> None:
-    declared = {name: _declared_shape(kind, defaults) for name, kind in inputs.items()}
-    for name, shape in resolve_shapes(declared, shapes).items():
+    translation: Translation, inputs: Mapping[str, onnx.TypeProto], shapes: Mapping[str, Shape]
+) -> dict[str, str]:
+    """Returns what is amiss with each input that is refused."""
+    refused = {}
+    for name, kind in inputs.items():
         try:
-            if inputs[name].WhichOneof("value") not in ("tensor_type", None):
+            if kind.WhichOneof("value") not in ("tensor_type", None):
                 raise UnsupportedError("that are not dense tensors")
             with blaming(f"input {name!r} is invalid"):
-                translation.add_input(name, shape, to_dtype(inputs[name].tensor_type.elem_type))
+                dtype = to_dtype(kind.tensor_type.elem_type)
+            if name in shapes:
+                translation.add_input(name, shapes[name], dtype)
+            else:
+                translation.postpone_input(name)
         except UnsupportedError as error:
-            translation.refuse_tensor(name, f"inputs {error}", is_input=True)
+            refused[name] = f"inputs {error}"
+            translation.refuse_tensor(name, refused[name], is_input=True)
+    return refused
+
+
+def _add_constants(
+    translation: Translation, weights: Mapping[str, onnx.TensorProto | onnx.SparseTensorProto]
+) -> dict[str, str]:
+    """Returns what is amiss with each constant that is refused."""
+    refused = {}
+    for name, tensor in weights.items():
+        try:
+            with blaming(f"constant {name!r} is invalid"):
+                translation.add_constant(name, to_array(tensor))
+        except UnsupportedError as error:
+            refused[name] = f"constants {error}"
+            translation.refuse_tensor(name, refused[name], is_input=False)
+    return refused
 
 
 def _declared_shape(kind: onnx.TypeProto, defaults: Mapping[str, int]) -> DeclaredShape:
@@ -148,17 +184,26 @@ def _declared_shape(kind: onnx.TypeProto, defaults: Mapping[str, int]) -> Declar
     )
 
 
-def _add_node(translation: Translation, node: OnnxNode) -> None:
-    lowering = LOWERINGS.get(node.kind)
-    if node.kind == "Constant":
-        lowering = constants.literal(translation.builder)
-    elif lowering is None and not translation.is_computed(node):
-        lowering = constants.AT_LOAD.get(node.kind)
+def _add_node(translation: Translation, node: OnnxNode, refused: Mapping[str, str]) -> None:
+    is_literal = node.kind == "Constant"
+    lowering = constants.literal(translation.builder) if is_literal else LOWERINGS.get(node.kind)
     if lowering is None:
         translation.refuse(node)
-        return
-    _check_against_schema(node)
-    translation.lower(node, lowering)
+    elif _is_outdated(node):
+        translation.refuse(node, f"of opset {node.opset} (convert to {FIRST_OPSET} or later)")
+    elif culprits := [name for name in node.inputs if name in refused]:
+        translation.refuse(node, f"on {refused[culprits[0]]}")
+    else:
+        _check_against_schema(node)
+        translation.lower(node, lowering)
+
+
+def _is_outdated(node: OnnxNode) -> bool:
+    return (
+        node.opset < FIRST_OPSET
+        and onnx.defs.has(node.kind, FIRST_OPSET)
+        and onnx.defs.get_schema(node.kind, FIRST_OPSET).since_version > node.opset
+    )
 
 
 def _check_against_schema(node: OnnxNode) -> None:

@@ -1,52 +1,66 @@
-"""Reductions, global pooling and softmax."""
+"""Reductions and global pooling."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from twinfer.graph import ops
+import numpy as np
+
 from twinfer.graph.ops import Function, Reduction
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.recipes.linear import product, reduce
-from twinfer.importers.recipes.movement import flatten, squeeze
+from twinfer.importers.recipes.movement import squeeze
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
 
-def softmax(node: OnnxNode, x: Value) -> Value:
-    """Before opset 13, all the axes from `axis` on count as one."""
-    if node.opset >= 13:
-        return x.apply(ops.Softmax(x.axis(node.get("axis", -1))))
-    first = x.axis(node.get("axis", 1))
-    spread = [axis for axis in range(first, x.rank) if x.shape[axis] != 1] or [first]
-    if len(spread) == 1:
-        return x.apply(ops.Softmax(spread[0]))
-    return flatten(x, first).apply(ops.Softmax(1)).reshape(x.shape)
-
-
 def _reduction(formula: Callable[[Value, Sequence[int]], Value]) -> Lowering:
+    """`formula` keeps the reduced axes, and may compute in a wider type."""
+
     def lower(node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
         default = () if node.get("noop_with_empty_axes") else range(x.rank)
         chosen = node.integers("axes", axes) or default
-        y = formula(x, chosen)
+        y = formula(x, chosen).cast(x.dtype)
         return y if node.get("keepdims", 1) else squeeze(y, chosen)
 
     return lower
 
 
+def _sum(x: Value, axes: Sequence[int]) -> Value:
+    return reduce(x, axes, Reduction.SUM)
+
+
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    if x.dtype.kind == "f":
+        return reduce(x, axes, Reduction.MEAN)
+    count = math.prod(x.shape[axis] for axis in set(map(x.axis, axes)))
+    return _sum(x.cast(f"{x.dtype.kind}8"), axes) / count
+
+
 def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
-    return reduce(x * x, axes, Reduction.SUM)
+    x = x.widened()
+    return _sum(x * x, axes)
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    """The shift stays finite, so that infinite terms do not turn into NaN."""
+    x = x.as_float()
+    largest = float(np.finfo(x.dtype).max)
+    shift = reduce(x, axes, Reduction.MAX).clamp(-largest, largest)
+    return _sum((x - shift).map(Function.EXP), axes).map(Function.LOG) + shift
 
 
 LOWERINGS: dict[str, Lowering] = {
     "GlobalAveragePool": lambda node, x: reduce(x, range(2, x.rank), Reduction.MEAN),
     "GlobalMaxPool": lambda node, x: reduce(x, range(2, x.rank), Reduction.MAX),
-    "ReduceL1": _reduction(lambda x, axes: reduce(abs(x), axes, Reduction.SUM)),
-    "ReduceL2": _reduction(lambda x, axes: _sum_of_squares(x, axes).map(Function.SQRT)),
+    "ReduceL1": _reduction(lambda x, axes: _sum(abs(x), axes)),
+    "ReduceL2": _reduction(lambda x, axes: _sum_of_squares(x.as_float(), axes).map(Function.SQRT)),
+    "ReduceLogSum": _reduction(lambda x, axes: _sum(x.as_float(), axes).map(Function.LOG)),
+    "ReduceLogSumExp": _reduction(_log_sum_exp),
     "ReduceMax": _reduction(partial(reduce, reduction=Reduction.MAX)),
-    "ReduceMean": _reduction(partial(reduce, reduction=Reduction.MEAN)),
+    "ReduceMean": _reduction(_mean),
     "ReduceMin": _reduction(partial(reduce, reduction=Reduction.MIN)),
     "ReduceProd": _reduction(product),
-    "ReduceSum": _reduction(partial(reduce, reduction=Reduction.SUM)),
+    "ReduceSum": _reduction(_sum),
     "ReduceSumSquare": _reduction(_sum_of_squares),
-    "Softmax": softmax,
 }

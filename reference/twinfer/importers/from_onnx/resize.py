@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from twinfer.graph import ops
-from twinfer.graph.ops import Interpolation, Nearest
+from twinfer.graph.ops import Function, Interpolation, Nearest
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Array
 from twinfer.importers.from_onnx.node import OnnxNode
@@ -168,7 +168,9 @@ def _resample(
         node.get("extrapolation_value", 0.0) if mode == _CROP else None,
     )
     if interpolation is not Interpolation.NEAREST:
-        return resampling.resize(x, op)
+        if x.dtype.kind == "f":
+            return resampling.resize(x, op)
+        return resampling.resize(x.as_float(), op).map(Function.ROUND).cast(x.dtype)
     indices = {i: axis.indices(mode, nearest) for i, axis in changed.items()}
     return resampling.resize_nearest(x, op, indices)
 

@@ -6,25 +6,32 @@ from collections.abc import Callable
 
 import numpy as np
 
-from twinfer.errors import UnsupportedError
-from twinfer.graph import ops
 from twinfer.graph.ops import Function
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
-_LARGEST_EXPONENT = 4
+_SOFTSIGN_SATURATED = 2.0**60
 
 
-def plain(formula: Function | Callable[..., Value]) -> Lowering:
+def plain(formula: Function | Callable[..., Value]) -> Callable[..., Value]:
     """The lowering of an operator that has no attributes."""
     if isinstance(formula, Function):
         return lambda node, x, *others: x.map(formula, *others)
     return lambda node, *operands: formula(*operands)
 
 
-def chained(function: Function) -> Lowering:
+def chained(function: Function) -> Callable[..., Value]:
     """The lowering of an operator that combines any number of operands."""
     return lambda node, *operands: functools.reduce(lambda a, b: a.map(function, b), operands)
+
+
+def rounded_once(lowering: Callable[..., Value]) -> Lowering:
+    """A lowering of several steps, which half-precision operands go through as float32."""
+
+    def lower(node: object, x: Value, *others: Value | None) -> Value:
+        return lowering(node, x.widened(), *(y and y.widened() for y in others)).cast(x.dtype)
+
+    return lower
 
 
 def relu(x: Value) -> Value:
@@ -44,7 +51,24 @@ def ceil(x: Value) -> Value:
 
 
 def round_half_even(x: Value) -> Value:
-    return x.apply(ops.Elementwise(Function.FAKE_QUANTIZE, (1.0, -math.inf, math.inf)))
+    return x.map(Function.ROUND)
+
+
+def sign(x: Value) -> Value:
+    if x.dtype.kind != "f":
+        return x.clamp(-1 if x.dtype.kind == "i" else 0, 1)
+    return (x.constant(0) < x).where(x.constant(1), (x < 0).where(x.constant(-1), x))
+
+
+def floor_mod(a: Value, b: Value) -> Value:
+    """The remainder with the sign of the divisor."""
+    rest = a.map(Function.FMOD, b)
+    if a.dtype.kind == "u":
+        return rest
+    negative = b < 0
+    signed = (rest < 0).map(Function.EQUAL, negative).where(rest, rest + b)
+    zero = negative.where(b.constant(-0.0), 0) if a.dtype.kind == "f" else rest
+    return rest.map(Function.EQUAL, 0).where(zero, signed)
 
 
 def hard_sigmoid(x: Value, slope: float, offset: float) -> Value:
@@ -55,53 +79,51 @@ def hard_swish(x: Value) -> Value:
     return x * hard_sigmoid(x, 1 / 6, 0.5)
 
 
-def expm1(x: Value) -> Value:
-    """eˣ − 1 as tanh(x / 2) × (eˣ + 1), which keeps its precision near 0."""
-    return (x * 0.5).map(Function.TANH) * (x.map(Function.EXP) + 1)
-
-
 def elu(x: Value, alpha: float = 1, width: float = 1) -> Value:
-    return relu(x) + expm1(x.clamp(high=0.0) / width) * alpha
+    return relu(x) + (x.clamp(high=0.0) / width).map(Function.EXPM1) * alpha
+
+
+def softplus(x: Value) -> Value:
+    return relu(x) + (-abs(x)).map(Function.EXP).map(Function.LOG1P)
+
+
+def softsign(x: Value) -> Value:
+    """The clamp changes no finite result, and keeps ∞ / ∞ out of the division."""
+    x = x.clamp(-_SOFTSIGN_SATURATED, _SOFTSIGN_SATURATED)
+    return x / (abs(x) + 1)
 
 
 def mish(x: Value) -> Value:
-    """tanh(softplus(x)) is (1 − s²) / (1 + s²) for s = σ(−x), and 1 − s is σ(x)."""
-    s = (-x).map(Function.SIGMOID)
-    return x * (x.map(Function.SIGMOID) * (s + 1) / (s * s + 1))
+    return x * softplus(x).map(Function.TANH)
 
 
 def gelu(x: Value, *, approximate: bool) -> Value:
     """(1 + tanh(z)) / 2 is σ(2z)."""
     if not approximate:
-        raise UnsupportedError("without the tanh approximation")
+        return x * 0.5 * ((x * math.sqrt(0.5)).map(Function.ERF) + 1)
     gain = 2 * math.sqrt(2 / math.pi)
     return x * (x * (x * x * (0.044715 * gain) + gain)).map(Function.SIGMOID)
 
 
 def power(x: Value, exponent: Value) -> Value:
-    exponents = exponent.array("an exponent")
-    if x.is_constant:
-        with np.errstate(all="ignore"):
-            base = x.array("a base")
-            return x.constant(
-                np.power(base.astype(float) if x.dtype.kind == "f" else base, exponents)
-            )
-    if np.unique(exponents).size != 1:
-        raise UnsupportedError("with several exponents")
-    return raised(x, float(exponents.flat[0])).broadcast(
-        np.broadcast_shapes(x.shape, exponent.shape)
-    )
+    """The result has the type of `x`, whatever that of the exponent."""
+    if exponent.is_constant and exponent.size == 1:
+        count = exponent.array("an exponent").item()
+        if count in (1, 2, 3):
+            product = functools.reduce(Value.__mul__, [x] * int(count))
+            return product.reshape(np.broadcast_shapes(x.shape, exponent.shape))
+    if x.dtype == exponent.dtype:
+        return x.map(Function.POW, exponent)
+    if x.dtype.kind == "f":
+        wide = np.float64 if np.float64 in (x.dtype, exponent.dtype) else np.float32
+        return x.cast(wide).map(Function.POW, exponent.cast(wide)).cast(x.dtype)
+    if exponent.dtype.kind != "f":
+        return x.cast(np.int64).map(Function.POW, exponent.cast(np.int64)).cast(x.dtype)
+    return _real_power_of_integer(x, exponent)
 
 
-def raised(x: Value, exponent: float) -> Value:
-    """A small power in steps of a quarter, as a product of x and its roots."""
-    if not 0 < abs(exponent) <= _LARGEST_EXPONENT or exponent * 4 % 1:
-        raise UnsupportedError(f"with the exponent {exponent:g}")
-    whole, quarters = divmod(int(abs(exponent) * 4), 4)
-    factors = [x] * whole
-    if quarters:
-        root = x.map(Function.SQRT)
-        factors += [root] * (quarters // 2)
-        factors += [root.map(Function.SQRT)] if quarters % 2 else []
-    product = functools.reduce(Value.__mul__, factors)
-    return product if exponent > 0 else 1 / product
+def _real_power_of_integer(x: Value, exponent: Value) -> Value:
+    """A whole exponent takes the exact route: a float power one ULP low would truncate down."""
+    whole = exponent.map(Function.FLOOR).map(Function.EQUAL, exponent)
+    inexact = x.cast(np.float64).map(Function.POW, exponent.cast(np.float64))
+    return whole.where(x.map(Function.POW, exponent.cast(x.dtype)), inexact.cast(x.dtype))

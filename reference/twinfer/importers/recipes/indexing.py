@@ -1,4 +1,4 @@
-"""Gathers, each as one `Gather` at computed positions."""
+"""Gathers. Those by several coordinates become one `Gather` at computed positions."""
 
 import math
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from twinfer.importers.value import Value
 
 
 def gather(x: Value, indices: Value, axis: int) -> Value:
-    axis = x.axis(axis)
-    if indices.is_constant:
-        known, extent = indices.array("indices"), x.shape[axis]
-        require(((-extent <= known) & (known < extent)).all(), f"an index leaves {extent} elements")
-    return x.apply(ops.Gather(axis), indices)
+    return _indexed(x, indices, ops.Gather(x.axis(axis)))
+
+
+def gather_elements(x: Value, indices: Value, axis: int) -> Value:
+    return _indexed(x, indices, ops.GatherElements(x.axis(axis)))
 
 
 def gather_points(x: Value, coordinates: Sequence[Value]) -> Value:
@@ -41,6 +41,13 @@ def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
 def counting(beside: Value, shape: Shape, axis: int) -> Value:
     """Each element's own coordinate along `axis`, ready to broadcast to `shape`."""
     return beside.constant(np.indices(shape, sparse=True)[axis], np.int64)
+
+
+def _indexed(x: Value, indices: Value, op: ops.Gather | ops.GatherElements) -> Value:
+    if indices.is_constant:
+        known, extent = indices.array("indices"), x.shape[op.axis]
+        require(((-extent <= known) & (known < extent)).all(), f"an index leaves {extent} elements")
+    return x.apply(op, indices)
 
 
 def _from_front(index: Value, extent: int) -> Value:

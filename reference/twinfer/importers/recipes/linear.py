@@ -1,46 +1,39 @@
 """Matrix products, reductions and the padding of windows."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from twinfer.graph import ops
 from twinfer.graph.ops import Reduction
-from twinfer.graph.types import Array, Shape
+from twinfer.graph.types import Shape
 from twinfer.importers.recipes.movement import squeeze, unsqueeze
 from twinfer.importers.value import Value
 
-_ON_INTEGERS: dict[Reduction, Callable[..., Array]] = {
-    Reduction.SUM: np.sum,
-    Reduction.MAX: np.max,
-    Reduction.MIN: np.min,
-}
 
-
-def matmul(a: Value, b: Value) -> Value:
-    """As `numpy.matmul`, where either operand may be a vector."""
+def matmul(a: Value, b: Value, zero_point: int = 0) -> Value:
+    """As `numpy.matmul`, where either operand may be a vector. `zero_point` is that of `a`."""
     if a.rank == 1:
-        return squeeze(matmul(unsqueeze(a, [0]), b), [-1 if b.rank == 1 else -2])
+        return squeeze(matmul(unsqueeze(a, [0]), b, zero_point), [-1 if b.rank == 1 else -2])
     if b.rank == 1:
-        return squeeze(matmul(a, unsqueeze(b, [1])), [-1])
-    return a.apply(ops.MatMul(), b)
+        return squeeze(matmul(a, unsqueeze(b, [1]), zero_point), [-1])
+    return a.apply(ops.MatMul(zero_point), b)
 
 
 def reduce(x: Value, axes: Iterable[int], reduction: Reduction) -> Value:
-    """Reduced axes stay. Integers are reduced only at load, as in arithmetic on shapes."""
+    """Reduced axes stay."""
     axes = tuple(sorted({x.axis(axis) for axis in axes}))
     if not axes:
         return x
-    if x.dtype.kind != "f" and x.is_constant and x.size and reduction in _ON_INTEGERS:
-        return x.constant(_ON_INTEGERS[reduction](x.array("integers"), axes, keepdims=True))
+    if x.dtype.kind == "b":
+        return x.cast(np.uint8).apply(ops.Reduce(reduction, axes)).cast(bool)
     return x.apply(ops.Reduce(reduction, axes))
 
 
 def product(x: Value, axes: Iterable[int]) -> Value:
-    """Of a constant. Reduced axes stay."""
-    return x.constant(x.array("operands").prod(tuple({x.axis(a) for a in axes}), keepdims=True))
+    return reduce(x, axes, Reduction.PRODUCT)
 
 
 def halves(total: int, *, extra_first: bool = False) -> tuple[int, int]:

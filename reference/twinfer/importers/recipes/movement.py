@@ -52,6 +52,10 @@ def cut(x: Value, slices: Mapping[int, slice]) -> Value:
     return x.apply(ops.Slice(starts, steps, tuple(map(len, kept))))
 
 
+def flip(x: Value, axis: int) -> Value:
+    return cut(x, {axis: slice(None, None, -1)})
+
+
 def concat(parts: Sequence[Value], axis: int) -> Value:
     first, *others = parts
     axis = first.axis(axis)

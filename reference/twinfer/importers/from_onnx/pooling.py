@@ -1,0 +1,69 @@
+"""Pooling over a sliding window."""
+
+import math
+
+import numpy as np
+
+from twinfer.errors import UnsupportedError
+from twinfer.graph import ops
+from twinfer.graph.types import Array, Shape
+from twinfer.importers.from_onnx.node import OnnxNode
+from twinfer.importers.from_onnx.windows import padded_window, with_ceil_mode
+from twinfer.importers.recipes.indexing import gather
+from twinfer.importers.translation import Lowering
+from twinfer.importers.value import Value
+
+
+def max_pool(node: OnnxNode, x: Value) -> list[Value]:
+    window = with_ceil_mode(node, x, padded_window(node, x, node.get("kernel_shape")))
+    y = x.apply(ops.MaxPool(window))
+    if not any(node.outputs[1:]):
+        return [y]
+    indices = _indices_of_maxima(x, window, column_major=bool(node.get("storage_order")))
+    return [y, indices.reshape(y.shape)]
+
+
+def average_pool(node: OnnxNode, x: Value) -> Value:
+    """What ceil mode adds beyond the declared pads does not count, as in PyTorch.
+
+    The standard defers to PyTorch, which has no dilated average. There ONNX Runtime leaves the
+    overhang out while the standard's own test counts it, so no answer is safe.
+    """
+    declared = padded_window(node, x, node.get("kernel_shape"))
+    window = with_ceil_mode(node, x, declared)
+    if not node.get("count_include_pad"):
+        return x.apply(ops.AveragePool(window))
+    if max(window.dilations) > 1 and any(a > b for a, b in zip(window.pads, declared.pads)):
+        raise UnsupportedError("with count_include_pad where a dilated window overhangs the pads")
+    return x.apply(ops.AveragePool(window, counted=tuple(map(min, declared.pads, window.pads))))
+
+
+def _indices_of_maxima(x: Value, window: ops.Window, *, column_major: bool) -> Value:
+    """Positions in the flattened `x`, as [planes, windows, 1]."""
+    extents = x.shape[2:]
+    planes, area = math.prod(x.shape[:2]), math.prod(extents)
+    coordinates = _tap_coordinates(window, extents)
+    taps = np.ravel_multi_index(coordinates, extents)
+    stored = np.ravel_multi_index(coordinates, extents, order="F" if column_major else "C")
+    under = gather(x.reshape((planes, area)), x.constant(taps, np.int64), 1)
+    best = under.apply(ops.TopIndices(2))
+    first_taps = best.constant(np.arange(len(taps))[:, None] * taps.shape[1])
+    within_plane = gather(best.constant(stored.ravel()), best + first_taps, 0)
+    return within_plane + best.constant(np.arange(planes)[:, None, None] * area)
+
+
+def _tap_coordinates(window: ops.Window, extents: Shape) -> tuple[Array, ...]:
+    """For each axis, [windows, taps]. A tap on padding repeats one that is on the input."""
+    outputs = np.indices(window.positions(extents)).reshape(len(extents), -1, 1)
+    taps = np.indices(window.kernel).reshape(len(extents), 1, -1)
+    strides, dilations, befores, limits = (
+        np.reshape(values, (-1, 1, 1))
+        for values in (window.strides, window.dilations, [a for a, _ in window.pads], extents)
+    )
+    at = outputs * strides + taps * dilations - befores
+    inside = ((at >= 0) & (at < limits)).all(axis=0, keepdims=True)
+    first_inside = np.take_along_axis(at, inside.argmax(axis=2, keepdims=True), axis=2)
+    return tuple(np.where(inside, at, first_inside).clip(0, limits - 1))
+
+
+LOWERINGS: dict[str, Lowering] = {"AveragePool": average_pool, "MaxPool": max_pool}

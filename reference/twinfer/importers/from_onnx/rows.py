@@ -1,0 +1,45 @@
+"""Operators that work along one axis: running sums and selection."""
+
+from functools import partial
+
+from twinfer.graph import ops
+from twinfer.importers.from_onnx.node import OnnxNode
+from twinfer.importers.recipes.indexing import gather_elements
+from twinfer.importers.recipes.movement import flip, pad, squeeze
+from twinfer.importers.translation import Lowering
+from twinfer.importers.value import Value
+
+
+def cumulative_sum(node: OnnxNode, x: Value, axis: Value) -> Value:
+    (along,) = map(x.axis, axis.integers("an axis"))
+    x = flip(x, along) if node.get("reverse") else x
+    if node.get("exclusive") and x.size:
+        x = pad(x, tuple((1, -1) if other == along else (0, 0) for other in range(x.rank)))
+    y = x.apply(ops.CumSum(along))
+    return flip(y, along) if node.get("reverse") else y
+
+
+def top_k(node: OnnxNode, x: Value, k: Value | None = None) -> list[Value]:
+    axis = x.axis(node.get("axis", -1))
+    (count,) = (node.get("k"),) if k is None else k.integers("k")
+    indices = x.apply(ops.TopIndices(axis, count, bool(node.get("largest", 1))))
+    return [gather_elements(x, indices, axis), indices]
+
+
+def arg_best(node: OnnxNode, x: Value, *, largest: bool) -> Value:
+    axis = x.axis(node.get("axis", 0))
+    op = ops.TopIndices(axis, largest=largest)
+    if node.get("select_last_index"):
+        from_end = flip(x, axis).apply(op)
+        indices = from_end.constant(x.shape[axis] - 1) - from_end
+    else:
+        indices = x.apply(op)
+    return indices if node.get("keepdims", 1) else squeeze(indices, [axis])
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "ArgMax": partial(arg_best, largest=True),
+    "ArgMin": partial(arg_best, largest=False),
+    "CumSum": cumulative_sum,
+    "TopK": top_k,
+}

@@ -1,0 +1,84 @@
+"""Softmax and its logarithm."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.ops import Function, Reduction
+from twinfer.graph.types import Shape
+from twinfer.importers.from_onnx.node import OnnxNode
+from twinfer.importers.recipes.elementwise import rounded_once
+from twinfer.importers.recipes.linear import reduce
+from twinfer.importers.recipes.movement import flatten
+from twinfer.importers.translation import Lowering
+from twinfer.importers.value import Value
+
+_LARGEST_HALF = int(np.finfo(np.float16).max)
+
+
+def log(node: OnnxNode, x: Value) -> Value:
+    """Where a model spells LogSoftmax out, it gets the same precision as the operator."""
+    match x.origin:
+        case ops.Reduce(Reduction.SUM, axes), [powers]:
+            match powers.origin:
+                case ops.Elementwise(Function.EXP), [shifted] if _peaks_at_zero(shifted, axes):
+                    return _log_of_total(shifted.widened(), axes).cast(x.dtype)
+    return x.map(Function.LOG)
+
+
+def _softmax(x: Value, axis: int) -> Value:
+    """The standard's definition, and its tests, round half-precision powers and their sum.
+
+    A row so long that such a sum could overflow is rounded only once.
+    """
+    if x.dtype != np.float16 or x.shape[axis] > _LARGEST_HALF:
+        return x.apply(ops.Softmax(axis))
+    powers = (
+        (x.widened() - reduce(x, [axis], Reduction.MAX).widened()).map(Function.EXP).cast(x.dtype)
+    )
+    return powers / reduce(powers, [axis], Reduction.SUM)
+
+
+def _log_softmax(x: Value, axis: int) -> Value:
+    shifted = x - reduce(x, [axis], Reduction.MAX)
+    return shifted - _log_of_total(shifted, (axis,))
+
+
+def _log_of_total(shifted: Value, axes: Shape) -> Value:
+    """log Σ eˣ for rows that peak at 0. The peaks count apart, or their 1 would swamp the rest."""
+    is_peak = shifted.map(Function.EQUAL, 0)
+    peaks = reduce(is_peak.cast(shifted.dtype), axes, Reduction.SUM)
+    rest = reduce(
+        is_peak.where(shifted.constant(0), shifted.map(Function.EXP)), axes, Reduction.SUM
+    )
+    return (peaks - 1 + rest).map(Function.LOG1P)
+
+
+def _peaks_at_zero(shifted: Value, axes: Shape) -> bool:
+    match shifted.origin:
+        case ops.Elementwise(Function.SUB), [x, peak]:
+            return peak.origin == (ops.Reduce(Reduction.MAX, axes), [x])
+    return False
+
+
+def _over_rows(formula: Callable[[Value, int], Value]) -> Callable[[OnnxNode, Value], Value]:
+    """Before opset 13, all the axes from `axis` on count as one."""
+
+    def lower(node: OnnxNode, x: Value) -> Value:
+        if node.opset >= 13:
+            return formula(x, x.axis(node.get("axis", -1)))
+        first = x.axis(node.get("axis", 1))
+        spread = [axis for axis in range(first, x.rank) if x.shape[axis] != 1] or [first]
+        if len(spread) == 1:
+            return formula(x, spread[0])
+        return formula(flatten(x, first), 1).reshape(x.shape)
+
+    return lower
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "Log": log,
+    "LogSoftmax": rounded_once(_over_rows(_log_softmax)),
+    "Softmax": _over_rows(_softmax),
+}
