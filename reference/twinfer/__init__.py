@@ -1,5 +1,8 @@
 """Two inference runtimes behind one set of interfaces. These names are the public surface."""
 
+import importlib
+from types import ModuleType
+
 from twinfer.backends.base import Backend
 from twinfer.backends.registry import backend
 from twinfer.backends.workload import Stream, WorkingMemDescriptor, Workload, WorkloadFactory
@@ -143,3 +146,10 @@ __all__ = [
     "optimize",
     "read_model",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`onnx_backend` loads on first use, since onnx is slow to import."""
+    if name == "onnx_backend":
+        return importlib.import_module("twinfer.onnx_backend")
+    raise AttributeError(f"module 'twinfer' has no attribute {name!r}")

@@ -1,0 +1,190 @@
+"""The standard `onnx.backend` interface. This module is the backend.
+
+    outputs = twinfer.onnx_backend.prepare(proto, backend="reference").run([array])
+
+A prepared model is specialised for the shapes that it is given, and for the elements of the
+short inputs that a node needs as a shape, axes or another attribute. Data is never folded.
+"""
+
+import contextlib
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend.base import BackendRep, namedtupledict
+
+from twinfer.backends import registry
+from twinfer.backends.base import Backend
+from twinfer.errors import ArgumentError, BindingError, DeviceError, ModelError, UnsupportedError
+from twinfer.graph.types import Array
+from twinfer.importers.arguments import Arguments, UndeterminedError
+from twinfer.importers.from_onnx.reader import read_onnx
+from twinfer.model import Model, require_input_names
+
+SPECIALISATIONS_KEPT = 8
+
+_DEVICES: dict[str | int | None, str] = {
+    "CPU": "cpu",
+    "CPU:0": "cpu",
+    "CUDA": "gpu",
+    "CUDA:0": "gpu",
+}
+"""The standard's names for devices."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Specialisation:
+    model: Model
+    attributes: Mapping[str, Array]
+    """The inputs whose elements shaped the network."""
+
+    def fits(self, arrays: Mapping[str, Array]) -> bool:
+        network = self.model.network
+        shapes = {name: network.types[name].shape for name in network.inputs}
+        return shapes == {name: x.shape for name, x in arrays.items()} and all(
+            x.tobytes() == arrays[name].tobytes() for name, x in self.attributes.items()
+        )
+
+
+class PreparedModel(BackendRep):
+    """What `prepare` gives. Any number of threads may run it."""
+
+    def __init__(self, proto: onnx.ModelProto, backend: Backend) -> None:
+        if not isinstance(proto, onnx.ModelProto):
+            raise ArgumentError(f"a model is an onnx.ModelProto, not {type(proto).__name__}")
+        self._proto = onnx.ModelProto()
+        self._proto.CopyFrom(proto)
+        self._backend = backend
+        graph = proto.graph
+        weights = {
+            x.name for x in (*graph.initializer, *(s.values for s in graph.sparse_initializer))
+        }
+        self._inputs = {
+            entry.name: entry.type.tensor_type.elem_type
+            for entry in graph.input
+            if entry.name not in weights
+        }
+        self._outputs = [entry.name for entry in graph.output]
+        self._results = namedtupledict("Outputs", self._outputs)
+        self._lock = threading.Lock()
+        self._recent: list[_Specialisation] = []
+        with contextlib.suppress(UndeterminedError):
+            self._recent.append(self._specialise({}))
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Takes a list in the graph's order, a dictionary or one array.
+
+        The results can be indexed by position or by name.
+        """
+        arrays = self._named(inputs)
+        results = self.specialised(arrays).run(arrays)
+        return self._results(*(results[name] for name in self._outputs))
+
+    def specialised(self, inputs: Any) -> Model:
+        """The model that `run` uses for these inputs."""
+        arrays = self._named(inputs)
+        with self._lock:
+            found = next((s for s in self._recent if s.fits(arrays)), None) or self._specialise(
+                arrays
+            )
+            others = (s for s in self._recent if s is not found)
+            self._recent = [found, *others][:SPECIALISATIONS_KEPT]
+        return found.model
+
+    def _specialise(self, arrays: Mapping[str, Array]) -> _Specialisation:
+        for name, x in arrays.items():
+            _require_type(name, x, self._inputs[name])
+        arguments = Arguments(arrays)
+        network = read_onnx(self._proto, {name: x.shape for name, x in arrays.items()}, arguments)
+        return _Specialisation(Model(network, [self._backend]), arguments.consulted)
+
+    def _named(self, inputs: Any) -> dict[str, Array]:
+        names = list(self._inputs)
+        if not isinstance(inputs, Mapping):
+            listed = inputs if isinstance(inputs, Sequence) else [inputs]
+            if len(listed) != len(names):
+                raise BindingError(f"{len(listed)} arrays are given for the inputs {names}")
+            inputs = dict(zip(names, listed))
+        require_input_names(inputs, names)
+        return {name: np.asarray(inputs[name]) for name in names}
+
+
+def prepare(
+    model: onnx.ModelProto,
+    device: str | int | None = None,
+    *,
+    backend: str | Backend = "opencl",
+    **kwargs: Any,
+) -> PreparedModel:
+    """`device` is "CPU", "CUDA" (any GPU), or whatever `twinfer.load` takes.
+
+    Raises `UnsupportedError` for all that can be told without the inputs. Options meant for other
+    implementations of the interface are ignored.
+    """
+    return PreparedModel(model, _opened(backend, device))
+
+
+def run_model(
+    model: onnx.ModelProto, inputs: Any, device: str | int | None = None, **kwargs: Any
+) -> tuple[Any, ...]:
+    return prepare(model, device, **kwargs).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto,
+    inputs: Sequence[Any] | Mapping[str, Any],
+    device: str | int | None = None,
+    outputs_info: object = None,
+    *,
+    opset_version: int | None = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
+    """A list holds one array for each operand that the node names. `outputs_info` is not needed."""
+    names = [name for name in node.input if name]
+    if not isinstance(inputs, Mapping):
+        if len(inputs) != len(names):
+            raise BindingError(f"{len(inputs)} arrays are given for the operands {names}")
+        inputs = dict(zip(names, inputs))
+    arrays = {name: np.asarray(x) for name, x in inputs.items()}
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in arrays.items()
+    ]
+    results = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    opset = helper.make_opsetid("", opset_version or onnx.defs.onnx_opset_version())
+    graph = helper.make_graph([node], node.op_type, declared, results)
+    return run_model(helper.make_model(graph, opset_imports=[opset]), arrays, device, **kwargs)
+
+
+def supports_device(device: str, *, backend: str = "opencl") -> bool:
+    try:
+        _opened(backend, device)
+    except DeviceError:
+        return False
+    return True
+
+
+def is_compatible(model: onnx.ModelProto, device: str | int | None = None, **kwargs: Any) -> bool:
+    """Whether `prepare` would take the model."""
+    try:
+        prepare(model, device, **kwargs)
+    except (DeviceError, ModelError, UnsupportedError):
+        return False
+    return True
+
+
+def _opened(backend: str | Backend, device: str | int | None) -> Backend:
+    if isinstance(backend, str):
+        return registry.backend(backend, _DEVICES.get(device, device))
+    return backend
+
+
+def _require_type(name: str, array: Array, element_type: int) -> None:
+    """An attribute is read before the runtime has checked its binding."""
+    declared = helper.tensor_dtype_to_np_dtype(element_type)
+    if array.dtype != declared:
+        raise BindingError(f"input {name!r} must be {declared}, but it is {array.dtype}")
