@@ -1,6 +1,6 @@
 """The value diff: each stored tensor against a bound derived from its own inputs."""
 
 from twinfer_harness.values.judge import ValueJudge
-from twinfer_harness.values.judgement import Element, Judgement
+from twinfer_harness.values.judgement import HALF_STORAGE, HALF_WEIGHTS, Element, Judgement
 
-__all__ = ["Element", "Judgement", "ValueJudge"]
+__all__ = ["HALF_STORAGE", "HALF_WEIGHTS", "Element", "Judgement", "ValueJudge"]

@@ -9,6 +9,7 @@ from twinfer.graph.types import Array
 from twinfer_harness.values.bounds.cases import distance
 from twinfer_harness.values.estimate import Estimate
 from twinfer_harness.values.float32 import OVERFLOW, U, largest
+from twinfer_harness.values.half import HALF_OVERFLOW
 from twinfer_harness.values.judgement import Element
 
 _REFERENCE_SLACK = 1 + U
@@ -49,6 +50,14 @@ def compare(got: Array, estimate: Estimate) -> Comparison:
 def tested_values(got: Array, estimate: Estimate) -> Array:
     """The exact values of the elements that take part in the RMS test."""
     return np.asarray(estimate.value[_tested(got, estimate)])
+
+
+def overflows_half(got: Array, estimate: Estimate) -> int:
+    """How many elements fail a half store because their finite value is too large for it."""
+    size = np.abs(estimate.value, dtype=np.float64)
+    too_large = (size < OVERFLOW) & (size + estimate.bound >= HALF_OVERFLOW)
+    error, _ = _errors(got, estimate)
+    return int(np.count_nonzero(too_large & (error > estimate.bound)))
 
 
 def vagueness(estimate: Estimate) -> float:

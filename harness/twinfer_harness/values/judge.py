@@ -1,7 +1,8 @@
 """Follows a device through one run, judging each tensor that it stores."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, combinations, islice
 
 import numpy as np
 
@@ -9,10 +10,14 @@ from twinfer.errors import BindingError, GraphError
 from twinfer.graph import ops
 from twinfer.graph.network import Derivation, Network
 from twinfer.graph.types import Array, TensorType
+from twinfer_harness.values.estimate import Estimate, NoBoundError
+from twinfer_harness.values.half_weights import rounded_weights
 from twinfer_harness.values.judgement import Judgement
 from twinfer_harness.values.pieces import Piece
-from twinfer_harness.values.rule import judge_piece
+from twinfer_harness.values.rule import judge_piece, unjudged
 from twinfer_harness.verdict import Verdict
+
+_MOST_READINGS = 32
 
 
 class ValueJudge:
@@ -30,26 +35,46 @@ class ValueJudge:
         self._network = network
         self._known = {**network.constants, **{name: np.array(x) for name, x in inputs.items()}}
         self._bad_copies: dict[str, Array] = {}
+        self._half_copies: dict[str, Array] = {}
         self._returned: dict[str, Array] = {}
 
-    def step(self, stored: Sequence[tuple[Derivation, Array]]) -> list[Judgement]:
-        """Judge one step's outputs from earlier steps, then adopt them as the basis for later."""
+    def step(
+        self, stored: Sequence[tuple[Derivation, Array]], half_weights: Collection[str] = ()
+    ) -> list[Judgement]:
+        """Judge one step's outputs from earlier steps, then adopt them as the basis for later.
+
+        A float16 array for a float32 tensor declares half storage. Each of `half_weights` is the
+        result of a sum of products and the affine nodes folded into it, and declares that the
+        folded weights were rounded to half.
+        """
+        weights, complaint = self._weights(half_weights)
         fresh: dict[str, Array] = {}
-        judgements = []
-        for derivation, array in stored:
-            name = derivation.source
+        judgements: dict[int, Judgement] = {}
+        for position in _widest_first(stored):
+            derivation, array = stored[position]
+            name, declared = derivation.source, self._network.types.get(derivation.source)
+            halved = bool(declared and declared.dtype == np.float32 and array.dtype == np.float16)
+            array = np.array(array, np.float32 if halved else None)
             if refusal := self._refusal(derivation, array):
-                judgements.append(refusal)
+                judgements[position] = refusal
                 continue
-            got = _in_model_layout(np.array(array), derivation, self._network.types[name])
-            judgement = self._judge(name, got, fresh.get(name))
-            judgements.append(judgement)
-            if name not in self._known and name not in fresh:
+            got = _in_model_layout(array, derivation, self._network.types[name])
+            known = {name: fresh[name]} if name in fresh else self._known
+            piece = Piece.cut(self._network, name, known)
+            piece = replace(piece, stored_in_half=halved, half_weights=weights)
+            judgements[position] = (
+                unjudged(piece, complaint, got.size)
+                if complaint
+                else self._judge(piece, known, got)
+            )
+            if name not in known:
                 fresh[name] = got
-            elif judgement.verdict is Verdict.DISAGREE:
+            elif judgements[position].verdict is Verdict.DISAGREE:
                 self._bad_copies[name] = got
+            elif halved and not np.array_equal(got, known[name], equal_nan=True):
+                self._half_copies[name] = got
         self._known.update(fresh)
-        return judgements
+        return [judgements[position] for position in range(len(stored))]
 
     def returned(self, output_name: str, array: Array) -> Judgement:
         """Judge an array that the caller received. The judgement bears the output's name."""
@@ -61,21 +86,42 @@ class ValueJudge:
         judgement = self._refusal(Derivation(name), array)
         if judgement is None:
             got = np.array(array)
-            judgement = self._judge(name, got, self._returned.get(name))
+            known = {name: self._returned[name]} if name in self._returned else self._known
+            judgement = self._judge(Piece.cut(self._network, name, known), known, got)
             if name not in self._known and judgement.verdict is Verdict.AGREE:
                 self._returned.setdefault(name, got)
         return replace(judgement, tensor=output_name)
 
-    def _judge(self, name: str, got: Array, first_copy: Array | None) -> Judgement:
-        known = self._known if first_copy is None else {name: first_copy}
-        piece = Piece.cut(self._network, name, known)
-        judgement = judge_piece(piece, known, got)
-        if judgement.verdict is Verdict.DISAGREE and not piece.sources.isdisjoint(self._bad_copies):
+    def _weights(self, tensors: Collection[str]) -> tuple[dict[str, Estimate], str]:
+        """The declared half weights, by the sum that reads them, or why there can be none."""
+        try:
+            found = [rounded_weights(self._network, name) for name in tensors]
+        except NoBoundError as error:
+            return {}, str(error)
+        return {node.output: weights for node, weights in found}, ""
+
+    def _judge(self, piece: Piece, known: Mapping[str, Array], got: Array) -> Judgement:
+        """The best judgement over the copies that the step may have read."""
+        found = []
+        for copies in self._readings(piece):
+            found.append(judge_piece(piece, {**known, **copies} if copies else known, got))
+            if found[-1].verdict is Verdict.AGREE:
+                return found[-1]
+        best = min(found, key=lambda j: (j.verdict is Verdict.DISAGREE, j.failures))
+        if best.verdict is Verdict.DISAGREE and not piece.sources.isdisjoint(self._bad_copies):
             # The step may have read a bad copy, which has had its finding.
-            second = judge_piece(piece, {**known, **self._bad_copies}, got)
+            second = judge_piece(piece, {**known, **self._half_copies, **self._bad_copies}, got)
             if second.verdict is not Verdict.DISAGREE:
                 return second
-        return judgement
+        return best
+
+    def _readings(self, piece: Piece) -> Iterator[dict[str, Array]]:
+        """The sets of half copies that may stand for the sources: all, none, then the mixtures."""
+        names = sorted(piece.sources & self._half_copies.keys()) if piece.nodes else []
+        sizes = dict.fromkeys([len(names), *range(len(names))])
+        subsets = chain.from_iterable(combinations(names, size) for size in sizes)
+        for subset in islice(subsets, _MOST_READINGS):
+            yield {name: self._half_copies[name] for name in subset}
 
     def _refusal(self, derivation: Derivation, array: Array) -> Judgement | None:
         """The judgement on an array that cannot be read as the tensor it claims to be."""
@@ -92,6 +138,20 @@ class ValueJudge:
         if derivation.moves:
             return Judgement(name, origins, verdict, f"its rearranged copy {complaint}", array.size)
         return Judgement(name, origins, Verdict.DISAGREE, f"it {complaint}", array.size, array.size)
+
+
+def _widest_first(stored: Sequence[tuple[Derivation, Array]]) -> list[int]:
+    """An order in which each copy follows the one that it could have been made from."""
+    halved = {derivation.source for derivation, array in stored if array.dtype == np.float16}
+
+    def rank(position: int) -> int:
+        derivation, array = stored[position]
+        if derivation.source not in halved or array.dtype != np.float32:
+            return 1
+        with np.errstate(over="ignore"):
+            return 2 if np.array_equal(array.astype(np.float16), array, equal_nan=True) else 0
+
+    return sorted(range(len(stored)), key=rank)
 
 
 def _misfit(array: Array, declared: TensorType) -> str:

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from twinfer_harness.verdict import Verdict
 
+HALF_STORAGE = "half storage"
+HALF_WEIGHTS = "half weights"
+
 
 @dataclass(frozen=True)
 class Element:
@@ -31,3 +34,5 @@ class Judgement:
     """Its |error| / bound: infinite where no error is allowed, or for a wrong NaN or infinity."""
     rms_ratio: float = 0.0
     """RMS(error / √variance) over the elements that have a variance."""
+    arithmetic: tuple[str, ...] = ()
+    """What the step declared for this piece: `HALF_STORAGE`, `HALF_WEIGHTS`, both or neither."""

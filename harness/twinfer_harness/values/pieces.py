@@ -3,16 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from twinfer.graph.network import Network, Node
-from twinfer.graph.types import Array
+from twinfer.graph.types import Array, DType
 from twinfer_harness.values import bounds
+from twinfer_harness.values.bounds.movement import only_moves
 from twinfer_harness.values.estimate import Context, Estimate
 from twinfer_harness.values.float32 import SMALL
+from twinfer_harness.values.half import half_result, half_store
 from twinfer_harness.values.independence import effective_count
+from twinfer_harness.values.judgement import HALF_STORAGE, HALF_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Piece:
     """In a topological order. There are none if the target itself is known."""
     sources: frozenset[str]
     """The known tensors that the piece reads."""
+    stored_in_half: bool = False
+    """The target is float32 in the model, and half on the device."""
+    half_weights: Mapping[str, Estimate] = field(default_factory=dict)
+    """By the name of its result, the weights that a sum of products has in place of its own."""
 
     @classmethod
     def cut(cls, network: Network, target: str, known: Container[str]) -> "Piece":
@@ -42,6 +49,14 @@ class Piece:
     def origins(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for node in self.nodes for name in node.origin))
 
+    @property
+    def arithmetic(self) -> tuple[str, ...]:
+        declared = {
+            HALF_STORAGE: self.stored_in_half,
+            HALF_WEIGHTS: any(node.outputs[0] in self.half_weights for node in self.nodes),
+        }
+        return tuple(name for name, holds in declared.items() if holds)
+
     def evaluate(self, known: Mapping[str, Array], context: Context) -> Estimate:
         """What a device may store for the target, given the values of the sources."""
         live = {
@@ -50,9 +65,14 @@ class Piece:
         }
         reads = Counter([self.target, *(name for node in self.nodes for name in node.inputs)])
         draws = math.inf
+        computing = [node for node in self.nodes if not only_moves(node.op, self._dtype(node))]
         for node in self.nodes:
-            dtype = self.network.types[node.inputs[0]].dtype
-            results = bounds.apply(node.op, [live[name] for name in node.inputs], dtype, context)
+            operands = [live[name] for name in node.inputs]
+            if node.outputs[0] in self.half_weights:
+                operands[1] = self.half_weights[node.output]
+            results = bounds.apply(node.op, operands, self._dtype(node), context)
+            if self._rounds_to_half(node):
+                results = [half_result(results[0], context, is_last=node is computing[-1])]
             for name, result in zip(node.outputs, results):
                 if reads[name] and name not in self.sources:
                     live[name] = result
@@ -62,7 +82,15 @@ class Piece:
                 reads[name] -= 1
                 if not reads[name]:
                     del live[name]
-        return replace(live[self.target].as_result(context), draws=draws)
+        result = replace(live[self.target].as_result(context), draws=draws)
+        return half_store(result, context) if self.stored_in_half else result
+
+    def _dtype(self, node: Node) -> DType:
+        return self.network.types[node.inputs[0]].dtype
+
+    def _rounds_to_half(self, node: Node) -> bool:
+        dtype, result = self._dtype(node), self.network.types[node.outputs[0]].dtype
+        return bool(dtype == result == np.float16) and not only_moves(node.op, dtype)
 
 
 def _draws(x: Estimate) -> float:

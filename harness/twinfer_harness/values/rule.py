@@ -6,7 +6,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from twinfer.graph.types import Array
-from twinfer_harness.values.comparison import Comparison, compare, tested_values, vagueness
+from twinfer_harness.values.comparison import (
+    Comparison,
+    compare,
+    overflows_half,
+    tested_values,
+    vagueness,
+)
 from twinfer_harness.values.estimate import Context, NoBoundError
 from twinfer_harness.values.independence import RMS_LIMIT, effective_count, rms_limit
 from twinfer_harness.values.judgement import Judgement
@@ -23,19 +29,24 @@ def judge_piece(piece: Piece, known: Mapping[str, Array], got: Array) -> Judgeme
     try:
         estimate = piece.evaluate(known, Context())
     except NoBoundError as error:
-        return Judgement(piece.target, piece.origins, Verdict.INCONCLUSIVE, str(error), got.size)
+        return unjudged(piece, str(error), got.size)
     found = compare(got, estimate)
     rms, limit = found.rms_ratio, RMS_LIMIT
     if rms > limit and not found.failures:
         rms, limit = _retest(piece, known, got)
 
     verdict, reason = Verdict.AGREE, ""
-    if found.failures:
+    if found.failures and piece.stored_in_half and (count := overflows_half(got, estimate)):
+        verdict = Verdict.DISAGREE
+        reason = (
+            f"it overflows half precision: {count:,} of {got.size:,} elements are beyond 65,504"
+        )
+    elif found.failures:
         verdict = Verdict.DISAGREE
         reason = _describe_failures(piece, found, got.size, exact=estimate.error is None)
     elif rms > limit:
         verdict = Verdict.DISAGREE
-        reason = f"the errors are too large for float32 rounding: RMS ratio {rms:.3g} > {limit:.3g}"
+        reason = f"the errors are too large for rounding: RMS ratio {rms:.3g} > {limit:.3g}"
     elif found.unbounded:
         verdict = Verdict.INCONCLUSIVE
         reason = (
@@ -56,6 +67,14 @@ def judge_piece(piece: Piece, known: Mapping[str, Array], got: Array) -> Judgeme
         found.worst,
         found.worst_ratio,
         rms,
+        piece.arithmetic,
+    )
+
+
+def unjudged(piece: Piece, reason: str, elements: int) -> Judgement:
+    verdict = Verdict.INCONCLUSIVE
+    return Judgement(
+        piece.target, piece.origins, verdict, reason, elements, arithmetic=piece.arithmetic
     )
 
 
@@ -69,7 +88,8 @@ def _retest(piece: Piece, known: Mapping[str, Array], got: Array) -> tuple[float
 def _describe_failures(piece: Piece, found: Comparison, elements: int, exact: bool) -> str:
     share = f"{found.failures:,} of {elements:,} elements"
     if not piece.nodes:
-        return f"{share} differ from the tensor's first copy"
+        rounded = ", rounded to half" if piece.stored_in_half else ""
+        return f"{share} differ from the tensor's first copy{rounded}"
     return f"{share} differ from the exact result" if exact else f"{share} are outside the bound"
 
 

@@ -55,9 +55,7 @@ def apply(
     op = with_stored_parameters(op, dtype)
     if movement.only_moves(op, dtype):
         return movement.move(op, *operands)
-    if type(op) not in RULES or (
-        dtype.kind == "f" and dtype != np.float32 and not isinstance(op, _ANY_TYPE)
-    ):
+    if type(op) not in RULES or (dtype == np.float64 and not isinstance(op, _ANY_TYPE)):
         raise NoBoundError(f"the harness has no bound for {op.label} in {dtype.name}")
     if result := cases.enumerated(op, context, operands):
         return [result]
