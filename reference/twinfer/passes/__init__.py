@@ -8,7 +8,7 @@ from typing import TypeAlias
 from twinfer.errors import ArgumentError
 from twinfer.graph.network import Network
 from twinfer.graph.ops import Permute, Transpose
-from twinfer.passes import affine, padding, reorders, reshapes
+from twinfer.passes import affine, normalization, padding, reorders, reshapes
 from twinfer.passes.draft import Draft, Layer
 
 __all__ = ["PASSES", "ROUNDING_PASSES", "Pass", "run_passes"]
@@ -37,10 +37,11 @@ PASSES: Mapping[str, Pass] = MappingProxyType(
         ),
         "fuse_batch_norm": affine.fuse_batch_norm,
         "fuse_affine": affine.fuse_affine,
+        "fuse_normalization": normalization.fuse_normalization,
     }
 )
 
-ROUNDING_PASSES = frozenset({"fuse_batch_norm", "fuse_affine"})
+ROUNDING_PASSES = frozenset({"fuse_batch_norm", "fuse_affine", "fuse_normalization"})
 """The passes that change rounding. The others keep every bit."""
 
 _LATE_PASSES = frozenset({"move_permute_up", "move_transpose_up"})

@@ -71,9 +71,16 @@ def _are_constant(draft: Draft, tensors: list[str]) -> bool:
 
 
 def _foldable_axis(draft: Draft, tensor: str) -> int | None:
-    """The channel axis, if `tensor` is read once and comes from a constant float filter."""
+    """The channel axis, if `tensor` is read once and comes from a constant float filter.
+
+    Half is left alone: rounding its folded weights would cost more than the model's own roundings.
+    """
     conv, declared = draft.private_producer(tensor), draft.types[tensor]
-    if not conv or not isinstance(conv.op, Filter) or declared.dtype.kind != "f":
+    if (
+        not conv
+        or not isinstance(conv.op, Filter)
+        or declared.dtype not in (np.float32, np.float64)
+    ):
         return None
     return (
         conv.op.layout.channel_axis(declared.rank)

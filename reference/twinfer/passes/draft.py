@@ -125,6 +125,10 @@ class Draft:
         ((layer, _),) = self._uses[tensor]
         return layer
 
+    def use_count(self, tensor: str) -> int:
+        """How many operands and graph outputs `tensor` serves."""
+        return len(self._uses[tensor]) + len(self._bindings[tensor])
+
     def private_producer(self, tensor: str) -> Layer | None:
         """The producer of `tensor`, if that has a sole reader."""
         return self.producers.get(tensor) if self.sole_reader(tensor) else None

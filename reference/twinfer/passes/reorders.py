@@ -16,7 +16,20 @@ from twinfer.passes.axes import Order
 from twinfer.passes.draft import Draft, Layer
 
 _ACTIVATIONS = frozenset(
-    {Function.ABS, Function.CLAMP, Function.PRELU, Function.SIGMOID, Function.SQRT, Function.TANH}
+    {
+        Function.ABS,
+        Function.CLAMP,
+        Function.COS,
+        Function.ERF,
+        Function.EXPM1,
+        Function.LOG,
+        Function.LOG1P,
+        Function.PRELU,
+        Function.SIGMOID,
+        Function.SIN,
+        Function.SQRT,
+        Function.TANH,
+    }
 )
 _CROSSED = _ACTIVATIONS | {
     Function.ADD,
@@ -24,6 +37,7 @@ _CROSSED = _ACTIVATIONS | {
     Function.FAKE_QUANTIZE,
     Function.FLOOR,
     Function.MUL,
+    Function.ROUND,
 }
 """The functions across which a reorder moves up."""
 
