@@ -72,6 +72,8 @@ class OpenSum:
     """K + c, the most roundings that one term goes through."""
     underflows: Array | float
     """How many times the smallest normal number may be lost to flushing."""
+    whole: bool = False
+    """All terms are whole numbers that float32 holds, and so are their sums: none is rounded."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +168,8 @@ def _settled(x: Estimate, context: Context) -> Estimate:
         return x
     magnitude, count = x.open_sum.magnitude, np.asarray(x.open_sum.roundings)
     closed = replace(x, open_sum=None)
+    if x.open_sum.whole:
+        return closed
     if (count == 1).all():
         return closed.with_error(rounding(closed, 0.5, context))
 

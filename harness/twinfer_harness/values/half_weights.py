@@ -31,12 +31,14 @@ def rounded_weights(network: Network, tensor: str) -> tuple[Node, Estimate]:
     if (np.isinf(nominal) & np.isfinite(folded)).any():
         return node, Estimate(weights, verbatim=True, constant=True)
     divisor = np.where(scale == 0, 1, scale)
-    result = Estimate(nominal / divisor)
-    if (np.abs(scale) == 1).all():
-        return node, result
     below, above = (to_half(folded * (1 + by)) for by in (-_NEAR_A_TIE, _NEAR_A_TIE))
-    step = np.where(np.isfinite(above), np.abs((above - below) / divisor), 0)
-    return node, result.with_error(Error.of(step) if step.any() else None)
+    at_a_tie = (below != above) & np.isfinite(above) & (np.abs(scale) != 1)
+    if not at_a_tie.any():
+        return node, Estimate(nominal / divisor)
+    step = np.where(at_a_tie, np.abs((above - below) / divisor), 0)
+    centre = np.where(at_a_tie, (above + below) / 2, nominal) / divisor
+    # The error is always half a step, not uniform within it, so the variance needs a margin.
+    return node, Estimate(centre, Error(step / 2, np.square(step)))
 
 
 def _folded_gain(network: Network, tensor: str) -> tuple[Node, Array]:

@@ -68,6 +68,9 @@ class Device:
 
     def compute(self, op, operands):
         method = getattr(self, type(op).__name__.lower(), None)
+        if operands[0].dtype == np.float16 and not isinstance(op, ops.Cast):
+            wide = [x.astype(F32) if x.dtype == np.float16 else x for x in operands]
+            return [y.astype(np.float16) if y.dtype == F32 else y for y in self.compute(op, wide)]
         if operands[0].dtype != F32:
             return evaluate(op, operands)
         result = method and method(op, *map(self.flushed, operands))
@@ -253,6 +256,18 @@ class Chain:
         self.last = self.builder.add(op, *([*names, self.last] if swap else [self.last, *names]))
         return self
 
+    def cast(self, dtype):
+        return self.then(ops.Cast(np.dtype(dtype)))
+
+    def at(self, name):
+        """Go on from another tensor."""
+        self.last = name
+        return self
+
+    def where(self, a, b):
+        """`a` where the last tensor holds, else `b`. Both are names."""
+        return self.then(ops.Elementwise(Function.WHERE), a, b)
+
     @property
     def network(self):
         self.builder.output(self.last, self.builder.fresh_name(f"y{len(self.builder.types)}"))
@@ -266,6 +281,12 @@ class Chain:
         got = np.asarray(got, self.builder.types[self.last].dtype)
         (judgement,) = ValueJudge(self.network, self.inputs).step([(Derivation(self.last), got)])
         return judgement
+
+    def judge_half(self, got, half_weights=()):
+        """Judge `got` as a half store."""
+        with np.errstate(over="ignore"):
+            stored = [(Derivation(self.last), np.asarray(got).astype(np.float16))]
+        return ValueJudge(self.network, self.inputs).step(stored, half_weights)[0]
 
     def verdict(self, got):
         return self.judge(got).verdict.value

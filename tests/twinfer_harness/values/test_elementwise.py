@@ -136,9 +136,8 @@ def test_casts_round_correctly(chain):
     assert piece.verdict([False, False]) == "disagree"
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float64])
-def test_arithmetic_in_another_float_type_is_inconclusive(chain, dtype):
-    judgement = chain([1], dtype).then(Function.EXP).judge([math.e])
+def test_arithmetic_in_float64_is_inconclusive(chain):
+    judgement = chain([1], np.float64).then(Function.EXP).judge([math.e])
     assert judgement.verdict.value == "inconclusive"
     assert "no bound for Exp" in judgement.reason
 

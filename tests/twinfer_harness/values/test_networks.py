@@ -8,6 +8,9 @@ from support.random_graphs import random_inputs, random_network
 from twinfer.graph import ops
 from twinfer.importers import read_model
 from twinfer.numpy_backend.operators import evaluate_network
+from twinfer.passes import run_passes
+from twinfer.passes.half_weights import round_weights_to_half
+from twinfer_harness.values import ValueJudge
 from twinfer_harness.verdict import Verdict
 
 FILLS = {"noise": lambda x: x, "constant": lambda x: np.full_like(x, 0.3), "zero": np.zeros_like}
@@ -43,6 +46,25 @@ def test_random_networks_raise_no_alarm(judge_steps, device, seed):
 @pytest.mark.parametrize("seed", range(3, 40))
 def test_more_random_networks_raise_no_alarm(judge_steps, device, seed):
     check_random_network(judge_steps, device, seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 40))]
+)
+def test_random_networks_in_half_raise_no_alarm(device, seed):
+    original = random_network(seed)
+    network, rounded = round_weights_to_half(run_passes(original))
+    inputs = random_inputs(original, seed)
+    judge, values = ValueJudge(original, inputs), {**network.constants, **inputs}
+    for node in network.nodes:
+        with np.errstate(all="ignore"):
+            results = device.compute(node.op, [values[name] for name in node.inputs])
+        stored = [y.astype(np.float16) if y.dtype == np.float32 else y for y in results]
+        values.update((n, s.astype(y.dtype)) for n, s, y in zip(node.outputs, stored, results))
+        derivations = list(map(network.derivation, node.outputs))
+        declared = [derivations[0].source] if rounded.intersection(node.inputs) else []
+        for judgement in judge.step(list(zip(derivations, stored)), declared):
+            assert judgement.verdict is not Verdict.DISAGREE, judgement
 
 
 @pytest.mark.full

@@ -79,8 +79,18 @@ def fold(x: Estimate, affine: Affine, context: Context, at_least: int = 0) -> Es
         value, magnitude = value + affine.shift, magnitude + size
 
     roundings = np.maximum(terms.roundings, at_least) + affine.roundings
-    result = Estimate(np.asarray(value), error, OpenSum(magnitude, roundings, underflows + 2))
+    whole = _stays_whole(x, affine) and largest(magnitude) <= 1 / U
+    open_sum = OpenSum(magnitude, roundings, underflows + 2, whole)
+    result = Estimate(np.asarray(value), error, open_sum)
     return result.unbounded(np.asarray(overflows)).without_variance(np.asarray(absorbed))
+
+
+def _stays_whole(x: Estimate, affine: Affine) -> bool:
+    """Whether this only adds or multiplies whole numbers, as an attention mask's scaling does."""
+    if affine.roundings != 1 or not (x.open_sum.whole if x.open_sum else x.error is None):
+        return False
+    terms = (term for term in (affine.scale, affine.shift, x.value) if term is not None)
+    return all(np.array_equal(term, np.rint(term)) for term in terms)
 
 
 def _flushing(size: Array, context: Context) -> Error | None:

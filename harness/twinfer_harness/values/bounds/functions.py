@@ -83,8 +83,9 @@ def _power_slopes(base: Estimate, exponent: Estimate) -> Slopes:
     x, y = base.value.astype(np.float64), exponent.value.astype(np.float64)
     bases = base.extremes() if base.error else (x,)
     ends = exponent.extremes() if exponent.error else (y,)
+    nominal = x**y
     changes = (
-        functools.reduce(np.maximum, (np.abs(at**y - x**y) for at in bases)),
+        functools.reduce(np.maximum, (np.abs(at**y - nominal) for at in bases)),
         functools.reduce(np.maximum, (np.abs(at**end - at**y) for at in bases for end in ends)),
     )
     return [

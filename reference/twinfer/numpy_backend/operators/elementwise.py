@@ -18,7 +18,9 @@ def _divide(a: Array, b: Array) -> Array:
 
 def _power(base: Array, exponent: Array) -> Array:
     if base.dtype.kind == "f":
-        return np.asarray(base**exponent)
+        # NumPy takes a root for a power of ½, which differs from C's pow at −0 and −∞.
+        unsigned = (exponent == 0.5) & ((base == 0) | np.isinf(base))
+        return np.asarray(np.where(unsigned, np.abs(base), base) ** exponent)
     of_unit = np.where(np.abs(base) == 1, base ** (exponent & 1), 0)
     return np.where(exponent < 0, of_unit, base ** np.maximum(exponent, 0))
 
