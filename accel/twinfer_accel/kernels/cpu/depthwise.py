@@ -49,7 +49,7 @@ def write(kernel: Fused) -> None:
     run = _run_length(width, op.window, kernel.target.registers)
     row = unflatten(code.work_item(math.prod(outer)), outer)
     with code.loop("run", ceil_div(width, run), unroll=1) as number:
-        first = code.index("x", _fitted(number * run, width - run), width - run + 1)
+        first = code.index("column", _fitted(number * run, width - run), width - run + 1)
         with code.loop("vector", ceil_div(channels, lanes), unroll=1) as vector:
             channel = code.variable("c", _fitted(vector * lanes, channels - lanes), channels)
             _write_run(kernel, op, Point((*row, first, Index.of(channel)), channel, lanes), run)
