@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, combinations, islice
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from twinfer_harness.values.judgement import Judgement
 from twinfer_harness.values.pieces import Piece
 from twinfer_harness.values.rule import judge_piece, unjudged
 from twinfer_harness.verdict import Verdict
+
+Move: TypeAlias = ops.Reshape | ops.Reorder
 
 _MOST_READINGS = 32
 
@@ -49,6 +52,7 @@ class ValueJudge:
         """
         weights, complaint = self._weights(half_weights)
         fresh: dict[str, Array] = {}
+        half_copies: dict[str, Array] = {}
         judgements: dict[int, Judgement] = {}
         for position in _widest_first(stored):
             derivation, array = stored[position]
@@ -71,9 +75,13 @@ class ValueJudge:
                 fresh[name] = got
             elif judgements[position].verdict is Verdict.DISAGREE:
                 self._bad_copies[name] = got
-            elif halved and not np.array_equal(got, known[name], equal_nan=True):
-                self._half_copies[name] = got
+                continue
+            if halved:
+                half_copies.update(self._rearranged_from(name, got))
         self._known.update(fresh)
+        for name, copy in half_copies.items():
+            if name not in self._known or not np.array_equal(copy, self._known[name], True):
+                self._half_copies[name] = copy
         return [judgements[position] for position in range(len(stored))]
 
     def returned(self, output_name: str, array: Array) -> Judgement:
@@ -92,6 +100,14 @@ class ValueJudge:
                 self._returned.setdefault(name, got)
         return replace(judgement, tensor=output_name)
 
+    def _rearranged_from(self, name: str, array: Array) -> Iterator[tuple[str, Array]]:
+        """The tensor, and each one that it merely rearranges: a copy of it holds them all."""
+        yield name, array
+        while (node := self._network.producers.get(name)) and isinstance(node.op, Move):
+            name = node.inputs[0]
+            array = _undone(node.op, array, self._network.types[name])
+            yield name, array
+
     def _weights(self, tensors: Collection[str]) -> tuple[dict[str, Estimate], str]:
         """The declared half weights, by the sum that reads them, or why there can be none."""
         try:
@@ -104,7 +120,10 @@ class ValueJudge:
         """The best judgement over the copies that the step may have read."""
         found = []
         for copies in self._readings(piece):
-            found.append(judge_piece(piece, {**known, **copies} if copies else known, got))
+            if copies:
+                found.append(judge_piece(piece.shortened(copies), {**known, **copies}, got))
+            else:
+                found.append(judge_piece(piece, known, got))
             if found[-1].verdict is Verdict.AGREE:
                 return found[-1]
         best = min(found, key=lambda j: (j.verdict is Verdict.DISAGREE, j.failures))
@@ -116,8 +135,8 @@ class ValueJudge:
         return best
 
     def _readings(self, piece: Piece) -> Iterator[dict[str, Array]]:
-        """The sets of half copies that may stand for the sources: all, none, then the mixtures."""
-        names = sorted(piece.sources & self._half_copies.keys()) if piece.nodes else []
+        """The sets of half copies that the piece may have read: all, none, then the mixtures."""
+        names = sorted({n for node in piece.nodes for n in node.inputs if n in self._half_copies})
         sizes = dict.fromkeys([len(names), *range(len(names))])
         subsets = chain.from_iterable(combinations(names, size) for size in sizes)
         for subset in islice(subsets, _MOST_READINGS):
@@ -170,8 +189,11 @@ def _stages(derivation: Derivation, source: TensorType) -> list[TensorType]:
 
 def _in_model_layout(array: Array, derivation: Derivation, source: TensorType) -> Array:
     for move, before in reversed(list(zip(derivation.moves, _stages(derivation, source)))):
-        if isinstance(move, ops.Reshape):
-            array = array.reshape(before.shape)
-        else:
-            array = array.transpose(np.argsort(move.sources))
+        array = _undone(move, array, before)
     return array
+
+
+def _undone(move: Move, array: Array, before: TensorType) -> Array:
+    if isinstance(move, ops.Reshape):
+        return array.reshape(before.shape)
+    return array.transpose(np.argsort(move.sources))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -44,6 +44,11 @@ class Piece:
         computed = needed - sources
         nodes = tuple(node for node in network.nodes if not computed.isdisjoint(node.outputs))
         return cls(network, target, nodes, sources)
+
+    def shortened(self, known: Iterable[str]) -> "Piece":
+        """This piece, with the values of more tensors known."""
+        shorter = Piece.cut(self.network, self.target, self.sources.union(known))
+        return replace(self, nodes=shorter.nodes, sources=shorter.sources)
 
     @property
     def origins(self) -> tuple[str, ...]:

@@ -170,3 +170,14 @@ def test_a_float16_mean_accumulates_in_float32(chain):
 def test_a_float16_underflow_that_is_magnified_is_inconclusive(chain):
     piece = chain([1e-4], F16).then(Function.MUL, 1e-4).then(Function.MUL, 6e4)
     assert piece.verdict([0]) == "inconclusive"
+
+
+def test_a_half_store_may_stand_for_an_equal_rearrangement(chain, rng):
+    piece = chain(rng.standard_normal((10, 50))).then(Function.EXP)
+    source, swap = piece.last, ops.Transpose((1, 0))
+    first, stored = piece.then(swap).last, F16(piece.result())
+    piece.at(source).then(swap).then(Function.SIN)
+    for read, verdict in ((stored, AGREE), (truncated(np.exp(piece.x).T), DISAGREE)):
+        judge = ValueJudge(piece.network, piece.inputs)
+        judge.step([(Derivation(first), stored)])
+        assert judge.step([(Derivation(piece.last), F16(np.sin(F32(read))))])[0].verdict is verdict
