@@ -252,6 +252,41 @@ def test_operator_matches_onnxruntime(kind, operands, attributes):
     agree(*single_node(kind, *operands, **attributes))
 
 
+@pytest.mark.parametrize(
+    ("kind", "operands", "attributes"),
+    [
+        case("ThresholdedRelu", X),
+        case("Shrink", X, bias=0.25, lambd=0.7),
+        case("MeanVarianceNormalization", X, axes=[2, 3]),
+        case("Attention", X, data(2, 4, 7, 6), data(2, 4, 7, 3), opset=23),
+    ],
+)
+def test_a_standard_function_is_inlined(kind, operands, attributes):
+    agree(*single_node(kind, *operands, **attributes))
+
+
+@pytest.mark.parametrize(
+    ("kind", "operands", "attributes", "shape"),
+    [
+        ("Conv", [data(0, 2, 4, 4), noise(3, 2, 3, 3)], {}, (0, 3, 2, 2)),
+        ("ConvTranspose", [data(0, 2, 4), noise(2, 3, 3)], {}, (0, 3, 6)),
+        ("MaxPool", [data(0, 2, 4)], {"kernel_shape": [2], "outputs": 2}, (0, 2, 3)),
+        ("AveragePool", [data(0, 2, 4)], {"kernel_shape": [2]}, (0, 2, 3)),
+        ("LRN", [data(0, 2, 4, 4)], {"size": 3}, (0, 2, 4, 4)),
+        ("GroupNormalization", [data(0, 4, 2), *STATISTICS[:2]], {"num_groups": 2}, (0, 4, 2)),
+        ("LayerNormalization", [data(0, 4), noise(4)], {}, (0, 4)),
+        ("Resize", [data(0, 2, 4), None, floats(1, 1, 2)], {"mode": "linear"}, (0, 2, 8)),
+        ("TopK", [data(2, 4), [0]], {"outputs": 2}, (2, 0)),
+        ("GatherND", [X, Input(np.zeros((0, 2), np.int64))], {}, (0, 5, 6)),
+        ("DynamicQuantizeLinear", [data(0, 4)], {"outputs": 3}, (0, 4)),
+        ("MatMul", [data(2, 0), data(0, 3)], {}, (2, 3)),
+    ],
+)
+def test_an_empty_tensor_passes_through(backend, kind, operands, attributes, shape):
+    model, inputs = single_node(kind, *operands, **attributes)
+    np.testing.assert_array_equal(load(model, backend).run(inputs)["y0"], np.zeros(shape))
+
+
 def test_every_operator_has_a_case():
     tested = {entry.values[0] for entry in CASES} | {"Resize", "Upsample", *quantization.LOWERINGS}
     assert tested == {*reader.LOWERINGS, "Constant"}

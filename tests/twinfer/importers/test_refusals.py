@@ -181,6 +181,7 @@ def test_all_that_an_onnx_model_lacks_is_listed_at_once():
             },
             "a dilated window overhangs",
         ),
+        ("AffineGrid", [data(1, 2, 3), [1, 1, 2, 2]], {}, "its definition needs If"),
         ("Add", [IMAGE, IMAGE], {"opset": 6}, "Add of opset 6"),
         ("Relu", [IMAGE], {"opset": 999}, "opset 999"),
     ],

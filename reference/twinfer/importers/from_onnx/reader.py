@@ -1,6 +1,7 @@
 """Reads an ONNX model."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -11,10 +12,12 @@ from twinfer.errors import ModelError, UnsupportedError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Shape
 from twinfer.importers.arguments import Arguments
+from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_onnx import (
     constants,
     einsum,
     elementwise,
+    functions,
     linear,
     movement,
     normalization,
@@ -185,8 +188,7 @@ def _declared_shape(kind: onnx.TypeProto, defaults: Mapping[str, int]) -> Declar
 
 
 def _add_node(translation: Translation, node: OnnxNode, refused: Mapping[str, str]) -> None:
-    is_literal = node.kind == "Constant"
-    lowering = constants.literal(translation.builder) if is_literal else LOWERINGS.get(node.kind)
+    lowering = _lowering(translation.builder, node)
     if lowering is None:
         translation.refuse(node)
     elif _is_outdated(node):
@@ -196,6 +198,12 @@ def _add_node(translation: Translation, node: OnnxNode, refused: Mapping[str, st
     else:
         _check_against_schema(node)
         translation.lower(node, lowering)
+
+
+def _lowering(builder: FoldingBuilder, node: OnnxNode) -> Lowering | None:
+    if node.kind == "Constant":
+        return constants.literal(builder)
+    return LOWERINGS.get(node.kind) or functions.inlined(node, partial(_lowering, builder))
 
 
 def _is_outdated(node: OnnxNode) -> bool:

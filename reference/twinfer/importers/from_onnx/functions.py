@@ -1,0 +1,84 @@
+"""Standard operators without a lowering of their own, through the bodies that define them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import onnx
+from onnx import helper
+
+from twinfer.errors import GraphError, UnsupportedError
+from twinfer.importers.from_onnx.node import OnnxNode
+from twinfer.importers.translation import Lowering
+from twinfer.importers.value import Value
+
+Finder: TypeAlias = Callable[[OnnxNode], Lowering | None]
+
+
+def inlined(node: OnnxNode, find: Finder) -> Lowering | None:
+    """None unless the standard gives `node` a body. `find` gives the lowerings of its nodes."""
+    if not onnx.defs.has(node.kind, node.opset):
+        return None
+    schema: Any = onnx.defs.get_schema(node.kind, node.opset)
+    if not (schema.function_opset_versions or schema.context_dependent_function_opset_versions):
+        return None
+
+    def lower(node: OnnxNode, *operands: Value | None) -> list[Value]:
+        body = onnx.FunctionProto.FromString(_body(schema, node, operands))
+        attributes = {name: a.default_value for name, a in schema.attributes.items()}
+        attributes |= {attribute.name: attribute for attribute in node.proto.attribute}
+        opset = next(entry.version for entry in body.opset_import if not entry.domain)
+        values = dict(zip(body.input, operands))
+        for proto in body.node:
+            inner = OnnxNode.of(_with_attributes(proto, attributes), opset)
+            lowering = find(inner)
+            if lowering is None:
+                raise UnsupportedError(f"(its definition needs {inner.kind})")
+            results = lowering(inner, *map(values.get, inner.inputs))
+            values.update(zip(inner.outputs, [results] if isinstance(results, Value) else results))
+        return _results(node, [values.get(name) for name in body.output])
+
+    return lower
+
+
+def _body(schema: Any, node: OnnxNode, operands: Sequence[Value | None]) -> bytes:
+    fixed = schema.function_opset_versions
+    versions = [*fixed, *schema.context_dependent_function_opset_versions]
+    version = max((v for v in versions if v <= node.opset), default=min(versions))
+    if version in fixed:
+        return bytes(schema.get_function_with_opset_version(version))
+    types = [
+        helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        if x
+        else onnx.TypeProto()
+        for x in operands
+    ]
+    try:
+        content = schema.get_context_dependent_function_with_opset_version(
+            version, node.proto.SerializeToString(), [kind.SerializeToString() for kind in types]
+        )
+    except (RuntimeError, onnx.shape_inference.InferenceError) as error:
+        raise GraphError(str(error)) from None
+    if not content:
+        raise UnsupportedError("in a form for which the standard gives no definition")
+    return bytes(content)
+
+
+def _with_attributes(
+    proto: onnx.NodeProto, given: dict[str, onnx.AttributeProto]
+) -> onnx.NodeProto:
+    """`proto` with its references to the outer node's attributes filled in or dropped."""
+    result = helper.make_node(proto.op_type, proto.input, proto.output, domain=proto.domain)
+    for attribute in proto.attribute:
+        source = given[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
+        if source.type != onnx.AttributeProto.UNDEFINED:
+            result.attribute.append(source)
+            result.attribute[-1].name = attribute.name
+    return result
+
+
+def _results(node: OnnxNode, computed: Sequence[Value | None]) -> list[Value]:
+    """A body skips the outputs that `node` leaves unnamed. Any value may stand in for those."""
+    stand_in = next(filter(None, computed))
+    if any(name and value is None for name, value in zip(node.outputs, computed)):
+        raise UnsupportedError("with an output that its definition lacks")
+    return [value or stand_in for value in computed]
