@@ -46,4 +46,4 @@ def top_indices(op: ops.TopIndices, x: Array) -> Array:
         order = x.shape[op.axis] - 1 - np.flip(ascending, op.axis)
     else:
         order = np.argsort(x, op.axis, stable=True)
-    return order.take(np.arange(op.count), op.axis).astype(np.int64)
+    return np.asarray(order.take(np.arange(op.count), op.axis), np.int64)
