@@ -91,3 +91,10 @@ def sweep(backend, kind, template, attributes, shapes):
 @pytest.mark.parametrize(("kind", "template", "attributes", "shapes"), CASES)
 def test_every_type_on_the_reference(kind, template, attributes, shapes):
     sweep("reference", kind, template, attributes, shapes)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("kind", "template", "attributes", "shapes"), CASES)
+def test_every_type_on_opencl(require_device, kind, template, attributes, shapes):
+    backend = twinfer.backend("opencl", device=require_device("cpu"))
+    sweep(backend, kind, template, attributes, shapes[:1])
