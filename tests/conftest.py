@@ -42,3 +42,9 @@ def require_device() -> Callable[[str], str]:
         return name
 
     return require
+
+
+@pytest.fixture
+def main_device() -> str:
+    """The first device under test, for work that is too long to repeat on each."""
+    return DEVICES[0]

@@ -36,6 +36,9 @@ class MemoryImportError(TwinferError):
 class PlanError(TwinferError):
     """A memory plan is invalid."""
 
+    plan: object = None
+    """The network's plan, if the runtime refused one."""
+
 
 class GraphError(TwinferError):
     """A graph is malformed."""

@@ -14,7 +14,7 @@ from twinfer.importers import read_model
 from twinfer.memory.blocks import MemoryStrategy
 from twinfer.passes import PASSES, ROUNDING_PASSES
 from twinfer.runtime.execution import Observer
-from twinfer.runtime.optimize import OptimizedNetwork, Options, optimize
+from twinfer.runtime.optimize import Options, optimize
 from twinfer.runtime.plan import Plan
 from twinfer.runtime.working_memory import WorkingMemHandle
 from twinfer.tensors.info import TensorInfo
@@ -25,13 +25,10 @@ if TYPE_CHECKING:
     import onnx
 
 
-def optimize_for(
-    network: Network, backends: Sequence[Backend], options: Options | None = None
-) -> OptimizedNetwork:
-    """`optimize` as `load` calls it: an exact backend gets no pass that changes rounding."""
-    if options is None and all(backend.is_exact for backend in backends):
-        options = Options(passes=[name for name in PASSES if name not in ROUNDING_PASSES])
-    return optimize(network, backends, options=options)
+def options_for(backends: Sequence[Backend], precision: str = "float32") -> Options:
+    """What `load` uses: an exact backend gets no pass that changes rounding."""
+    left_out = ROUNDING_PASSES if all(backend.is_exact for backend in backends) else ()
+    return Options(precision=precision, passes=[name for name in PASSES if name not in left_out])
 
 
 class Model:
@@ -46,7 +43,7 @@ class Model:
     ) -> None:
         self.network = network
         """The model as imported."""
-        self.optimized = optimize_for(network, backends, options)
+        self.optimized = optimize(network, backends, options=options or options_for(backends))
         self.inputs = {name: TensorInfo.of(network.types[name]) for name in network.inputs}
         self.outputs = {
             name: TensorInfo.of(network.types[tensor]) for name, tensor in network.outputs.items()
@@ -100,6 +97,7 @@ def load(
     backend: str | Backend | Sequence[str | Backend] = "opencl",
     device: str | int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str = "float32",
 ) -> Model:
     """Load a `.tflite` or `.onnx` file, `zoo:NAME`, an ONNX model or a network.
 
@@ -109,4 +107,4 @@ def load(
     network = read_model(source, shapes)
     listed = [backend] if isinstance(backend, str | Backend) else backend
     backends = [registry.backend(b, device) if isinstance(b, str) else b for b in listed]
-    return Model(network, backends)
+    return Model(network, backends, options_for(backends, precision))

@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 
 from twinfer.errors import DeviceError
-from twinfer_accel.devices import advice, pocl
+from twinfer_accel.devices import advice, oclgrind, pocl
 from twinfer_accel.devices.cache import cache_folder
 from twinfer_accel.devices.discovery import DeviceEntry, candidates
 from twinfer_accel.kernels.code import Kernel, program_source
@@ -38,6 +38,7 @@ class Device:
         handle = entry.handle
         if entry.is_pocl and not shutil.which("ld"):
             raise DeviceError(f"{entry.name} has no linker. {advice.how_to_get_a_linker()}")
+        self.reports = oclgrind.Reports() if entry.kind == "oclgrind" else None
         with driver_errors(f"opening {entry.name}"):
             self.context = cl.Context([handle])
             self.queue = cl.CommandQueue(self.context)
@@ -48,6 +49,9 @@ class Device:
         self.epoch = object()
         """Replaced whenever a tensor changes state, so that a launch knows to look again."""
         self._build_options = ["-w"]
+        if self.reports:
+            # Oclgrind cannot interpret all that its own optimiser emits.
+            self._build_options.append("-cl-opt-disable")
         if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._build_options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         self._programs: dict[str, cl.Program] = {}
@@ -64,7 +68,8 @@ class Device:
 
     def instantiate(self, kernel: Kernel) -> cl.Kernel:
         """A kernel object with arguments of its own."""
-        return cl.Kernel(self._programs[kernel.name], kernel.name)
+        with driver_errors(f"creating the kernel of {kernel.title}"):
+            return cl.Kernel(self._programs[kernel.name], kernel.name)
 
     def try_a_kernel(self) -> None:
         """Raise `DeviceError` unless the device can compile and run."""

@@ -47,7 +47,6 @@ def list_devices() -> tuple[DeviceEntry, ...]:
 @functools.cache
 def _list_once() -> tuple[DeviceEntry, ...]:
     pocl.configure()
-    os.environ.setdefault("OCLGRIND_DATA_RACES", "1")
     try:
         platforms = cl.get_platforms()
     except cl.Error:

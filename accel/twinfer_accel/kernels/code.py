@@ -104,7 +104,7 @@ class Code:
 
     def parameter(self, tensor: int, dtype: DType, written: bool) -> Address:
         """The address of the first element of a tensor."""
-        name = f"{'y' if written else 'x'}{len(self._parameters)}"
+        name = self.name("out" if written else "in")
         qualifier = "" if written else "const "
         self._parameters[tensor] = f"__global {qualifier}{c_type(dtype)} *{name}, ulong {name}_at"
         self._prologue.append(f"{name} += {name}_at;")
@@ -112,7 +112,7 @@ class Code:
 
     def constant(self, array: Array) -> Address:
         """The address of a dense copy of `array`."""
-        name, start = f"c{len(self._constants)}", self._constant_bytes
+        name, start = self.name("table"), self._constant_bytes
         pointer = f"__global const {c_type(array.dtype)} *"
         self._prologue.append(f"{pointer}{name} = ({pointer})(constants + {start});")
         self._constants.append((start, array))

@@ -9,6 +9,7 @@ from twinfer.errors import ArgumentError, UnsupportedError
 from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Transfer
 from twinfer.passes import PASSES, run_passes
+from twinfer.passes.half_weights import round_weights_to_half
 from twinfer.tensors.storage import MemorySource
 
 if TYPE_CHECKING:
@@ -17,13 +18,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Switches for finding out which mechanism a fault lives in."""
+    """The precision, and switches for finding out which mechanism a fault lives in."""
 
+    precision: str = "float32"
+    """With "float16", a float32 model's tensors and weights are stored as half."""
     passes: Collection[str] = tuple(PASSES)
     fusion: bool = True
     sub_tensors: bool = True
     in_place: bool = True
     import_between_backends: bool = False
+
+    def __post_init__(self) -> None:
+        if self.precision not in ("float32", "float16"):
+            raise ArgumentError(f"the precision is float32 or float16, not {self.precision!r}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +41,8 @@ class OptimizedNetwork:
     backends: tuple["Backend", ...]
     options: Options
     debug: bool
+    half_weights: frozenset[str]
+    """The constants that were rounded to half."""
 
 
 def optimize(
@@ -53,8 +62,11 @@ def optimize(
     if debug:
         options = replace(options, fusion=False, in_place=False)
     network = chosen[0].lay_out(run_passes(network, options.passes))
+    half_weights: frozenset[str] = frozenset()
+    if options.precision == "float16":
+        network, half_weights = round_weights_to_half(network)
     network, owners = _insert_transfers(network, _assign(network, chosen), chosen[0], options)
-    return OptimizedNetwork(network, owners, chosen, options, debug)
+    return OptimizedNetwork(network, owners, chosen, options, debug, half_weights)
 
 
 def _assign(network: Network, backends: Sequence["Backend"]) -> dict[str, "Backend"]:

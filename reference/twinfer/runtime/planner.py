@@ -3,13 +3,17 @@
 from collections import Counter
 from dataclasses import replace
 
-from twinfer.graph.ops import Transfer
+import numpy as np
+
+from twinfer.errors import PlanError
+from twinfer.graph.ops import Split, Transfer
 from twinfer.memory.blocks import MemBin, MemoryStrategy
 from twinfer.memory.search import SearchStrategy
-from twinfer.memory.validator import StrategyValidator
+from twinfer.memory.validator import validate
 from twinfer.runtime.grouping import Grouping
 from twinfer.runtime.optimize import OptimizedNetwork
 from twinfer.runtime.plan import Home, Plan, PlannedTensor, Step, StepKind
+from twinfer.runtime.precision import stored_as_half
 from twinfer.runtime.views import View, windows_of
 from twinfer.tensors.info import Padding, Region, TensorInfo, WindowInfo
 
@@ -31,7 +35,7 @@ class Planner:
         self._paddings = self._wanted_paddings()
         self._views: dict[str, View] = {}
         steps = [self._settle_transfer(step) for step in self.grouping.steps]
-        steps = [self._settle_view(step) for step in steps]
+        steps = self._settle_views(steps)
         tensors = self._tensors(steps)
         for context, names in self.grouping.names.items():
             for tensor, name in enumerate(names):
@@ -75,11 +79,20 @@ class Planner:
         self._homes.update(dict.fromkeys(ends, Home.SHARED))
         return step
 
+    def _settle_views(self, steps: list[Step]) -> list[Step]:
+        """Inner windows first, so that the padding they need counts against an outer cut."""
+        splits = [step for step in steps if isinstance(step.nodes[0].op, Split)]
+        settled = {step.guid: self._settle_view(step) for step in reversed(splits)}
+        return [settled.get(step.guid) or self._settle_view(step) for step in steps]
+
     def _settle_view(self, step: Step) -> Step:
         if not self._optimized.options.sub_tensors or len(step.nodes) > 1:
             return step
         views = windows_of(step.nodes[0], self._optimized, self._paddings, self._homes)
         self._views.update(views)
+        for name, view in views.items():
+            if wanted := self._paddings.get(name):
+                self._paddings[view.parent] = _union(self._paddings.get(view.parent), wanted)
         return replace(step, kind=StepKind.VIEW, group=None) if views else step
 
     def _tensors(self, steps: list[Step]) -> dict[str, PlannedTensor]:
@@ -89,9 +102,7 @@ class Planner:
             lineage = lineages[name] = [name]
             while lineage[-1] in self._views:
                 lineage.append(self._views[lineage[-1]].parent)
-            if name in self._paddings:
-                root = lineage[-1]
-                self._paddings[root] = _union(self._paddings.get(root), self._paddings[name])
+        halves = stored_as_half(network) if self._optimized.options.precision == "float16" else ()
         tensors: dict[str, PlannedTensor] = {}
         for name in sorted(lineages, key=lambda name: len(lineages[name])):
             declared = network.types[name]
@@ -101,6 +112,8 @@ class Planner:
                 tensors[name] = replace(parent, info=window, parent=view.parent, origin=view.origin)
             else:
                 info = TensorInfo.of(declared, self._paddings.get(name, Padding()))
+                if name in halves:
+                    info.data_type = np.dtype(np.float16)
                 home = self._homes.get(name, Home.ARENA)
                 tensors[name] = PlannedTensor(info, owners[name], home, name)
         return tensors
@@ -120,14 +133,18 @@ class Planner:
 def place(plan: Plan, strategy: MemoryStrategy) -> tuple[MemBin, ...]:
     """Validated bins for the plan's memory profile. No bin mixes backends."""
     profile = plan.create_memory_profile()
-    return tuple(
+    bins = [
         bin_
         for backend in dict.fromkeys(map(plan.backend_of, profile))
-        for bin_ in StrategyValidator(strategy).optimize(
-            [block for block in profile if plan.backend_of(block) is backend]
-        )
+        for bin_ in strategy.optimize([b for b in profile if plan.backend_of(b) is backend])
         if bin_.mem_blocks
-    )
+    ]
+    try:
+        validate(profile, bins)
+    except PlanError as error:
+        error.plan = replace(plan, bins=tuple(bins))
+        raise
+    return tuple(bins)
 
 
 def _union(held: Padding | None, wanted: Padding) -> Padding:

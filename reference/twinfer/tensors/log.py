@@ -23,4 +23,4 @@ class Call:
     """The class of the error raised."""
     buffer: int | None
     """The buffer behind the tensor after the call, and the driver's map count for it."""
-    driver_maps: int
+    driver_maps: int | None

@@ -47,8 +47,8 @@ class DeviceBuffer(Uncopyable, ABC):
         return BufferSlice(self, offset, size)
 
     @abstractmethod
-    def driver_maps(self) -> int:
-        """How many maps of this buffer are open, by the driver's own count."""
+    def driver_maps(self) -> int | None:
+        """How many maps of this buffer are open by the driver's own count, if it keeps one."""
 
 
 @dataclass(frozen=True)

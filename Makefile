@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n auto $(PYTEST_FLAGS)
+
+.PHONY: demo test test-full conformance bench lint clean
+
+demo: .venv/.base
+	$(BIN)/twinfer check zoo:mobilenet_v2
+	$(BIN)/twinfer bench zoo:mobilenet_v2 --rounds 3
+
+test: .venv/.test
+	$(PYTEST) -m "not full"
+
+test-full: .venv/.test
+	$(PYTEST) -m full
+
+conformance: .venv/.base
+	$(BIN)/python -m twinfer_harness.conformance
+
+bench: .venv/.test
+	$(BIN)/pytest -q benchmarks --benchmark-columns=median,iqr,rounds $(PYTEST_FLAGS)
+
+lint: .venv/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf .venv .benchmarks .coverage* .hypothesis .*_cache
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[test]"
+	touch $@ .venv/.base
+
+.venv/.lint: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[test,lint]"
+	touch $@ .venv/.test .venv/.base

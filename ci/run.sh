@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Everything that a change must pass. TWINFER_MODELS and TWINFER_ALLOCATION name the test data.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+if ! command -v ld >/dev/null || ! command -v make >/dev/null; then
+  apt-get update -qq
+  apt-get install -qq -y build-essential
+fi
+
+# Start from a cold cache, and hide system drivers: a system PoCL would mask faults of the wheel's.
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+mkdir "$scratch/vendors"
+export TWINFER_CACHE_DIR="$scratch/cache" OCL_ICD_VENDORS="$scratch/vendors"
+
+make lint
+.venv/bin/twinfer devices
+make conformance
+make test PYTEST_FLAGS="--cov --cov-report="
+make test-full PYTEST_FLAGS="--cov --cov-append --cov-report=term"

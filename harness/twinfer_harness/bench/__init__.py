@@ -1,0 +1,1 @@
+"""Timing of a backend beside the reference and the installed peers."""

@@ -1,0 +1,76 @@
+"""Times runtimes in alternating rounds, each in a process of its own.
+
+One runtime's spinning threads would slow the next, and a machine's speed drifts.
+"""
+
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from twinfer.errors import TwinferError, UnsupportedError
+from twinfer.graph.types import Array
+from twinfer_harness.bench.runtimes import Runner, Setup, create_runner
+
+_ROUND_SECONDS = 0.3
+_SETTLING_SECONDS = 0.1
+
+_entrant: list[tuple[Runner, Mapping[str, Array]]] = []
+"""In a worker process, its one runtime."""
+
+
+@dataclass
+class Timing:
+    outputs: list[Array]
+    rounds: list[float] = field(default_factory=list)
+    """The median seconds of a run, in each round."""
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.rounds)
+
+
+def race(
+    runtimes: Sequence[str],
+    setup: Setup,
+    inputs: Mapping[str, Array],
+    rounds: int,
+    on_round: Callable[[int, int], None] = lambda done, total: None,
+) -> dict[str, Timing]:
+    context = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        workers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in runtimes}
+        timings = {
+            name: Timing(worker.submit(_enter, name, setup, inputs).result())
+            for name, worker in workers.items()
+        }
+        for done in range(rounds):
+            on_round(done, rounds)
+            for name, worker in workers.items():
+                time.sleep(_SETTLING_SECONDS)
+                timings[name].rounds.append(worker.submit(_round).result())
+    return timings
+
+
+def _enter(runtime: str, setup: Setup, inputs: Mapping[str, Array]) -> list[Array]:
+    try:
+        runner = create_runner(runtime, setup)
+        _entrant.append((runner, inputs))
+        return runner(inputs)
+    except TwinferError:
+        raise
+    except Exception as error:
+        raise UnsupportedError(f"{runtime} cannot run {setup.model}: {error}") from None
+
+
+def _round() -> float:
+    ((runner, inputs),) = _entrant
+    times: list[float] = []
+    while sum(times) < _ROUND_SECONDS:
+        start = time.perf_counter()
+        runner(inputs)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

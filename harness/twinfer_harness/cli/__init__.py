@@ -1,0 +1,27 @@
+"""The `twinfer` command."""
+
+import sys
+
+import typer
+
+from twinfer.errors import TwinferError
+from twinfer_harness.cli import bench, check, devices, plan, run
+from twinfer_harness.cli.terminal import complain
+
+app = typer.Typer(
+    help="Run neural networks on OpenCL, and tell rounding from bugs.",
+    epilog="Exit status: 0 agree, 1 disagree, 2 bad or unsupported input, 3 no usable device, "
+    "4 inconclusive.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in devices.devices, run.run, check.check, plan.plan, bench.bench:
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="twinfer")
+    except TwinferError as error:
+        sys.exit(complain(error))

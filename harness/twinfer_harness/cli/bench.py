@@ -1,0 +1,57 @@
+"""`twinfer bench`."""
+
+import statistics
+from typing import Annotated
+
+import typer
+
+import twinfer
+from twinfer_harness.bench.race import race
+from twinfer_harness.bench.runtimes import Setup, available_threads, peer_of
+from twinfer_harness.check import distance
+from twinfer_harness.cli import options
+from twinfer_harness.cli.terminal import progress, say, table
+
+_HEADER = ("model", "ms", "reference ms", "speed-up", "peer ms", "speed-up", "drift", "peer")
+
+
+def bench(
+    models: options.ModelsArgument,
+    backend: options.BackendOption = "opencl",
+    device: options.DeviceOption = None,
+    shape: options.ShapeOption = None,
+    input_file: options.InputOption = None,
+    seed: options.SeedOption = 0,
+    precision: options.PrecisionOption = options.Precision.FLOAT32,
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="For every runtime.", show_default="all cores")
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Alternating rounds.")] = 5,
+) -> None:
+    """Time a backend beside the reference and the installed peer, NumPy in and NumPy out."""
+    threads = threads or available_threads()
+    rows, speedups = [], []
+    for model in models:
+        with progress(f"Timing {model}") as update:
+            network, inputs = options.model_and_inputs(model, shape, input_file, seed)
+            twin, peer = twinfer.backend(backend, device), peer_of(model)
+            shapes = {name: network.types[name].shape for name in network.inputs}
+            setup = Setup(model, shapes, threads, device, precision)
+            runtimes = [name for name in dict.fromkeys((backend, "reference", peer)) if name]
+            timings = race(runtimes, setup, inputs, rounds, update)
+        ours, reference = timings[backend], timings["reference"]
+        cells = [model, _ms(ours.seconds)]
+        for other in reference, timings.get(peer or ""):
+            ratio = other and other.seconds / ours.seconds
+            cells += [_ms(other.seconds), f"{ratio:.2f}×"] if other else ["-", "-"]
+        drift = max(map(distance, ours.outputs, reference.outputs))
+        rows.append([*cells, f"{drift:.0e}", peer or "not installed"])
+        speedups += [timings[peer].seconds / ours.seconds] if peer else []
+    say(f"{twin}, {threads} threads; medians of {rounds} alternating rounds", "bold")
+    table(_HEADER, rows, range(1, 7))
+    if len(speedups) > 1:
+        say(f"Speed-up over the peers, geometric mean: {statistics.geometric_mean(speedups):.2f}×")
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:.{max(0, 3 - len(str(int(seconds * 1e3)).lstrip('0')))}f}"

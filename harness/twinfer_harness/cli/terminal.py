@@ -1,0 +1,65 @@
+"""What the commands print, and how they exit. A model's names are only ever shown as text."""
+
+import enum
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import Progress
+from rich.text import Text
+
+from twinfer.errors import DeviceError, ExecutionError, TwinferError
+
+
+class Exit(enum.IntEnum):
+    """From the least to the most pressing, which is what a command with several models gives."""
+
+    AGREE = 0
+    INCONCLUSIVE = 4
+    BAD_INPUT = 2
+    NO_DEVICE = 3
+    DISAGREE = 1
+
+
+def most_pressing(statuses: Iterable[Exit]) -> Exit:
+    return max(statuses, key=list(Exit).index, default=Exit.AGREE)
+
+
+def plain(text: str) -> str:
+    """`text` with its control characters escaped."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(line: str, style: str = "", *, stderr: bool = False) -> None:
+    console = Console(stderr=stderr, soft_wrap=True)
+    encodable = plain(line).encode(console.encoding, "backslashreplace").decode(console.encoding)
+    console.print(Text(encodable, style))
+
+
+def complain(error: TwinferError) -> Exit:
+    for line in f"twinfer: {error}".split("\n"):
+        say(line, stderr=True)
+    return Exit.NO_DEVICE if isinstance(error, DeviceError | ExecutionError) else Exit.BAD_INPUT
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], numbers: range) -> None:
+    """Columns at the positions in `numbers` are aligned right. No cell is cut or wrapped."""
+    lines = [[plain(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    for index, line in enumerate(lines):
+        cells = (
+            cell.rjust(width) if column in numbers else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(line, widths))
+        )
+        say("  ".join(cells).rstrip(), "" if index else "bold")
+
+
+@contextmanager
+def progress(what: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal's stderr, which pulses until it is told how much is done of how much."""
+    with Progress(
+        console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ) as bar:
+        task = bar.add_task(plain(what).replace("[", r"\["), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

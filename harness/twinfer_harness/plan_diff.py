@@ -1,0 +1,132 @@
+"""The plan diff: the declared lifetimes and offsets against those that the steps imply."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from twinfer.graph import ops
+from twinfer.memory.blocks import ALIGNMENT
+from twinfer.numpy_backend.lifetimes import derive_lifetimes
+from twinfer.runtime.plan import StepKind
+from twinfer_harness.findings import Finding, Kind, Naming
+
+
+@dataclass(frozen=True)
+class PlanDiff:
+    findings: list[Finding]
+    is_in_bounds: bool
+    """Whether the plan can be run without touching foreign memory."""
+
+
+def diff_plan(naming: Naming) -> PlanDiff:
+    judge = _PlanJudge(naming)
+    misplaced = list(judge.placement())
+    wrong = [*judge.order(), *judge.lifetimes(), *judge.in_place(), *judge.overlaps()]
+    return PlanDiff([*misplaced, *wrong], is_in_bounds=not misplaced)
+
+
+class _PlanJudge:
+    def __init__(self, naming: Naming) -> None:
+        self._naming, self._plan = naming, naming.plan
+        derived = derive_lifetimes(self._plan.steps, self._plan.tensors)
+        self._lives = {life.roots[0]: life for life in derived}
+        self._pairs = {
+            pair for life in self._plan.lifetimes for pair in zip(life.roots, life.roots[1:])
+        }
+
+    def _finding(self, position: int, root: str, message: str) -> Finding:
+        return self._naming.finding(Kind.PLAN, position, root, message)
+
+    def _name(self, root: str) -> str:
+        return repr(self._naming.tensor(root))
+
+    def _extent(self, root: str) -> range:
+        start = self._plan.placements[root].offset
+        return range(start, start + self._plan.tensors[root].info.total_size)
+
+    def order(self) -> Iterator[Finding]:
+        ready = set(self._naming.network.constants)
+        for position, step in enumerate(self._plan.steps):
+            for name in step.inputs:
+                if name not in ready:
+                    yield self._finding(position, name, "it is read before any step has made it")
+            ready.update(step.outputs)
+
+    def placement(self) -> Iterator[Finding]:
+        plan = self._plan
+        blocks = Counter(block.index for bin_ in plan.bins for block in bin_.mem_blocks)
+        places: Counter[str] = Counter()
+        for index, life in enumerate(plan.lifetimes):
+            places.update(dict.fromkeys(life.roots, blocks[index]))
+        for root, life in self._lives.items():
+            if places[root] != 1:
+                yield self._finding(life.first, root, f"it has {places[root]} places in memory")
+                continue
+            extent, size = self._extent(root), plan.bins[plan.placements[root].bin].mem_size
+            where = f"its bytes {extent.start} to {extent.stop}"
+            if extent.start < 0 or extent.stop > size:
+                yield self._finding(life.first, root, f"{where} leave a buffer of {size}")
+            elif extent.start % ALIGNMENT:
+                yield self._finding(life.first, root, f"{where} are not aligned to {ALIGNMENT}")
+
+    def lifetimes(self) -> Iterator[Finding]:
+        for declared in self._plan.lifetimes:
+            unused = [root for root in declared.roots if root not in self._lives]
+            if unused:
+                yield self._finding(0, unused[0], "it has a lifetime, but no step uses it")
+                continue
+            first, last = self._lives[declared.roots[0]].first, self._lives[declared.roots[-1]].last
+            if (declared.first, declared.last) != (first, last):
+                message = (
+                    f"it is declared live for steps {declared.first} to {declared.last}, "
+                    f"but steps {first} to {last} use it"
+                )
+                starts_wrong = declared.first != first
+                position = first if starts_wrong else last
+                yield self._finding(position, declared.roots[0 if starts_wrong else -1], message)
+
+    def in_place(self) -> Iterator[Finding]:
+        for old, new in sorted(self._pairs):
+            if {old, new} <= self._lives.keys() and (fault := self._in_place_fault(old, new)):
+                message = f"it overwrites {self._name(old)} in place, but {fault}"
+                yield self._finding(self._lives[new].first, new, message)
+
+    def _in_place_fault(self, old: str, new: str) -> str | None:
+        plan, position = self._plan, self._lives[new].first
+        step, a, b = plan.steps[position], plan.tensors[old].info, plan.tensors[new].info
+        if step.kind is not StepKind.KERNEL or not all(
+            isinstance(node.op, ops.ELEMENTWISE) for node in step.nodes
+        ):
+            return "the step is not elementwise"
+        read = [x for x in step.inputs if x in plan.tensors and plan.tensors[x].root == old]
+        if read != [old] or new not in step.outputs:
+            return "the step does not map the whole of one to the whole of the other"
+        if (a.shape, a.data_type, a.strides, a.padding) != (
+            b.shape,
+            b.data_type,
+            b.strides,
+            b.padding,
+        ):
+            return "their layouts differ"
+        if self._lives[old].last > position:
+            return f"step {self._lives[old].last} still reads it"
+        return None
+
+    def overlaps(self) -> Iterator[Finding]:
+        placements, live = self._plan.placements, list[str]()
+        for root, life in self._lives.items():
+            if root not in placements:
+                continue
+            live = [other for other in live if self._lives[other].last >= life.first]
+            ours = self._extent(root)
+            for other in live:
+                theirs = self._extent(other)
+                start, stop = max(ours.start, theirs.start), min(ours.stop, theirs.stop)
+                same_bin = placements[root].bin == placements[other].bin
+                if same_bin and start < stop and (other, root) not in self._pairs:
+                    message = (
+                        f"it shares bytes {start} to {stop} with {self._name(other)}, "
+                        f"which is live until step {self._lives[other].last}"
+                    )
+                    yield self._finding(life.first, root, message)
+            live.append(root)

@@ -1,0 +1,117 @@
+"""A check's result as JSON and as text."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from twinfer_harness.check import Result, kernel_count
+from twinfer_harness.findings import Finding, Kind
+from twinfer_harness.verdict import Verdict
+
+FORMAT_VERSION = 1
+_NODES_SHOWN = 6
+
+
+def as_json(result: Result, model: str) -> dict[str, Any]:
+    """Strict JSON has no NaN or infinity, so those numbers are written as strings."""
+    plan = result.plan
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": model,
+        "backend": result.backend.name,
+        "device": result.backend.device_name,
+        "verdict": result.verdict.value,
+        "diffs": {kind.value: result.verdict_of(kind).value for kind in reversed(Kind)},
+        "findings": [_finding(finding) for finding in result.findings],
+        "plan": {
+            "kernels": kernel_count(plan),
+            "reference_kernels": result.reference_kernels,
+            "arena_bytes": plan.arena_size,
+            "lower_bound_bytes": plan.lower_bound,
+        },
+        "tensors": [
+            {
+                "step": position,
+                "tensor": judgement.tensor,
+                "nodes": list(judgement.nodes),
+                "verdict": judgement.verdict.value,
+                "arithmetic": list(judgement.arithmetic),
+                "error_over_bound": _number(judgement.worst_ratio),
+                "rms_error_over_deviation": _number(judgement.rms_ratio),
+            }
+            for position, judgement in result.judgements
+        ],
+        "drift": {name: _number(drift) for name, drift in result.drift.items()},
+    }
+
+
+def _number(value: float) -> float | str:
+    return value if math.isfinite(value) else str(value)
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    worst = finding.worst
+    return {
+        "kind": finding.kind.value,
+        "verdict": finding.verdict.value,
+        "step": finding.step,
+        "nodes": list(finding.nodes),
+        "tensor": finding.tensor,
+        "message": finding.message,
+        "worst": worst
+        and {
+            "index": list(worst.index),
+            "got": _number(worst.got),
+            "expected": _number(worst.expected),
+            "bound": _number(worst.bound),
+        },
+    }
+
+
+def in_bytes(size: int) -> str:
+    for unit, scale in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"
+
+
+def against_bound(size: int, bound: int) -> str:
+    return f"{size / bound if bound else 1:.3f}× the lower bound"
+
+
+def as_lines(result: Result, model: str, command: str) -> Iterator[str]:
+    """The verdict, a line for each diff, then the first finding and how to see it again."""
+    yield f"{result.verdict.value}: {model}, {result.backend}"
+    plan, judged = result.plan, [judgement for _, judgement in result.judgements]
+    worst = max((judgement.worst_ratio for judgement in judged), default=0)
+    values = f"{len(judged)} tensors; worst error {worst:.2g} of its bound"
+    if result.drift:
+        values += f"; drift {max(result.drift.values()):.1e}"
+    if declared := dict.fromkeys(name for judgement in judged for name in judgement.arithmetic):
+        values += f"; {', '.join(declared)}"
+    summaries = {
+        Kind.VALUE: values if judged else "not run",
+        Kind.STATE: f"{result.calls} handle calls replayed" if result.calls else "not run",
+        Kind.PLAN: f"{kernel_count(plan)} kernels (reference: {result.reference_kernels}); "
+        f"arena {in_bytes(plan.arena_size)}, {against_bound(plan.arena_size, plan.lower_bound)}",
+    }
+    for kind, summary in summaries.items():
+        yield f"  {kind.value + 's':7}{result.verdict_of(kind).value:13}{summary}"
+    if result.verdict is not Verdict.AGREE:
+        yield from _first_finding(result)
+        yield f"  again:  {command}"
+
+
+def _first_finding(result: Result) -> Iterator[str]:
+    first, count = result.findings[0], len(result.findings)
+    label = result.plan.steps[first.step].label
+    yield f"Finding 1 of {count}: {first.kind.value}, at step {first.step} ({label})"
+    if first.nodes:
+        hidden = len(first.nodes) - _NODES_SHOWN
+        shown = ", ".join(first.nodes[:_NODES_SHOWN])
+        yield f"  nodes:  {shown}" + (f" and {hidden} more" if hidden > 0 else "")
+    yield f"  tensor: {first.tensor}"
+    yield f"  fault:  {first.message}"
+    if worst := first.worst:
+        numbers = f"got {worst.got:.9g}, expected {worst.expected:.9g}, bound {worst.bound:.3g}"
+        yield f"  worst:  at {list(worst.index)} {numbers}"

@@ -1,0 +1,136 @@
+"""Runs a backend's real plan, and judges each step as it completes."""
+
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from twinfer.errors import DeviceError, StateError, TwinferError
+from twinfer.graph.types import Array
+from twinfer.model import Model
+from twinfer.runtime.plan import Step, StepKind
+from twinfer.tensors.handles import TensorHandle
+from twinfer.tensors.log import Call
+from twinfer_harness.arena_watch import ArenaWatch
+from twinfer_harness.findings import Finding, Kind, Naming
+from twinfer_harness.state_diff import replay
+from twinfer_harness.values import Judgement, ValueJudge
+from twinfer_harness.verdict import Verdict
+
+
+class Trace:
+    """The value and state diffs of one model. `log` has recorded its backends since before load."""
+
+    def __init__(
+        self,
+        model: Model,
+        inputs: Mapping[str, Array],
+        log: list[Call],
+        on_step: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._model, self._inputs, self._log, self._on_step = model, inputs, log, on_step
+        self._naming = Naming(model.plan, model.optimized.network)
+        self._judge = ValueJudge(model.network, inputs)
+        self._log_ends: list[int] = []
+        """The length of the log after each step seen."""
+        self.findings: list[Finding] = []
+        self.judgements: list[tuple[int, Judgement]] = []
+        self.outputs: dict[str, Array] | None = None
+
+    def run(self, other_inputs: Mapping[str, Array]) -> None:
+        """A traced run, then untraced ones before and after `other_inputs`, in one memory."""
+        try:
+            self._memory = self._model.create_working_mem_handle()
+            self._memory.allocate()
+            self._watch = ArenaWatch(self._model.plan, self._memory)
+            self._watch.poison()
+            self.outputs = self._model.run_in(self._memory, self._fresh(), self._observe)
+            self._judge_returned(self.outputs)
+            self._replay_states()
+            self._watch.poison()
+            self._repeat("an untraced run")
+            self._model.run_in(self._memory, other_inputs)
+            self._repeat("a run after other inputs")
+        except DeviceError:
+            raise
+        except TwinferError as error:
+            if self.outputs is None:
+                self._replay_states(error)
+            is_state = isinstance(error, StateError) or isinstance(error.__cause__, StateError)
+            position = min(len(self._log_ends), len(self._model.plan.steps) - 1)
+            self._report(Kind.STATE if is_state else Kind.VALUE, position, None, str(error))
+
+    def _fresh(self) -> dict[str, Array]:
+        """Copies, so that a backend which writes to its inputs cannot change the evidence."""
+        return {name: array.copy() for name, array in self._inputs.items()}
+
+    def _report(self, kind: Kind, position: int, stored: str | None, message: str) -> None:
+        self.findings.append(self._naming.finding(kind, position, stored, message))
+
+    def _observe(self, step: Step, handles: Sequence[TensorHandle]) -> None:
+        position, network = len(self._log_ends), self._naming.network
+        since = self._log[self._log_ends[-1] if self._log_ends else 0 :]
+        if step.kind is StepKind.KERNEL and not any(call.name == "kernel" for call in since):
+            unseen = self._naming.finding(Kind.STATE, position, None, "no kernel access is logged")
+            self.findings.append(replace(unseen, verdict=Verdict.INCONCLUSIVE))
+        # All inputs are written before any is seen, so an unread one may be gone by now.
+        if step.kind is not StepKind.INPUT or network.readers[step.outputs[0]]:
+            copies = [_copy(handle, blocking=position % 2 == 0) for handle in handles]
+            stored = list(zip(map(network.derivation, step.outputs), copies))
+            for judgement in self._judge.step(stored, self._half_weights(step)):
+                self._record(position, judgement)
+        written = network.inputs if step.kind is StepKind.INPUT else step.outputs
+        for count, victim in self._watch.stray_writes(written, position):
+            where = f", over {self._naming.tensor(victim)!r}" if victim is not None else ""
+            message = f"the step wrote {count} bytes outside its outputs{where}"
+            self._report(Kind.VALUE, position, None, message)
+        self._log_ends.append(len(self._log))
+        self._on_step()
+
+    def _half_weights(self, step: Step) -> list[str]:
+        rounded = self._model.optimized.half_weights
+        nodes = (node for node in step.nodes if not rounded.isdisjoint(node.inputs[1:2]))
+        return [self._naming.tensor(node.output) for node in nodes]
+
+    def _record(self, position: int, judgement: Judgement) -> None:
+        self.judgements.append((position, judgement))
+        if judgement.verdict is not Verdict.AGREE:
+            nodes = judgement.nodes or self._model.plan.steps[position].origin
+            details = (judgement.tensor, judgement.reason, judgement.worst, judgement.verdict)
+            self.findings.append(Finding(Kind.VALUE, position, nodes, *details))
+
+    def _judge_returned(self, outputs: Mapping[str, Array]) -> None:
+        for name, array in outputs.items():
+            self._record(self._output_position(name), self._judge.returned(name, array))
+
+    def _output_position(self, name: str) -> int:
+        names = list(self._model.outputs)
+        return len(self._model.plan.steps) - len(names) + names.index(name)
+
+    def _replay_states(self, ended_by: TwinferError | None = None) -> None:
+        for backend in self._model.optimized.backends:
+            backend.log = None
+        last = len(self._model.plan.steps) - 1
+        for index, message in replay(self._log, is_complete=ended_by is None):
+            if ended_by and self._log[index].error:
+                message += f": {ended_by}"
+            position = min(bisect.bisect_right(self._log_ends, index), last)
+            self._report(Kind.STATE, position, self._log[index].label or None, message)
+
+    def _repeat(self, which: str) -> None:
+        assert self.outputs is not None
+        for name, array in self._model.run_in(self._memory, self._fresh()).items():
+            if array.tobytes() != self.outputs[name].tobytes():
+                message = f"{which} gives other bits than the traced run"
+                self.findings.append(
+                    Finding(Kind.VALUE, self._output_position(name), (), name, message)
+                )
+
+
+def _copy(handle: TensorHandle, blocking: bool) -> Array:
+    """Both kinds of map take turns, so that a run exercises both."""
+    elements = handle.map(blocking)
+    copy = np.array(handle.wait() if elements is None else elements)
+    handle.unmap()
+    return copy

@@ -1,0 +1,39 @@
+"""Which tensors of a float32 network are stored as half under `precision="float16"`."""
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.network import Network
+from twinfer.graph.types import Array
+
+_LARGEST_HALF = 65504.0
+_MIXING = (ops.Filter, ops.MatMul, ops.Softmax, ops.Normalize)
+
+
+def stored_as_half(network: Network) -> set[str]:
+    """Every computed float32 tensor, but for those that must keep their type.
+
+    These are the outputs, the tensors that cross between backends, and those that a constant
+    beyond half's range flows into unmixed, such as an attention mask.
+    """
+    kept = set(network.outputs.values())
+    wide = {name for name, value in network.constants.items() if _exceeds_half(value)}
+    for node in network.nodes:
+        if isinstance(node.op, ops.Transfer):
+            kept.update(node.inputs, node.outputs)
+        if not isinstance(node.op, _MIXING) and not wide.isdisjoint(node.inputs):
+            wide.update(node.outputs)
+    floats = {name for name in network.producers if network.types[name].dtype == np.float32}
+    for node in reversed(network.nodes):
+        # A window has the type of its root.
+        if isinstance(node.op, ops.Split) and not kept.isdisjoint(node.outputs):
+            kept.update(node.inputs)
+        if isinstance(node.op, ops.Concat) and not kept.isdisjoint(node.inputs):
+            kept.update(node.outputs)
+    return floats - kept - wide
+
+
+def _exceeds_half(value: Array) -> bool:
+    return value.dtype.kind == "f" and bool(
+        (np.abs(value[np.isfinite(value)]) > _LARGEST_HALF).any()
+    )
