@@ -1,5 +1,6 @@
 """A device buffer, and the one counted driver map that all its tensors share."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -47,6 +48,8 @@ class Buffer(DeviceBuffer):
         self.host = imported if imported is not None and size else aligned_bytes(max(size, 1))
         self.is_mirror = imported is not None and not device.shares_host_memory
         """Whether the device holds a copy of caller memory, which the caller may change."""
+        self.lock = threading.RLock()
+        """Held around each use, since threads may work on disjoint regions of one buffer."""
         self.open_maps = 0
         self._device_is_newer = False
         self._range = (0, 0)
@@ -60,7 +63,9 @@ class Buffer(DeviceBuffer):
     def _backing(self) -> Array:
         return self.host
 
-    def driver_maps(self) -> int:
+    def driver_maps(self) -> int | None:
+        if self.device.entry.kind == "oclgrind":
+            return None
         return self.memory.map_count
 
     def open(self, start: int, stop: int) -> None:
@@ -91,17 +96,18 @@ class Buffer(DeviceBuffer):
     @contextmanager
     def device_access(self, queue: cl.CommandQueue, writes: bool) -> Iterator[None]:
         """Around a command on `queue` that uses this buffer."""
-        self._queues.add(queue)
-        if self.open_maps:
-            self._unmap()
-        self._refresh(queue)
-        try:
-            yield
-        finally:
-            self._device_is_newer |= writes and self.is_mirror
+        with self.lock:
+            self._queues.add(queue)
             if self.open_maps:
-                self._map(*self._range)
-                self.wait()
+                self._unmap()
+            self._refresh(queue)
+            try:
+                yield
+            finally:
+                self._device_is_newer |= writes and self.is_mirror
+                if self.open_maps:
+                    self._map(*self._range)
+                    self.wait()
 
     @property
     def is_ready(self) -> bool:
@@ -110,9 +116,10 @@ class Buffer(DeviceBuffer):
 
     def settle(self) -> None:
         """Finish all work on the buffer, and leave the results in caller memory."""
-        if self._device_is_newer:
-            self.open(0, self.size)
-            self.close()
+        with self.lock:
+            if self._device_is_newer:
+                self.open(0, self.size)
+                self.close()
         for queue in tuple(self._queues):
             queue.finish()
 

@@ -18,7 +18,8 @@ class EmulatedBuffer(Buffer):
     """`host` is only a staging copy, and guard bytes surround the device's.
 
     A new buffer holds poison. So does the staging copy, from a map until it is waited for, and
-    again after the unmap, when a late write is caught by the buffer's next use.
+    again after the unmap. A late write to the latest map's range is caught by the buffer's next
+    use, and one to an earlier range when that is next mapped.
     """
 
     origin = GUARD
@@ -26,6 +27,8 @@ class EmulatedBuffer(Buffer):
     def __init__(self, device: Device, size: int, imported: Array | None = None) -> None:
         super().__init__(device, size, imported)
         self._stale = self.host[:0]
+        if not self.is_mirror:
+            self.host[:] = POISON
 
     def _backing(self) -> Array:
         self._guarded = aligned_bytes(self.host.size + 2 * GUARD)
@@ -37,7 +40,11 @@ class EmulatedBuffer(Buffer):
         return False
 
     def open(self, start: int, stop: int) -> None:
-        self._require_no_late_write()
+        _require_no_late_write(self._stale)
+        if not self.is_mirror:
+            low, high = self._range if self.open_maps else (start, start)
+            _require_no_late_write(self.host[start:low])
+            _require_no_late_write(self.host[high:stop])
         super().open(start, stop)
 
     def wait(self) -> None:
@@ -54,9 +61,10 @@ class EmulatedBuffer(Buffer):
 
     @contextmanager
     def device_access(self, queue: cl.CommandQueue, writes: bool) -> Iterator[None]:
-        self._require_no_late_write()
-        with super().device_access(queue, writes):
-            yield
+        with self.lock:
+            _require_no_late_write(self._stale)
+            with super().device_access(queue, writes):
+                yield
         queue.finish()
         for guard, side in (self._guarded[:GUARD], "before"), (self._guarded[-GUARD:], "after"):
             if (guard != POISON).any():
@@ -77,12 +85,11 @@ class EmulatedBuffer(Buffer):
         self._mapping[:] = self._staging()
         super()._unmap()
 
-    def _require_no_late_write(self) -> None:
-        if (self._stale != POISON).any():
-            self._stale[:] = POISON
-            raise StateError(
-                "the host wrote through a view after its unmap(), so the write is lost"
-            )
+
+def _require_no_late_write(staging: Array) -> None:
+    if staging.min(initial=POISON) != POISON:
+        staging[:] = POISON
+        raise StateError("the host wrote through a view after its unmap(), so the write is lost")
 
 
 def create_buffer(device: Device, size: int, imported: Array | None = None) -> Buffer:

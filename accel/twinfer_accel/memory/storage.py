@@ -82,19 +82,25 @@ class OpenCLStorage(Storage):
 
     def map(self, claim: Claim, blocking: bool) -> None:
         memory = self._unmapped(claim, "map")
-        buffer_of(memory).open(memory.offset, memory.offset + memory.size)
+        buffer = buffer_of(memory)
+        with buffer.lock:
+            buffer.open(memory.offset, memory.offset + memory.size)
         self._pending.add(claim)
         self._device.epoch = object()
         if blocking:
             self.wait(claim)
 
     def wait(self, claim: Claim) -> None:
-        self._buffer_mapped_by(claim, "wait for").wait()
+        buffer = self._buffer_mapped_by(claim, "wait for")
+        with buffer.lock:
+            buffer.wait()
         self._pending.discard(claim)
         self._mapped.add(claim)
 
     def unmap(self, claim: Claim) -> None:
-        self._buffer_mapped_by(claim, "unmap").close()
+        buffer = self._buffer_mapped_by(claim, "unmap")
+        with buffer.lock:
+            buffer.close()
         self._pending.discard(claim)
         self._mapped.discard(claim)
 
@@ -108,8 +114,10 @@ class OpenCLStorage(Storage):
 
     def __del__(self) -> None:
         if self.memory:
-            for _ in range(len(self._pending) + len(self._mapped)):
-                buffer_of(self.memory).close()
+            for claim in (*self._pending, *self._mapped):
+                self.unmap(claim)
+            if buffer_of(self.memory).is_mirror:
+                buffer_of(self.memory).settle()
 
     def _unmapped(self, claim: Claim, action: str) -> BufferSlice:
         if self.memory is None:

@@ -42,14 +42,17 @@ class OpenCLStream(Stream):
         memory = tensor.kernel_access()
         buffer, queue = buffer_of(memory), self.queue
         at = buffer.origin + memory.offset
-        with buffer.device_access(queue, writes=to_device):
-            if to_device:
-                copy = cl.enqueue_copy(
-                    queue, buffer.memory, array, dst_offset=at, is_blocking=False
-                )
-            else:
-                copy = cl.enqueue_copy(
-                    queue, array, buffer.memory, src_offset=at, is_blocking=False
-                )
+        try:
+            with buffer.device_access(queue, writes=to_device):
+                if to_device:
+                    copy = cl.enqueue_copy(
+                        queue, buffer.memory, array, dst_offset=at, is_blocking=False
+                    )
+                else:
+                    copy = cl.enqueue_copy(
+                        queue, array, buffer.memory, src_offset=at, is_blocking=False
+                    )
+        except cl.Error as error:
+            raise ExecutionError(f"the device failed while copying {handle}: {error}") from error
         self._copies.append(copy)
         return True

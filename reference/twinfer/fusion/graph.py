@@ -32,7 +32,9 @@ class KernelComponentGraph(Uncopyable):
         self.components[component.id] = component
         for tensor in dict.fromkeys(component.sources):
             self.readers[tensor].append(component)
-        self.producers.update(dict.fromkeys(component.destinations, component))
+        for tensor in component.destinations:
+            self.producers[tensor] = component
+            self.readers.setdefault(tensor, [])
         return component.id
 
     def depth_first(self) -> list[KernelComponent]:

@@ -1,21 +1,22 @@
 """Memory reuse for hand-built tensors."""
 
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
-from weakref import WeakKeyDictionary, WeakSet
+from typing import Self
+from weakref import WeakKeyDictionary
 
 from twinfer.errors import ArgumentError, StateError
 from twinfer.memory.pools import MemoryManager, Pool
+from twinfer.tensors.handles import TensorHandle
+from twinfer.tensors.tensor import Tensor
+from twinfer.uncopyable import Uncopyable
 
-if TYPE_CHECKING:
-    from twinfer.tensors.tensor import Tensor
 
-
-class MemoryGroup:
+class MemoryGroup(Uncopyable):
     """Tensors whose lifetimes do not overlap share a blob.
 
     A lifetime runs from `manage` to the tensor's `allocate`. The tensors have storage only
-    between `acquire` and `release`, or inside a `with` block.
+    between `acquire` and `release`, or inside a `with` block. An associated tensor that is
+    allocated without `manage` has declared no lifetime, so it shares its blob with no other.
     """
 
     def __init__(self, manager: MemoryManager | None = None) -> None:
@@ -23,12 +24,14 @@ class MemoryGroup:
         self._blob_sizes: list[int] = []
         self._vacated: list[int] = []
         self._blobs: WeakKeyDictionary[Tensor, int] = WeakKeyDictionary()
-        self._open: WeakSet[Tensor] = WeakSet()
+        self._open: WeakKeyDictionary[Tensor, bool] = WeakKeyDictionary()
+        """For each open lifetime, whether its end vacates the blob."""
         self._pool: Pool | None = None
 
-    def manage(self, tensor: "Tensor") -> None:
+    def manage(self, tensor: Tensor | TensorHandle) -> None:
         """Open the tensor's lifetime, in the most recently vacated blob or a new one."""
-        tensor.allocator().manage(self)
+        held = tensor.get_tensor() if isinstance(tensor, TensorHandle) else tensor
+        held.allocator().manage(self)
 
     def acquire(self) -> None:
         """Wait for a free pool, and give each tensor its part of it."""
@@ -75,23 +78,23 @@ class MemoryGroup:
     ) -> None:
         self.release()
 
-    def _open_lifetime(self, tensor: "Tensor") -> None:
+    def _open_lifetime(self, tensor: Tensor, shares: bool) -> None:
         if self._pool is not None:
             raise StateError("cannot open a lifetime while the memory group is acquired")
         member = next(iter(self._blobs), tensor)
         if member.backend is not tensor.backend:
             raise ArgumentError("the tensors of one memory group must share a backend")
-        if not self._vacated:
+        if not (shares and self._vacated):
             self._vacated.append(len(self._blob_sizes))
             self._blob_sizes.append(0)
         self._blobs[tensor] = self._vacated.pop()
-        self._open.add(tensor)
+        self._open[tensor] = shares
 
-    def _close_lifetime(self, tensor: "Tensor") -> None:
+    def _close_lifetime(self, tensor: Tensor) -> None:
         blob = self._blobs[tensor]
         self._blob_sizes[blob] = max(self._blob_sizes[blob], tensor.info().total_size)
-        self._open.remove(tensor)
-        self._vacated.append(blob)
+        if self._open.pop(tensor):
+            self._vacated.append(blob)
 
-    def _forget(self, tensor: "Tensor") -> None:
+    def _forget(self, tensor: Tensor) -> None:
         del self._blobs[tensor]

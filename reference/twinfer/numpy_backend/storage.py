@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from twinfer.errors import StateError
+from twinfer.errors import BindingError, DeviceError, StateError
 from twinfer.graph.types import Array
 from twinfer.tensors.storage import POISON, BufferSlice, Claim, DeviceBuffer, State, Storage
 
@@ -31,14 +31,18 @@ class HostBuffer(DeviceBuffer):
 
     @classmethod
     def poisoned(cls, size: int) -> "HostBuffer":
-        return cls(np.full(size, POISON, np.uint8))
+        try:
+            return cls(np.full(size, POISON, np.uint8))
+        except (MemoryError, ValueError):
+            raise DeviceError(f"out of memory for a buffer of {size} bytes") from None
 
     def driver_maps(self) -> int:
         return min(self.open_maps, 1)
 
 
 def _host_buffer(memory: BufferSlice) -> HostBuffer:
-    assert isinstance(memory.buffer, HostBuffer)
+    if not isinstance(memory.buffer, HostBuffer):
+        raise BindingError("the tensor is not on the reference backend")
     return memory.buffer
 
 
@@ -65,7 +69,7 @@ class HostStorage(Storage):
         state = self.state(claim)
         if state not in TRANSITIONS[call]:
             raise StateError(f"{call} is not legal on a tensor that is {state.name}")
-        if claim not in self._maps and any(_overlap(claim, held) for held in self._maps):
+        if claim not in self._maps and any(_overlap(claim, held) for held in [*self._maps]):
             raise StateError(f"{call} is not legal over a region that is mapped")
         return TRANSITIONS[call][state] or self._state
 
@@ -118,6 +122,10 @@ class HostStorage(Storage):
     def kernel_access(self, claim: Claim) -> BufferSlice:
         self._after("kernel", claim)
         return self._held()
+
+    def __del__(self) -> None:
+        if self._maps:
+            _host_buffer(self._held()).open_maps -= len(self._maps)
 
     def _held(self) -> BufferSlice:
         if self.memory is None:

@@ -1,11 +1,12 @@
 """The caller's arrays, and the handles made from them ahead of a run."""
 
 import itertools
+import operator
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,9 +22,14 @@ Bindings: TypeAlias = Mapping[int, Any] | Iterable[tuple[int, Any]]
 
 
 def as_pairs(bindings: Bindings) -> list[tuple[int, Any]]:
-    pairs = list(bindings.items() if isinstance(bindings, Mapping) else bindings)
-    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
-        raise BindingError("bindings are a mapping or a list of (binding id, array) pairs")
+    given = bindings.items() if isinstance(bindings, Mapping) else bindings
+    try:
+        pairs = [(operator.index(binding_id), data) for binding_id, data in given]
+    except (TypeError, ValueError):
+        raise BindingError(
+            "bindings are a mapping or a list of (binding id, array) pairs, where a binding id "
+            "is a position among the network's inputs or outputs"
+        ) from None
     return pairs
 
 
@@ -35,6 +41,12 @@ def require_array(array: Any, expected: TensorType, what: str) -> None:
         raise BindingError(f"{what} must be {expected}, but it is {given}")
 
 
+class Imported(NamedTuple):
+    binding_id: int
+    memory: Any
+    handle: TensorHandle
+
+
 class PreImported:
     """The pre-imported handles of one side, inputs or outputs, of one network."""
 
@@ -44,14 +56,14 @@ class PreImported:
         self._source = loaded.input_source if is_input else loaded.output_source
         self._tensors = loaded.input_tensors if is_input else loaded.output_tensors
         self._ids = itertools.count()
-        self._entries: dict[int, tuple[int, TensorHandle]] = {}
+        self._entries: dict[int, Imported] = {}
         self._in_use: Counter[int] = Counter()
         self._lock = threading.Lock()
 
     def add(self, bindings: Bindings) -> list[int]:
         if not self._source:
             raise MemoryImportError(f"the network was loaded without an {self._side} source")
-        made = [(binding_id, self.adopt(binding_id, m)) for binding_id, m in as_pairs(bindings)]
+        made = [Imported(*pair, self.adopt(*pair)) for pair in as_pairs(bindings)]
         with self._lock:
             entries = {next(self._ids): entry for entry in made}
             self._entries.update(entries)
@@ -65,13 +77,15 @@ class PreImported:
                 raise BindingError(f"ids {ids} repeat")
             if any(self._in_use[imported] for imported in ids):
                 raise StateError(f"cannot clear an imported {self._side} while a run uses it")
-            for imported, (_, handle) in zip(ids, entries):
-                handle.unimport()
+            for entry in entries:
+                entry.handle.get_tensor().storage.require("unimport")
+            for imported, entry in zip(ids, entries):
+                entry.handle.unimport()
                 del self._entries[imported]
 
     @contextmanager
-    def using(self, ids: Sequence[int]) -> Iterator[list[tuple[int, TensorHandle]]]:
-        """The binding id and handle behind each id, which cannot be cleared meanwhile."""
+    def using(self, ids: Sequence[int]) -> Iterator[list[Imported]]:
+        """The entry behind each id, which cannot be cleared meanwhile."""
         with self._lock:
             entries = self._find(ids)
             self._in_use.update(ids)
@@ -81,7 +95,7 @@ class PreImported:
             with self._lock:
                 self._in_use -= Counter(ids)
 
-    def _find(self, ids: Sequence[int]) -> list[tuple[int, TensorHandle]]:
+    def _find(self, ids: Sequence[int]) -> list[Imported]:
         for imported in ids:
             if imported not in self._entries:
                 raise BindingError(f"imported {self._side} {imported!r} is unknown or cleared")

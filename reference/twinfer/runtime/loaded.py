@@ -172,8 +172,6 @@ class LoadedNetwork:
         return handler
 
     def _require_source(self, source: MemorySource, tensors: tuple[str, ...]) -> None:
-        if source not in (MemorySource.UNDEFINED, MemorySource.MALLOC, MemorySource.DEVICE):
-            raise MemoryImportError(f"{source!r} is not one memory source")
         for backend in map(self.owner, tensors):
             if source and not source & backend.import_flags:
                 raise MemoryImportError(f"backend {backend.name!r} cannot import from {source!r}")

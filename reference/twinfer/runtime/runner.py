@@ -1,6 +1,7 @@
 """One run: binds the caller's memory, executes, and leaves the working memory as it was."""
 
 import itertools
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -9,15 +10,17 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from twinfer.errors import BindingError
-from twinfer.runtime.bindings import Bindings, PreImported, as_pairs, require_array
+from twinfer.runtime.bindings import Bindings, Imported, PreImported, as_pairs, require_array
 from twinfer.runtime.execution import Execution, Observer, copy_between
 from twinfer.runtime.loaded import LoadedNetwork
+from twinfer.runtime.plan import StepKind
 from twinfer.runtime.working_memory import Connection, WorkingMemHandle
 from twinfer.tensors.handles import TensorHandle
+from twinfer.tensors.importing import share_bytes
 from twinfer.tensors.storage import MemorySource
 
 _Pairs = Sequence[tuple[int, Any]]
-_Handles = Sequence[tuple[int, TensorHandle]]
+_Ready = Sequence[Imported]
 
 
 class NetworkRunner:
@@ -30,6 +33,11 @@ class NetworkRunner:
         self.built_in_memory = loaded.create_working_mem_handle()
         self._executions: WeakKeyDictionary[WorkingMemHandle, Execution] = WeakKeyDictionary()
         self._output_names = tuple(loaded.network.outputs)
+        copied = (StepKind.TRANSFER, StepKind.OUTPUT)
+        mapped = {name for step in loaded.layers if step.kind in copied for name in step.inputs}
+        self._maps_inputs = not mapped.isdisjoint(loaded.input_tensors)
+        self._mapping_inputs = threading.RLock()
+        """Runs may share a pre-imported input, but only one at a time can map it."""
         self._execution(self.built_in_memory)
 
     def execute(
@@ -42,24 +50,25 @@ class NetworkRunner:
         observer: Observer | None,
     ) -> None:
         inputs, outputs = as_pairs(inputs), as_pairs(outputs)
-        ready_inputs: _Handles = ()
-        ready_outputs: _Handles = ()
+        ready_inputs: _Ready = ()
+        ready_outputs: _Ready = ()
         with memory.lock, ExitStack() as undo:
-            if pre_imported_inputs or pre_imported_outputs:
+            if len(pre_imported_inputs) or len(pre_imported_outputs):
                 ready_inputs = undo.enter_context(self.imported_inputs.using(pre_imported_inputs))
                 ready_outputs = undo.enter_context(
                     self.imported_outputs.using(pre_imported_outputs)
                 )
-            self._validate_ids(memory, [*inputs, *ready_inputs], [*outputs, *ready_outputs])
+                if ready_inputs and self._maps_inputs:
+                    undo.enter_context(self._mapping_inputs)
+                inputs += [entry[:2] for entry in ready_inputs]
+                outputs += [entry[:2] for entry in ready_outputs]
+            self._validate_ids(memory, inputs, outputs)
             self._validate_arrays(inputs, outputs)
             memory.allocate()
             execution = self._execution(memory)
             try:
-                self._bind_inputs(memory, execution, inputs, ready_inputs, undo)
+                self._bind_inputs(memory, execution, inputs, ready_inputs, undo, observer)
                 copies = self._bind_outputs(memory, outputs, ready_outputs, undo)
-                if observer:
-                    for step in self.loaded.plan.steps[: len(self.loaded.input_tensors)]:
-                        observer(step, [_current_input(memory, step.guid)])
                 execution.run(observer)
                 self._deliver(memory, execution, copies)
             finally:
@@ -94,11 +103,11 @@ class NetworkRunner:
                 require_array(array, types[loaded.output_tensors[binding_id]], what)
                 if not array.flags.writeable:
                     raise BindingError(f"{what} is read-only")
-        if loaded.output_source == MemorySource.MALLOC:
-            imported = inputs if loaded.input_source == MemorySource.MALLOC else ()
+        if loaded.output_source:
+            imported = inputs if loaded.input_source else ()
             pairs = (*itertools.combinations(outputs, 2), *itertools.product(outputs, imported))
             for (binding_id, array), (_, other) in pairs:
-                if np.may_share_memory(array, other):
+                if share_bytes(array, other):
                     name = self._output_names[binding_id]
                     raise BindingError(f"output {name!r} shares memory with another binding")
 
@@ -107,42 +116,43 @@ class NetworkRunner:
         memory: WorkingMemHandle,
         execution: Execution,
         inputs: _Pairs,
-        ready: _Handles,
+        ready: _Ready,
         undo: ExitStack,
+        observer: Observer | None,
     ) -> None:
+        """In the plan's order, since a later input may take the bytes of one that nothing reads."""
         source = self.loaded.input_source
-        for binding_id, array in inputs:
-            handle = memory.get_input_handle(binding_id)
-            if source:
+        swapped = {entry.binding_id: entry.handle for entry in ready}
+        for binding_id, array in sorted(inputs):
+            handle = swapped.get(binding_id) or memory.get_input_handle(binding_id)
+            if binding_id in swapped:
+                _swap(memory.get_input_connections(binding_id), handle, undo)
+            elif source:
                 _import_for_run(handle, array, source, undo)
             else:
                 execution.stream(handle).upload(handle, array)
-        for binding_id, handle in ready:
-            _swap(memory.get_input_connections(binding_id), handle, undo)
+            if observer:
+                observer(self.loaded.plan.steps[binding_id], [handle])
 
     def _bind_outputs(
-        self, memory: WorkingMemHandle, outputs: _Pairs, ready: _Handles, undo: ExitStack
+        self, memory: WorkingMemHandle, outputs: _Pairs, ready: _Ready, undo: ExitStack
     ) -> _Pairs:
         """Import or swap in what can be written directly, and return what must be copied."""
         loaded, source = self.loaded, self.loaded.output_source
         if not source:
             return outputs
 
-        def is_direct(binding_id: int) -> bool:
-            tensor = loaded.output_tensors[binding_id]
-            return loaded.is_imported(tensor) and tensor not in loaded.input_tensors
-
+        swapped = {entry.binding_id: entry.handle for entry in ready}
         copies = []
         for binding_id, array in outputs:
-            if is_direct(binding_id):
-                _import_for_run(memory.get_output_handle(binding_id), array, source, undo)
-            else:
-                copies.append((binding_id, self.imported_outputs.adopt(binding_id, array)))
-        for binding_id, handle in ready:
-            if is_direct(binding_id):
+            tensor, handle = loaded.output_tensors[binding_id], swapped.get(binding_id)
+            if not loaded.is_imported(tensor) or tensor in loaded.input_tensors:
+                target = handle or self.imported_outputs.adopt(binding_id, array)
+                copies.append((binding_id, target))
+            elif handle:
                 _swap(memory.get_output_connection(binding_id), handle, undo)
             else:
-                copies.append((binding_id, handle))
+                _import_for_run(memory.get_output_handle(binding_id), array, source, undo)
         return copies
 
     def _deliver(self, memory: WorkingMemHandle, execution: Execution, copies: _Pairs) -> None:
@@ -163,11 +173,6 @@ class NetworkRunner:
                     np.copyto(elements, constant)
         if loaded.output_source:
             memory.mem_sync_outputs()
-
-
-def _current_input(memory: WorkingMemHandle, binding_id: int) -> TensorHandle:
-    connections = memory.get_input_connections(binding_id)
-    return connections[0].handle if connections else memory.get_input_handle(binding_id)
 
 
 def _import_for_run(handle: TensorHandle, data: Any, source: MemorySource, undo: ExitStack) -> None:

@@ -15,6 +15,7 @@ from twinfer.runtime.optimize import OptimizedNetwork, optimize
 from twinfer.runtime.plan import Plan
 from twinfer.runtime.runner import NetworkRunner
 from twinfer.runtime.working_memory import WorkingMemHandle
+from twinfer.tensors.importing import as_source
 from twinfer.tensors.storage import MemorySource
 
 if TYPE_CHECKING:
@@ -42,10 +43,8 @@ class Runtime:
         With a source set, each run imports the caller's memory instead of copying it.
         """
         optimized = optimize(net, [self.backend]) if isinstance(net, Network) else net
-        sources = (MemorySource(source or 0) for source in (input_source, output_source))
-        loaded = LoadedNetwork(
-            next(_network_ids), optimized, next(sources), next(sources), strategy
-        )
+        sources = as_source(input_source), as_source(output_source)
+        loaded = LoadedNetwork(next(_network_ids), optimized, *sources, strategy)
         self._runners[loaded.id] = NetworkRunner(loaded)
         return loaded.id
 

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Protocol, Self
 
 from twinfer.errors import ArgumentError, StateError
-from twinfer.runtime.bindings import Bindings
+from twinfer.runtime.bindings import Bindings, as_pairs
 from twinfer.runtime.runtime import Runtime
 from twinfer.runtime.working_memory import WorkingMemHandle
 
@@ -83,10 +83,11 @@ class Threadpool:
             raise ArgumentError(f"the pool has no handles for network {network_id!r}")
         if not isinstance(priority, Priority):
             raise ArgumentError(f"{priority!r} is not a Priority")
+        job = _Job(network_id, as_pairs(inputs), as_pairs(outputs), callback)
         with self._changed:
             if self._closed:
                 raise StateError("the thread pool is closed")
-            self._queues[priority].append(_Job(network_id, inputs, outputs, callback))
+            self._queues[priority].append(job)
             self._changed.notify()
 
     def close(self) -> None:

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
 
 from twinfer.backends.workload import WorkingMemDescriptor
 from twinfer.errors import ArgumentError, BindingError
+from twinfer.graph.types import Array
 from twinfer.tensors.handles import TensorHandle
-from twinfer.tensors.storage import DeviceBuffer, MemorySource
+from twinfer.tensors.importing import adoptable
+from twinfer.tensors.storage import BufferSlice, DeviceBuffer, MemorySource
 from twinfer.uncopyable import Uncopyable
 
 if TYPE_CHECKING:
@@ -128,8 +130,8 @@ class WorkingMemHandle(Uncopyable):
             for handle, _ in self._managed:
                 handle.get_tensor().storage.require("import_memory")
             buffers = self._memory_manager.allocate()
-            for handle, memory in self._managed:
-                piece = buffers[memory.bin].slice(memory.offset, memory.size)
+            pieces = [_piece(buffers, memory, handle) for handle, memory in self._managed]
+            for (handle, _), piece in zip(self._managed, pieces):
                 handle.import_memory(piece, MemorySource.DEVICE)
             self.buffers, self._is_allocated = buffers, True
 
@@ -181,10 +183,11 @@ class WorkingMemHandle(Uncopyable):
 
     def mem_sync_outputs(self) -> None:
         """Bring the memory behind each singly bound output's current handle up to date."""
-        for binding_id in self._singly_bound:
-            handle = self.get_output_connection(binding_id)[0].handle
-            handle.map()
-            handle.unmap()
+        with self.lock:
+            for binding_id in self._singly_bound:
+                handle = self.get_output_connection(binding_id)[0].handle
+                handle.map()
+                handle.unmap()
 
     def get_binding_id_vector(self) -> list[int]:
         """The live list of this run's binding ids: the inputs', then the outputs'."""
@@ -209,6 +212,16 @@ class WorkingMemHandle(Uncopyable):
         at = self.get_working_mem_descriptor_at
         written = [Connection(at(producer[0]).outputs, producer[1])] if producer else []
         return written + [Connection(at(index).inputs, slot) for index, slot in readers]
+
+
+def _piece(
+    buffers: Sequence[DeviceBuffer], memory: TensorMemory, handle: TensorHandle
+) -> Array | BufferSlice:
+    """The slice for `handle`, checked so that its import cannot fail."""
+    if memory.bin not in range(len(buffers)):
+        raise ArgumentError(f"there are {len(buffers)} bins, so no bin {memory.bin}")
+    piece, tensor = buffers[memory.bin].slice(memory.offset, memory.size), handle.get_tensor()
+    return adoptable(piece, MemorySource.DEVICE, tensor.info(), tensor.backend)
 
 
 def _held(connections: Sequence[Connection]) -> TensorHandle:

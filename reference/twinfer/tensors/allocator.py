@@ -25,6 +25,9 @@ class TensorAllocator:
 
     def manage(self, group: "MemoryGroup | None") -> None:
         """Open a lifetime in `group`."""
+        self._join(group, shares=True)
+
+    def _join(self, group: "MemoryGroup | None", shares: bool) -> None:
         tensor = self._tensor
         with tensor._logged("manage"):
             self._storage.require("manage")
@@ -32,7 +35,7 @@ class TensorAllocator:
                 raise StateError("manage() needs a memory group: call set_memory_group() first")
             if tensor._group not in (None, group):
                 raise StateError("the tensor is associated with another memory group")
-            group._open_lifetime(tensor)
+            group._open_lifetime(tensor, shares)
             self._storage.manage()
             tensor._host_group = group
 
@@ -40,7 +43,7 @@ class TensorAllocator:
         """Close the open lifetime, or draw on the associated group, or take private storage."""
         tensor = self._tensor
         if tensor._group and tensor.state in (State.CREATED, State.FREED):
-            self.manage(tensor._group)
+            self._join(tensor._group, shares=False)
         with tensor._logged("allocate"):
             self._storage.allocate(tensor.info().total_size)
             if tensor._host_group:

@@ -13,21 +13,42 @@ if TYPE_CHECKING:
     from twinfer.backends.base import Backend
 
 
+def as_source(spelling: MemorySource | int | str | None) -> MemorySource:
+    """One memory source, or UNDEFINED, from a member, its value or its name."""
+    for name, source in MemorySource.__members__.items():
+        if spelling in (source, name, name.lower()):
+            return source
+    if spelling is not None:
+        raise MemoryImportError(f"{spelling!r} is not one memory source")
+    return MemorySource.UNDEFINED
+
+
+def share_bytes(a: object, b: object) -> bool:
+    """Whether two host arrays, or two buffers or slices of buffers, may overlap."""
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.may_share_memory(a, b)
+    a, b = _sliced(a), _sliced(b)
+    if not (isinstance(a, BufferSlice) and isinstance(b, BufferSlice) and a.buffer is b.buffer):
+        return False
+    return max(a.offset, b.offset) < min(a.offset + a.size, b.offset + b.size)
+
+
+def _sliced(memory: object) -> object:
+    return memory.slice(0, memory.size) if isinstance(memory, DeviceBuffer) else memory
+
+
 def adoptable(
     memory: Any, source: MemorySource, info: TensorInfo, backend: "Backend"
 ) -> Array | BufferSlice:
     """The leading bytes of `memory` that the tensor will occupy. Never a copy."""
-    if (
-        source not in (MemorySource.MALLOC, MemorySource.DEVICE)
-        or not source & backend.import_flags
-    ):
+    source = as_source(source)
+    if not source & backend.import_flags:
         raise MemoryImportError(f"backend {backend.name!r} cannot import from {source!r}")
     if source == MemorySource.MALLOC:
         data = _host_bytes(memory)
         _require_fit(data.size, data.ctypes.data, info)
         return data[: info.total_size]
-    if isinstance(memory, DeviceBuffer):
-        memory = memory.slice(0, memory.size)
+    memory = _sliced(memory)
     if not isinstance(memory, BufferSlice) or not backend.owns(memory.buffer):
         raise MemoryImportError(f"DEVICE memory must be a buffer of {backend}, or a slice of one")
     _require_fit(memory.size, memory.offset, info)

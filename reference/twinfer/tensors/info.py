@@ -64,7 +64,7 @@ def whole_numbers(values: Iterable[int], what: str) -> Shape:
 def _data_type(spelling: DTypeLike) -> DType:
     try:
         dtype = np.dtype(spelling)
-    except TypeError:
+    except (TypeError, ValueError):
         raise ArgumentError(f"{spelling!r} is not a data type") from None
     if dtype.kind not in "fiub" or not dtype.isnative:
         raise ArgumentError(f"a tensor holds native floats, integers or booleans, not {dtype}")
@@ -73,7 +73,7 @@ def _data_type(spelling: DTypeLike) -> DType:
 
 def _data_layout(spelling: DataLayout | str) -> DataLayout:
     try:
-        return DataLayout(spelling)
+        return DataLayout(spelling.upper() if isinstance(spelling, str) else spelling)
     except ValueError:
         raise ArgumentError(f"the layout is NCHW or NHWC, not {spelling!r}") from None
 
@@ -115,7 +115,7 @@ class TensorInfo:
         quantization: Quantization | None = None,
         *,
         padding: Iterable[int] = Padding(),
-        valid_region: Region | None = None,
+        valid_region: Region | tuple[Shape, Shape] | None = None,
     ) -> None:
         self._locked = False
         for name, value in zip(_LOCKABLE, (shape, data_type, data_layout, quantization, padding)):
@@ -144,7 +144,11 @@ class TensorInfo:
         return self._valid_region
 
     @valid_region.setter
-    def valid_region(self, region: Region) -> None:
+    def valid_region(self, region: Region | tuple[Shape, Shape]) -> None:
+        if not isinstance(region, Region):
+            if not isinstance(region, tuple | list) or len(region) != 2:
+                raise ArgumentError(f"a region is (origin, shape), not {region!r}")
+            region = Region(*region)
         region.require_inside(self.shape)
         self._valid_region = region
 
@@ -190,6 +194,12 @@ class TensorInfo:
         clone = TensorInfo()
         clone.assign(self)
         return clone
+
+    def __copy__(self) -> "TensorInfo":
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> "TensorInfo":
+        return self.copy()
 
     def assign(self, other: "TensorInfo") -> None:
         """Take all values of `other`."""

@@ -4,6 +4,7 @@ import enum
 import math
 from dataclasses import dataclass
 
+from twinfer.errors import ArgumentError
 from twinfer.graph.types import Array
 
 
@@ -21,6 +22,14 @@ class IOFormatInfo:
     align_columns: bool = True
     element_delimiter: str = " "
     row_delimiter: str = "\n"
+
+    def __post_init__(self) -> None:
+        try:
+            object.__setattr__(self, "region", PrintRegion(self.region))
+        except ValueError:
+            raise ArgumentError(f"a region is valid, unpadded or full: {self.region!r}") from None
+        if self.precision < 0:
+            raise ArgumentError(f"the precision is negative: {self.precision}")
 
 
 def format_elements(elements: Array, style: IOFormatInfo) -> str:

@@ -90,6 +90,8 @@ class Tensor(Uncopyable):
 
     def kernel_access(self) -> BufferSlice:
         """The root's bytes, for a backend that is about to run a kernel over this tensor."""
+        if self.backend.log is None:
+            return self.storage.kernel_access(self._claim)
         with self._logged("kernel"):
             return self.storage.kernel_access(self._claim)
 
@@ -142,7 +144,7 @@ class Tensor(Uncopyable):
 
     def print(self, stream: TextIO, io_fmt: IOFormatInfo | None = None) -> None:
         style = io_fmt or IOFormatInfo()
-        region = PrintRegion(style.region)
+        region = style.region
         elements = self._padded_elements() if region is PrintRegion.FULL else self._elements()
         if region is PrintRegion.VALID:
             elements = self._info.valid_region.of(elements)
