@@ -1,0 +1,35 @@
+"""Runs the Python examples of the README and of each page in docs/.
+
+The blocks of a page share a namespace. A block fenced `python no-run` is left out.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^```python[ \t]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def run_examples(page):
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    for block in BLOCK.finditer(text):
+        # The blank lines make a traceback point at the page's own line.
+        source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
+        exec(compile(source, str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples(page)
+
+
+def test_a_failing_example_fails_at_its_line(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("```python\nx = 0\n```\n```python no-run\nx = 1\n```\n```python\n1 / x\n```\n")
+    with pytest.raises(ZeroDivisionError) as caught:
+        run_examples(page)
+    assert caught.traceback[-1].lineno + 1 == 8
