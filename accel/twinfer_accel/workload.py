@@ -94,10 +94,13 @@ class Launch:
         written = {places[tensor][0] for tensor in workload.outputs}
         buffers = {buffer for buffer, _ in places.values()}
         with ExitStack() as accesses:
-            for buffer in buffers:
+            for buffer in sorted(buffers, key=lambda buffer: buffer.serial):
                 accesses.enter_context(buffer.device_access(self._queue, buffer in written))
             self._enqueue()
-        if all(buffer.is_ready for buffer in buffers):
+        if self._device.reports:
+            self._queue.finish()
+            self._device.reports.require_none()
+        elif all(buffer.is_ready for buffer in buffers):
             self._checked = WorkingMemDescriptor([*descriptor.inputs], [*descriptor.outputs])
             self._epoch = epoch
 
