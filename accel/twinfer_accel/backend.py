@@ -12,8 +12,8 @@ from twinfer.graph.network import Network, Node
 from twinfer.runtime.plan import Lifetime, PlannedTensor, Step
 from twinfer.tensors.storage import DeviceBuffer, Storage
 from twinfer_accel.devices.device import open_device
-from twinfer_accel.kernels.code import program_source
 from twinfer_accel.kernels.generate import generate, refusal
+from twinfer_accel.kernels.program import distinct, program_source
 from twinfer_accel.memory.buffer import Buffer
 from twinfer_accel.memory.emulated import create_buffer
 from twinfer_accel.memory.storage import OpenCLStorage
@@ -22,7 +22,7 @@ from twinfer_accel.planning.fusion import OpenCLFusion
 from twinfer_accel.planning.layout import channels_last
 from twinfer_accel.planning.lifetimes import lifetimes
 from twinfer_accel.planning.order import lowest_peak_order
-from twinfer_accel.workload import OpenCLWorkload
+from twinfer_accel.workload import build_workloads
 
 
 class OpenCLBackend(Backend):
@@ -73,9 +73,7 @@ class OpenCLBackend(Backend):
 
     def write_code(self, group: KernelComponentGroup) -> str:
         kernels = [kernel for kernel, _ in generate(group, self.device.target)]
-        return program_source(kernels, self.device.target)
+        return program_source(distinct(kernels), self.device.target)
 
     def create_workloads(self, groups: Sequence[KernelComponentGroup]) -> list[Workload]:
-        workloads = [OpenCLWorkload(self.device, group) for group in groups]
-        self.device.build([kernel for workload in workloads for kernel in workload.kernels])
-        return list(workloads)
+        return list(build_workloads(self.device, groups))

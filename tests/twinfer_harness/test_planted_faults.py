@@ -160,10 +160,8 @@ def test_a_write_after_unmap(monkeypatch, first_finding, require_device):
 def test_two_overlapping_live_tensors(monkeypatch, first_finding, main_device):
     class Careless(twinfer.MemoryStrategy):
         def optimize(self, blocks):
-            (bin_,) = twinfer.GreedyOffsetStrategy().optimize(blocks)
-            placed = list(bin_.mem_blocks)
-            placed[1] = replace(placed[1], offset=placed[2].offset)
-            return [MemBin(placed, 2 * bin_.mem_size)]
+            offsets = 0, 4096, 4096 + 64, 8192
+            return [MemBin([replace(b, offset=at) for b, at in zip(blocks, offsets)], 12288)]
 
     monkeypatch.setattr(planner, "SearchStrategy", Careless)
     finding = first_finding(main_device)

@@ -4,8 +4,9 @@ import hashlib
 import shutil
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import pyopencl as cl
@@ -14,14 +15,17 @@ from twinfer.errors import DeviceError
 from twinfer_accel.devices import advice, oclgrind, pocl
 from twinfer_accel.devices.cache import cache_folder
 from twinfer_accel.devices.discovery import DeviceEntry, candidates
-from twinfer_accel.kernels.code import Kernel, program_source
+from twinfer_accel.kernels.code import Kernel
+from twinfer_accel.kernels.cpu import team
+from twinfer_accel.kernels.program import distinct, program_source
 from twinfer_accel.kernels.target import Target
 
 PHONE = Target(is_cpu=False, lanes=4, units=4, max_group=128, local_bytes=16 * 1024)
 PHONE_ALLOCATION = 256 * 2**20
 
-_KERNELS_PER_PROGRAM = 48
+_KERNELS_PER_PROGRAM = 128
 """A program costs PoCL 0.3 s before its first kernel, and each kernel more as it grows."""
+_KEPT_PROGRAMS = 256
 
 
 @contextmanager
@@ -30,6 +34,18 @@ def driver_errors(doing: str) -> Iterator[None]:
         yield
     except cl.Error as error:
         raise DeviceError(f"the device failed while {doing}: {error}") from error
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    built: cl.Program
+    numbers: Mapping[str, int]
+    """The position of each kernel in the source."""
+
+    def kernel(self, name: str) -> cl.Kernel:
+        """A kernel object with arguments of its own."""
+        with driver_errors("creating a kernel"):
+            return cl.Kernel(self.built, name)
 
 
 class Device:
@@ -43,9 +59,9 @@ class Device:
             self.context = cl.Context([handle])
             self.queue = cl.CommandQueue(self.context)
         self.is_emulated = entry.kind == "emulated"
-        self.shares_host_memory = entry.kind == "cpu"
         self.max_allocation = PHONE_ALLOCATION if self.is_emulated else handle.max_mem_alloc_size
         self.target = _target(entry)
+        self.shares_host_memory = self.target.is_cpu
         self.epoch = object()
         """Replaced whenever a tensor changes state, so that a launch knows to look again."""
         self._build_options = ["-w"]
@@ -54,22 +70,38 @@ class Device:
             self._build_options.append("-cl-opt-disable")
         if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._build_options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        self._programs: dict[str, cl.Program] = {}
+        self._programs: dict[tuple[str, ...], Program] = {}
         self._building = threading.Lock()
 
-    def build(self, kernels: Sequence[Kernel]) -> None:
-        """Compile the kernels that are new to this process. Equal ones compile once."""
-        with self._building:
-            new = list({k.name: k for k in kernels if k.name not in self._programs}.values())
-            for start in range(0, len(new), _KERNELS_PER_PROGRAM):
-                batch = new[start : start + _KERNELS_PER_PROGRAM]
-                program = self._compile(program_source(batch, self.target))
-                self._programs.update({kernel.name: program for kernel in batch})
+    def build(self, kernels: Sequence[Kernel]) -> dict[str, Program]:
+        """The program of each kernel, by name. Equal kernels compile once."""
+        unique, programs = distinct(kernels), {}
+        for start in range(0, len(unique), _KERNELS_PER_PROGRAM):
+            program = self._program(unique[start : start + _KERNELS_PER_PROGRAM])
+            programs.update(dict.fromkeys(program.numbers, program))
+        return programs
 
-    def instantiate(self, kernel: Kernel) -> cl.Kernel:
-        """A kernel object with arguments of its own."""
-        with driver_errors(f"creating the kernel of {kernel.title}"):
-            return cl.Kernel(self._programs[kernel.name], kernel.name)
+    def _program(self, kernels: Sequence[Kernel]) -> Program:
+        names = tuple(kernel.name for kernel in kernels)
+        with self._building:
+            program = self._programs.pop(names, None)
+            if program is None:
+                built = self._compile(program_source(kernels, self.target))
+                program = Program(built, {name: number for number, name in enumerate(names)})
+                if self.target.is_cpu:
+                    self._finish_building(program)
+            self._programs[names] = program
+            if len(self._programs) > _KEPT_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+        return program
+
+    def _finish_building(self, program: Program) -> None:
+        """PoCL generates machine code at the first launch, so launch the team with no steps."""
+        zeros, groups = np.zeros(team.LINE, np.int32), self.target.units * team.GROUPS_PER_WORKER
+        with driver_errors("generating code"):
+            memory = cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=zeros)
+            arguments = (memory, memory, np.int32(0), np.int32(1))
+            program.kernel(team.NAME)(self.queue, (groups,), (1,), *arguments).wait()
 
     def try_a_kernel(self) -> None:
         """Raise `DeviceError` unless the device can compile and run."""
@@ -105,7 +137,7 @@ def _target(entry: DeviceEntry) -> Target:
     if entry.kind in ("emulated", "oclgrind"):
         return PHONE
     limits = (handle.max_compute_units, handle.max_work_group_size, handle.local_mem_size)
-    if entry.kind == "gpu":
+    if entry.kind == "gpu" or not entry.is_pocl:
         return Target(False, 4, *limits, has_double)
     flags = pocl.cpu_flags()
     lanes = 16 if "avx512f" in flags else max(handle.native_vector_width_float, 4)

@@ -5,10 +5,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from twinfer.graph.types import Array, DType
+from twinfer_accel.host_memory import aligned_bytes
 from twinfer_accel.kernels.index import Index, Variable, ceil_div
 from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type
 from twinfer_accel.kernels.target import Target
@@ -40,7 +42,10 @@ class Address:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Arguments: the packed constants, if any, then a buffer and an offset for each tensor."""
+    """Its arguments are the packed constants, if any, and then `tensors`.
+
+    On a GPU a tensor is a buffer and an offset in elements. On a CPU each is an address.
+    """
 
     title: str
     signature_and_body: str
@@ -50,32 +55,17 @@ class Kernel:
     group_size: int
     local_bytes: int
 
-    @property
+    @cached_property
     def name(self) -> str:
         """Equal code has one name, whichever tensors and weights it is used with."""
         text = f"{self.group_size}{self.signature_and_body}"
         return "k" + hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def program_source(kernels: Sequence[Kernel], target: Target) -> str:
-    # Each fused operator must round on its own. CPU compilers contract only within a statement,
-    # which is how sums get their FMAs there; on a GPU, sums call fma().
-    parts = [f"#pragma OPENCL FP_CONTRACT {'ON' if target.is_cpu else 'OFF'}"]
-    parts += ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * target.has_double
-    parts += dict.fromkeys(helper for kernel in kernels for helper in kernel.helpers)
-    for kernel in {kernel.name: kernel for kernel in kernels}.values():
-        attributes = f"reqd_work_group_size({kernel.group_size}, 1, 1)"
-        if target.is_cpu and target.lanes == 16:
-            attributes += ", min_vector_width(512)"
-        head = f"// {kernel.title}\n__kernel __attribute__(({attributes}))\nvoid {kernel.name}"
-        parts.append(head + kernel.signature_and_body)
-    return "\n\n".join(parts) + "\n"
-
-
 class Code:
     """The PoCL wheel does not inline built-in functions, not even `vload` or `fma`.
 
-    So for a CPU, whose compiler is always Clang, the hot operations are spelled without them.
+    So for a CPU the hot operations are spelled without them, in Clang's dialect.
     """
 
     def __init__(self, target: Target) -> None:
@@ -86,18 +76,26 @@ class Code:
         self._numbers = itertools.count()
         self._prologue: list[str] = []
         self._helpers: dict[str, None] = {}
-        self._parameters: dict[int, str] = {}
+        self._parameters: dict[int, tuple[str, str]] = {}
         self._constants: list[tuple[int, Array]] = []
         self._constant_bytes = 0
 
     def finish(self, title: str) -> tuple[Kernel, Array]:
         """The kernel and the bytes of its constants."""
-        packed = np.zeros(self._constant_bytes, np.uint8)
+        packed = aligned_bytes(self._constant_bytes)
         for start, array in self._constants:
             packed[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-        parameters = ["__global const uchar *constants"] * bool(self._constants)
-        signature = ",\n    ".join([*parameters, *self._parameters.values()])
-        body = "\n".join([*(f"    {line}" for line in self._prologue), *self._lines])
+        pointers = [("__global const uchar *", "constants")] * bool(self._constants)
+        pointers += self._parameters.values()
+        if self.target.is_cpu:
+            signature = "__global const ulong *addresses, const int item"
+            head = [f"{c}{name} = ({c})addresses[{i}];" for i, (c, name) in enumerate(pointers)]
+        else:
+            tensors = [name for _, name in self._parameters.values()]
+            offsets = {name: f", ulong {name}_at" for name in tensors}
+            signature = ",\n    ".join(f"{c}{name}{offsets.get(name, '')}" for c, name in pointers)
+            head = [f"{name} += {name}_at;" for name in tensors]
+        body = "\n".join([*(f"    {line}" for line in (*head, *self._prologue)), *self._lines])
         launch = (self.items, self.group_size, self._local_bytes)
         text = f"(\n    {signature})\n{{\n{body}\n}}"
         return Kernel(title, text, tuple(self._helpers), tuple(self._parameters), *launch), packed
@@ -106,8 +104,7 @@ class Code:
         """The address of the first element of a tensor."""
         name = self.name("out" if written else "in")
         qualifier = "" if written else "const "
-        self._parameters[tensor] = f"__global {qualifier}{c_type(dtype)} *{name}, ulong {name}_at"
-        self._prologue.append(f"{name} += {name}_at;")
+        self._parameters[tensor] = f"__global {qualifier}{c_type(dtype)} *", name
         return Address(name, Index(), dtype)
 
     def constant(self, array: Array) -> Address:
@@ -189,6 +186,9 @@ class Code:
 
     def work_item(self, count: int, group_size: int = 1) -> Index:
         """Launch `count` independent items, and return this one's number."""
+        if self.target.is_cpu:
+            self.items = count
+            return self.index("item", "item", count)
         self.group_size = min(group_size, self.target.max_group)
         self.items = ceil_div(count, self.group_size) * self.group_size
         if self.items > count:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Target:
     is_cpu: bool
+    """Whether this is PoCL's CPU device. Any other gets the portable schedules."""
     lanes: int
     """Floats in a native vector."""
     units: int

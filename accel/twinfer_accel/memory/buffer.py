@@ -5,24 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 
 from twinfer.errors import DeviceError
 from twinfer.graph.types import Array
 from twinfer.tensors.storage import DeviceBuffer
 from twinfer_accel.devices.device import Device, driver_errors
-
-_PAGE = 4096
-
-
-def aligned_bytes(size: int) -> Array:
-    try:
-        raw = np.zeros(size + _PAGE, np.uint8)
-    except MemoryError:
-        raise DeviceError(f"out of memory for a buffer of {size} bytes") from None
-    start = -raw.ctypes.data % _PAGE
-    return raw[start : start + size]
+from twinfer_accel.host_memory import aligned_bytes
+from twinfer_accel.memory.queue import Queue
 
 
 class Buffer(DeviceBuffer):
@@ -38,7 +28,7 @@ class Buffer(DeviceBuffer):
 
     def __init__(self, device: Device, size: int, imported: Array | None = None) -> None:
         super().__init__(size)
-        self._queues: set[cl.CommandQueue] = set()
+        self._queues: set[Queue] = set()
         if size > device.max_allocation:
             raise DeviceError(
                 f"{size} bytes exceed the largest buffer of {device.entry.name}, "
@@ -94,13 +84,14 @@ class Buffer(DeviceBuffer):
                 self._unmap()
 
     @contextmanager
-    def device_access(self, queue: cl.CommandQueue, writes: bool) -> Iterator[None]:
+    def device_access(self, queue: Queue, writes: bool) -> Iterator[None]:
         """Around a command on `queue` that uses this buffer."""
         with self.lock:
             self._queues.add(queue)
             if self.open_maps:
                 self._unmap()
-            self._refresh(queue)
+            if self.is_mirror:
+                self._refresh(queue.flushed())
             try:
                 yield
             finally:
@@ -135,7 +126,7 @@ class Buffer(DeviceBuffer):
     def _map(self, start: int, stop: int) -> None:
         if self.is_mirror:
             start, stop = 0, self.host.size
-        queues = tuple(self._queues)
+        queues = [queue.flushed() for queue in tuple(self._queues)]
         markers = [cl.enqueue_marker(queue) for queue in queues]
         for queue in queues:
             queue.flush()

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import pyopencl as cl
-
 from twinfer.errors import ExecutionError, StateError
 from twinfer.graph.types import Array
 from twinfer.tensors.storage import POISON
 from twinfer_accel.devices.device import Device
-from twinfer_accel.memory.buffer import Buffer, aligned_bytes
+from twinfer_accel.host_memory import aligned_bytes
+from twinfer_accel.memory.buffer import Buffer
+from twinfer_accel.memory.queue import Queue
 
 GUARD = 4096
 
@@ -60,7 +60,7 @@ class EmulatedBuffer(Buffer):
             self._stale[:] = POISON
 
     @contextmanager
-    def device_access(self, queue: cl.CommandQueue, writes: bool) -> Iterator[None]:
+    def device_access(self, queue: Queue, writes: bool) -> Iterator[None]:
         with self.lock:
             _require_no_late_write(self._stale)
             with super().device_access(queue, writes):

@@ -1,5 +1,7 @@
 """A command queue, with copies that need no map and no wait of their own."""
 
+from typing import Any
+
 import numpy as np
 import pyopencl as cl
 
@@ -8,12 +10,13 @@ from twinfer.errors import ExecutionError
 from twinfer.graph.types import Array
 from twinfer.tensors.handles import TensorHandle
 from twinfer_accel.devices.device import Device
+from twinfer_accel.memory.queue import Queue
 from twinfer_accel.memory.storage import buffer_of
 
 
 class OpenCLStream(Stream):
     def __init__(self, device: Device) -> None:
-        self.queue = cl.CommandQueue(device.context)
+        self.queue = Queue(device)
         self._copies: list[cl.Event] = []
         """Dropping the event of a copy would wait for it."""
 
@@ -28,8 +31,6 @@ class OpenCLStream(Stream):
     def finish(self) -> None:
         try:
             self.queue.finish()
-        except cl.Error as error:
-            raise ExecutionError(f"the device failed: {error}") from error
         finally:
             self._copies.clear()
 
@@ -40,18 +41,19 @@ class OpenCLStream(Stream):
         if not (held and held.size == array.nbytes > 0 and handle.get_parent() is None):
             return False
         memory = tensor.kernel_access()
-        buffer, queue = buffer_of(memory), self.queue
+        buffer = buffer_of(memory)
+        if buffer.device.shares_host_memory:
+            buffer.settle()
+            ours = buffer.host[memory.offset : memory.offset + memory.size]
+            theirs = array.reshape(-1).view(np.uint8)
+            np.copyto(*((ours, theirs) if to_device else (theirs, ours)))
+            return True
         at = buffer.origin + memory.offset
+        ends: Any = (buffer.memory, array) if to_device else (array, buffer.memory)
+        offset: Any = {"dst_offset" if to_device else "src_offset": at}
         try:
-            with buffer.device_access(queue, writes=to_device):
-                if to_device:
-                    copy = cl.enqueue_copy(
-                        queue, buffer.memory, array, dst_offset=at, is_blocking=False
-                    )
-                else:
-                    copy = cl.enqueue_copy(
-                        queue, array, buffer.memory, src_offset=at, is_blocking=False
-                    )
+            with buffer.device_access(self.queue, writes=to_device):
+                copy = cl.enqueue_copy(self.queue.flushed(), *ends, is_blocking=False, **offset)
         except cl.Error as error:
             raise ExecutionError(f"the device failed while copying {handle}: {error}") from error
         self._copies.append(copy)

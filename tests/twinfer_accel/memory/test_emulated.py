@@ -71,7 +71,9 @@ def test_a_late_write_is_caught_after_another_slice_was_mapped(emulated):
 def test_guard_bytes_catch_a_stray_store(emulated, offset, side):
     buffer, queue = emulated.create_buffer(24), emulated.create_stream().queue
     with pytest.raises(ExecutionError, match=side), buffer.device_access(queue, writes=True):
-        cl.enqueue_fill_buffer(queue, buffer.memory, np.float32(1), buffer.origin + offset, 4)
+        cl.enqueue_fill_buffer(
+            queue.flushed(), buffer.memory, np.float32(1), buffer.origin + offset, 4
+        )
 
 
 def test_the_allocation_limit_is_a_phones(emulated):

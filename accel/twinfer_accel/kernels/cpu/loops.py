@@ -13,7 +13,7 @@ from twinfer_accel.kernels.rows import Combine, Rows, SerialSweep, Sweep, Term, 
 from twinfer_accel.kernels.scalars import swizzle
 
 ITEMS_PER_CORE = 16
-"""PoCL gives the first thread more than half of the items, so they must be many to balance."""
+"""Enough that a worker which falls behind can be helped."""
 _MIN_ELEMENTS = 512
 """Less work than this is not worth an item."""
 
