@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from twinfer_harness.check import Result, kernel_count
 from twinfer_harness.findings import Finding, Kind
+from twinfer_harness.result import Result
 from twinfer_harness.verdict import Verdict
 
 FORMAT_VERSION = 1
@@ -18,13 +18,13 @@ def as_json(result: Result, model: str) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "model": model,
-        "backend": result.backend.name,
-        "device": result.backend.device_name,
+        "backend": result.backend,
+        "device": result.device,
         "verdict": result.verdict.value,
         "diffs": {kind.value: result.verdict_of(kind).value for kind in reversed(Kind)},
         "findings": [_finding(finding) for finding in result.findings],
         "plan": {
-            "kernels": kernel_count(plan),
+            "kernels": plan.kernels,
             "reference_kernels": result.reference_kernels,
             "arena_bytes": plan.arena_size,
             "lower_bound_bytes": plan.lower_bound,
@@ -81,7 +81,7 @@ def against_bound(size: int, bound: int) -> str:
 
 def as_lines(result: Result, model: str, command: str) -> Iterator[str]:
     """The verdict, a line for each diff, then the first finding and how to see it again."""
-    yield f"{result.verdict.value}: {model}, {result.backend}"
+    yield f"{result.verdict.value}: {model}, {result.backend} on {result.device}"
     plan, judged = result.plan, [judgement for _, judgement in result.judgements]
     worst = max((judgement.worst_ratio for judgement in judged), default=0)
     values = f"{len(judged)} tensors; worst error {worst:.2g} of its bound"
@@ -91,8 +91,8 @@ def as_lines(result: Result, model: str, command: str) -> Iterator[str]:
         values += f"; {', '.join(declared)}"
     summaries = {
         Kind.VALUE: values if judged else "not run",
-        Kind.STATE: f"{result.calls} handle calls replayed" if result.calls else "not run",
-        Kind.PLAN: f"{kernel_count(plan)} kernels (reference: {result.reference_kernels}); "
+        Kind.STATE: f"{len(result.calls)} handle calls replayed" if result.calls else "not run",
+        Kind.PLAN: f"{plan.kernels} kernels (reference: {result.reference_kernels}); "
         f"arena {in_bytes(plan.arena_size)}, {against_bound(plan.arena_size, plan.lower_bound)}",
     }
     for kind, summary in summaries.items():

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from twinfer.compiled import CompiledModel
 from twinfer.errors import DeviceError, StateError, TwinferError
 from twinfer.graph.types import Array
-from twinfer.model import Model
 from twinfer.runtime.plan import Step, StepKind
 from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.log import Call
@@ -24,10 +24,10 @@ class Trace:
 
     def __init__(
         self,
-        model: Model,
+        model: CompiledModel,
         inputs: Mapping[str, Array],
         log: list[Call],
-        on_step: Callable[[], None] = lambda: None,
+        on_step: Callable[[int], None],
     ) -> None:
         self._model, self._inputs, self._log, self._on_step = model, inputs, log, on_step
         self._naming = Naming(model.plan, model.optimized.network)
@@ -36,6 +36,7 @@ class Trace:
         """The length of the log after each step seen."""
         self.findings: list[Finding] = []
         self.judgements: list[tuple[int, Judgement]] = []
+        self.calls: list[tuple[int, Call]] = []
         self.outputs: dict[str, Array] | None = None
 
     def run(self, other_inputs: Mapping[str, Array]) -> None:
@@ -45,6 +46,7 @@ class Trace:
             self._memory.allocate()
             self._watch = ArenaWatch(self._model.plan, self._memory)
             self._watch.poison()
+            self._on_step(0)
             self.outputs = self._model.run_in(self._memory, self._fresh(), self._observe)
             self._judge_returned(self.outputs)
             self._replay_states()
@@ -86,7 +88,7 @@ class Trace:
             message = f"the step wrote {count} bytes outside its outputs{where}"
             self._report(Kind.VALUE, position, None, message)
         self._log_ends.append(len(self._log))
-        self._on_step()
+        self._on_step(position + 1)
 
     def _half_weights(self, step: Step) -> list[str]:
         rounded = self._model.optimized.half_weights
@@ -112,11 +114,15 @@ class Trace:
         for backend in self._model.optimized.backends:
             backend.log = None
         last = len(self._model.plan.steps) - 1
+        self.calls = [
+            (min(bisect.bisect_right(self._log_ends, index), last), call)
+            for index, call in enumerate(self._log)
+        ]
         for index, message in replay(self._log, is_complete=ended_by is None):
             if ended_by and self._log[index].error:
                 message += f": {ended_by}"
-            position = min(bisect.bisect_right(self._log_ends, index), last)
-            self._report(Kind.STATE, position, self._log[index].label or None, message)
+            position, call = self.calls[index]
+            self._report(Kind.STATE, position, call.label or None, message)
 
     def _repeat(self, which: str) -> None:
         assert self.outputs is not None

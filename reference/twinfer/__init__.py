@@ -6,6 +6,7 @@ from types import ModuleType
 from twinfer.backends.base import Backend
 from twinfer.backends.registry import backend
 from twinfer.backends.workload import Stream, WorkingMemDescriptor, Workload, WorkloadFactory
+from twinfer.compiled import CompiledModel
 from twinfer.errors import (
     ArgumentError,
     BindingError,
@@ -75,6 +76,7 @@ __all__ = [
     "BinAllocator",
     "BindingError",
     "BlobLifetimeManager",
+    "CompiledModel",
     "ComponentServices",
     "ComponentType",
     "ConstantMemoryStrategy",

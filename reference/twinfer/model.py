@@ -1,110 +1,127 @@
-"""`load` and `Model`: a thin convenience over the runtime."""
+"""`load`, and the model that it returns."""
 
+import contextlib
+import os
+import threading
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from twinfer.backends import registry
 from twinfer.backends.base import Backend
-from twinfer.errors import BindingError
+from twinfer.compiled import CompiledModel, options_for
+from twinfer.errors import ArgumentError, BindingError, ModelError
 from twinfer.graph.network import Network
-from twinfer.graph.types import Array
-from twinfer.importers import read_model
-from twinfer.memory.blocks import MemoryStrategy
-from twinfer.passes import PASSES, ROUNDING_PASSES
-from twinfer.runtime.execution import Observer
-from twinfer.runtime.optimize import Options, optimize
-from twinfer.runtime.plan import Plan
-from twinfer.runtime.working_memory import WorkingMemHandle
+from twinfer.graph.types import Array, Shape
+from twinfer.importers import ModelSource, read_model
+from twinfer.importers.shapes import OpenDimensionError, Shapes
 from twinfer.tensors.info import TensorInfo
 
-if TYPE_CHECKING:
-    import os
-
-    import onnx
-
-
-def options_for(backends: Sequence[Backend], precision: str = "float32") -> Options:
-    """What `load` uses: an exact backend gets no pass that changes rounding."""
-    left_out = ROUNDING_PASSES if all(backend.is_exact for backend in backends) else ()
-    return Options(precision=precision, passes=[name for name in PASSES if name not in left_out])
+_KEPT_SHAPES = 4
 
 
 class Model:
-    """A network that is ready to run, from any number of threads."""
+    """Made by `load`. Unless that was given `shapes`, it follows the shapes that it is run on."""
 
     def __init__(
         self,
-        network: Network,
-        backends: Sequence[Backend],
-        options: Options | None = None,
-        strategy: MemoryStrategy | None = None,
+        source: ModelSource,
+        shapes: Shapes | None,
+        backends: Sequence[str | Backend],
+        device: str | int | None,
+        precision: str,
     ) -> None:
-        self.network = network
-        """The model as imported."""
-        self.optimized = optimize(network, backends, options=options or options_for(backends))
-        self.inputs = {name: TensorInfo.of(network.types[name]) for name in network.inputs}
-        self.outputs = {
-            name: TensorInfo.of(network.types[tensor]) for name, tensor in network.outputs.items()
-        }
-        self._results = [network.types[tensor] for tensor in network.outputs.values()]
-        self._runtime = backends[0].create_runtime()
-        self._id = self._runtime.load_network(self.optimized, strategy=strategy)
-        self._idle = [self.create_working_mem_handle()]
+        self._source = None if shapes or isinstance(source, Network) else source
+        self._stamp = _stamp(source)
+        self._recent: dict[frozenset[tuple[str, Shape]], CompiledModel] = {}
+        self._compiling = threading.Lock()
+        self._latest: CompiledModel | OpenDimensionError
+        network = None
+        try:
+            network = read_model(source, shapes)
+        except OpenDimensionError as error:
+            if shapes:
+                raise
+            self._latest = error
+            # Missing operators are refused now. Any other fault may come from the trial shapes.
+            with contextlib.suppress(ModelError, ArgumentError):
+                read_model(source, error.trial_shapes)
+        self._backends = [
+            registry.backend(b, device) if isinstance(b, str) else b for b in backends
+        ]
+        self._options = options_for(self._backends, precision)
+        if network:
+            self._compile(network)
 
     @property
-    def plan(self) -> Plan:
-        return self._runtime.get_plan(self._id)
+    def compiled(self) -> CompiledModel:
+        """The model at the shapes last used."""
+        if isinstance(self._latest, OpenDimensionError):
+            raise ArgumentError(f"{self._latest}, or run the model first")
+        return self._latest
 
-    def create_working_mem_handle(self) -> WorkingMemHandle:
-        return self._runtime.create_working_mem_handle(self._id)
+    @property
+    def inputs(self) -> dict[str, TensorInfo]:
+        return self.compiled.inputs
+
+    @property
+    def outputs(self) -> dict[str, TensorInfo]:
+        return self.compiled.outputs
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """The outputs by name, as new arrays."""
+        """The outputs by name, as new arrays. Any number of threads may call this at once."""
+        if self._source is None:
+            return self.compiled.run(inputs)
+        if not isinstance(inputs, Mapping):
+            raise BindingError("inputs are a dictionary of arrays under the model's names")
+        shapes = {name: np.shape(array) for name, array in inputs.items()}
+        key = frozenset(shapes.items())
+        with self._compiling:
+            if key in self._recent:
+                self._latest = self._recent[key] = self._recent.pop(key)
+            else:
+                self._compile(self._read(self._source, shapes))
+            compiled = self.compiled
+        return compiled.run(inputs)
+
+    def _read(self, source: ModelSource, shapes: Shapes) -> Network:
+        if _stamp(source) != self._stamp:
+            raise ModelError(f"{source} has changed since it was loaded, so load it again")
         try:
-            memory = self._idle.pop()
-        except IndexError:
-            memory = self.create_working_mem_handle()
-        try:
-            return self.run_in(memory, inputs)
-        finally:
-            self._idle.append(memory)
+            return read_model(source, shapes)
+        except ArgumentError as error:
+            raise BindingError(f"the arrays do not fit the model: {error}") from None
 
-    def run_in(
-        self, memory: WorkingMemHandle, inputs: Mapping[str, Any], observer: Observer | None = None
-    ) -> dict[str, Array]:
-        """`run`, in a working memory of the caller's choice."""
-        names = self.network.inputs
-        require_input_names(inputs, names)
-        results = [np.empty(result.shape, result.dtype) for result in self._results]
-        arrays = [np.asarray(inputs[name]) for name in names]
-        self._runtime.execute(memory, enumerate(arrays), enumerate(results), observer=observer)
-        return dict(zip(self.network.outputs, results))
+    def _compile(self, network: Network) -> None:
+        key = frozenset((name, network.types[name].shape) for name in network.inputs)
+        if key not in self._recent:
+            self._recent[key] = CompiledModel(network, self._backends, self._options)
+        self._latest = self._recent[key]
+        if len(self._recent) > _KEPT_SHAPES:
+            del self._recent[next(iter(self._recent))]
 
 
-def require_input_names(inputs: Mapping[str, Any], names: Sequence[str]) -> None:
-    if not isinstance(inputs, Mapping):
-        raise BindingError(f"inputs are a dictionary of arrays under the names {list(names)}")
-    if inputs.keys() != set(names):
-        problems = [f"there is no input called {name!r}" for name in inputs if name not in names]
-        problems += [f"input {name!r} is missing" for name in names if name not in inputs]
-        raise BindingError(f"{'; '.join(problems)} (the model's inputs are {list(names)})")
+def _stamp(source: ModelSource) -> tuple[int, int] | None:
+    """A file is read again for each new shape, so it must still be the same file."""
+    if isinstance(source, str | os.PathLike):
+        with contextlib.suppress(OSError, ValueError):
+            status = os.stat(source)
+            return status.st_size, status.st_mtime_ns
+    return None
 
 
 def load(
-    source: "str | os.PathLike[str] | onnx.ModelProto | Network",
+    source: ModelSource,
     backend: str | Backend | Sequence[str | Backend] = "opencl",
     device: str | int | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
     precision: str = "float32",
 ) -> Model:
     """Load a `.tflite` or `.onnx` file, `zoo:NAME`, an ONNX model or a network.
 
-    `shapes` gives values to open input dimensions. With a list of backends, each layer runs on
-    the first that supports it.
+    `shapes` fixes the open input dimensions. With a list of backends, each layer runs on the
+    first that supports it. `precision="float16"` stores a float32 model's tensors as half.
     """
-    network = read_model(source, shapes)
-    listed = [backend] if isinstance(backend, str | Backend) else backend
-    backends = [registry.backend(b, device) if isinstance(b, str) else b for b in listed]
-    return Model(network, backends, options_for(backends, precision))
+    backends = [backend] if isinstance(backend, str | Backend) else backend
+    return Model(source, shapes, backends, device, precision)

@@ -19,11 +19,11 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from twinfer.backends import registry
 from twinfer.backends.base import Backend
+from twinfer.compiled import CompiledModel, require_input_names
 from twinfer.errors import ArgumentError, BindingError, DeviceError, ModelError, UnsupportedError
 from twinfer.graph.types import Array
 from twinfer.importers.arguments import Arguments, UndeterminedError
 from twinfer.importers.from_onnx.reader import read_onnx
-from twinfer.model import Model, require_input_names
 
 SPECIALISATIONS_KEPT = 8
 
@@ -38,7 +38,7 @@ _DEVICES: dict[str | int | None, str] = {
 
 @dataclass(frozen=True, eq=False)
 class _Specialisation:
-    model: Model
+    model: CompiledModel
     attributes: Mapping[str, Array]
     """The inputs whose elements shaped the network."""
 
@@ -84,7 +84,7 @@ class PreparedModel(BackendRep):
         results = self.specialised(arrays).run(arrays)
         return self._results(*(results[name] for name in self._outputs))
 
-    def specialised(self, inputs: Any) -> Model:
+    def specialised(self, inputs: Any) -> CompiledModel:
         """The model that `run` uses for these inputs."""
         arrays = self._named(inputs)
         with self._lock:
@@ -100,7 +100,7 @@ class PreparedModel(BackendRep):
             _require_type(name, x, self._inputs[name])
         arguments = Arguments(arrays)
         network = read_onnx(self._proto, {name: x.shape for name, x in arrays.items()}, arguments)
-        return _Specialisation(Model(network, [self._backend]), arguments.consulted)
+        return _Specialisation(CompiledModel(network, [self._backend]), arguments.consulted)
 
     def _named(self, inputs: Any) -> dict[str, Array]:
         names = list(self._inputs)

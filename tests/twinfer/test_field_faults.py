@@ -137,7 +137,7 @@ def test_half_precision_accumulates_in_float32(dtype, backend):
         ops.Reduce(ops.Reduction.MEAN, (1,)), s.add(ops.Softmax(0), s.input("x", x.shape, dtype))
     )
     large = s.add(ops.Reduce(ops.Reduction.MEAN, (1,)), "x")
-    model = twinfer.Model(s.done(mean, large), [backend], Options(precision="float16"))
+    model = twinfer.CompiledModel(s.done(mean, large), [backend], Options(precision="float16"))
     assert [y.ravel().tolist() for y in model.run({"x": x}).values()] == [[0.5, 0.5], [1000, 1000]]
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import twinfer
 from support.random_graphs import random_inputs, random_network
-from twinfer import ConstantMemoryStrategy, Model, Options
+from twinfer import CompiledModel, ConstantMemoryStrategy, Options
 from twinfer.passes import PASSES
 from twinfer_harness.check import check
 from twinfer_harness.verdict import Verdict
@@ -28,9 +28,11 @@ def test_memory_reuse_and_views_change_no_bit(seed, backend):
     assert_within_bounds(seed, backend)
     network = random_network(seed)
     inputs = random_inputs(network, seed)
-    usual = Model(network, [backend], Options()).run(inputs)
-    without_reuse = Model(network, [backend], Options(in_place=False), ConstantMemoryStrategy())
-    without_views = Model(network, [backend], Options(sub_tensors=False))
+    usual = CompiledModel(network, [backend], Options()).run(inputs)
+    without_reuse = CompiledModel(
+        network, [backend], Options(in_place=False), ConstantMemoryStrategy()
+    )
+    without_views = CompiledModel(network, [backend], Options(sub_tensors=False))
     for model in without_reuse, without_views:
         for name, array in model.run(inputs).items():
             assert array.tobytes() == usual[name].tobytes(), name

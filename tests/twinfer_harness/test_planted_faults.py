@@ -28,7 +28,9 @@ def first_finding(twinfer_command, model_file, tmp_path):
 
     def run(device):
         report = tmp_path / "report.json"
-        outcome = twinfer_command("check", model_file, "--device", device, "--json", report)
+        outcome = twinfer_command(
+            "check", model_file, "--device", device, "--json", report, "--in-process"
+        )
         content = json.loads(report.read_text())
         assert (outcome.status, content["verdict"]) == (1, "disagree")
         finding = content["findings"][0]
@@ -205,7 +207,7 @@ def test_a_store_past_a_sub_tensor(monkeypatch, device):
     def is_left(group):
         return group.components[0].op.function is ops.Function.NEG
 
-    tamper(monkeypatch, is_left, edit_source(r"(out\d+) \+= \w+;", r"\g<0> \1[5] = 1;"))
+    tamper(monkeypatch, is_left, edit_source(r"(out\d+) (\+= \w+|= \(.*);", r"\g<0> \1[5] = 1;"))
     (finding,) = check(network, twinfer.backend("opencl", device)).findings
     assert (finding.nodes, finding.tensor) == (("left",), "left")
     assert "wrote 4 bytes outside its outputs" in finding.message
@@ -257,4 +259,6 @@ def test_a_backend_that_logs_no_access_is_inconclusive(monkeypatch, model_file, 
     monkeypatch.setattr(twinfer.Tensor, "kernel_access", unlogged)
     result = check(twinfer.read_model(model_file), twinfer.backend("reference"))
     assert result.verdict_of(Kind.STATE) is Verdict.INCONCLUSIVE
-    assert twinfer_command("check", model_file, "--backend", "reference").status == 4
+    assert (
+        twinfer_command("check", model_file, "--backend", "reference", "--in-process").status == 4
+    )

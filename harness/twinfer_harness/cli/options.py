@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
+from twinfer.compiled import require_input_names
 from twinfer.errors import ArgumentError, BindingError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array, Shape
 from twinfer.importers import read_model
-from twinfer.model import require_input_names
 from twinfer.runtime.bindings import require_array
 from twinfer_harness.files import read_arrays
 from twinfer_harness.inputs import generate_inputs

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 import twinfer
+from twinfer.compiled import options_for
 from twinfer.errors import ArgumentError
 from twinfer.memory.blocks import MemBin, MemBlock, MemoryStrategy, min_possible_memory
 from twinfer.memory.search import THOROUGH_EFFORT
-from twinfer.model import options_for
 from twinfer.runtime.planner import Planner
 from twinfer_harness.buffer_table import read_table
 from twinfer_harness.cli import options

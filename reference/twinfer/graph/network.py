@@ -71,6 +71,11 @@ class Network:
         """How `tensor` follows from a tensor of the model as imported."""
         return self.derivations.get(tensor) or Derivation(tensor)
 
+    def __reduce__(self) -> tuple[type["Network"], tuple[object, ...]]:
+        """Read-only mappings do not pickle, and a network must reach a child process."""
+        parts = (self.nodes, {**self.types}, {**self.constants}, self.inputs, {**self.outputs})
+        return Network, (*parts, {**self.derivations})
+
     def __repr__(self) -> str:
         return f"Network({len(self.nodes)} nodes, {list(self.inputs)} -> {list(self.outputs)})"
 

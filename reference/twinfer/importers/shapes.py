@@ -3,12 +3,23 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TypeAlias
 
 from twinfer.errors import ArgumentError
 from twinfer.graph.types import Shape
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
+
+
+_TRIAL_EXTENT = 32
+
+
+class OpenDimensionError(ArgumentError):
+    """An input has a dimension without a value."""
+
+    trial_shapes: Shapes = MappingProxyType({})
+    """Arbitrary shapes that the inputs in question accept."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +76,14 @@ def resolve_shapes(declared: Mapping[str, DeclaredShape], given: Shapes) -> dict
         causes = " and ".join(f"input {name!r} is {shape}" for name, shape in unsettled.items())
         options = " ".join(f"--shape {name}={s.template}" for name, s in unsettled.items())
         entries = ", ".join(f"{name!r}: ({s.template})" for name, s in unsettled.items())
-        raise ArgumentError(
+        error = OpenDimensionError(
             f"{causes}: give each open dimension a value, with {options} or shapes={{{entries}}}"
         )
+        error.trial_shapes = {
+            name: [_TRIAL_EXTENT if isinstance(d, Open) else d for d in shape.dimensions or ()]
+            for name, shape in unsettled.items()
+        }
+        raise error
     return {name: shape for name, shape in shapes.items() if shape is not None}
 
 

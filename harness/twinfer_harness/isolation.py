@@ -1,0 +1,149 @@
+"""Runs checks in a child process, so that a crash or a hang becomes a finding."""
+
+import multiprocessing
+import signal
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from types import TracebackType
+from typing import Self
+
+import twinfer
+from twinfer.compiled import options_for
+from twinfer.errors import DeviceError, TwinferError
+from twinfer.graph.network import Network
+from twinfer.graph.types import Array
+from twinfer.memory.blocks import MemoryStrategy
+from twinfer.runtime.optimize import Options
+from twinfer_harness.check import check
+from twinfer_harness.findings import Finding, Kind
+from twinfer_harness.result import Result
+
+STEP_SECONDS = 120.0
+_LOAD_STEPS = 10
+"""Loading may take as long as this many steps."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that one check needs. Every part must pickle."""
+
+    network: Network
+    backend: str = "opencl"
+    device: str | None = None
+    inputs: Mapping[str, Array] | None = None
+    seed: int = 0
+    precision: str = "float32"
+    options: Options | None = None
+    """In place of the usual ones for the backend and precision."""
+    strategy: MemoryStrategy | None = None
+    context: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Entered around the check, which is how a fault is planted."""
+
+    def run(self, watcher: Callable[[Result, int], None] = lambda planned, at: None) -> Result:
+        """In this process."""
+        with self.context():
+            backend = twinfer.backend(self.backend, self.device)
+            return check(
+                self.network,
+                backend,
+                self.inputs,
+                seed=self.seed,
+                options=self.options or options_for([backend], self.precision),
+                strategy=self.strategy,
+                watcher=watcher,
+            )
+
+
+class Checker:
+    """One child serves job after job, and is replaced when it dies."""
+
+    def __init__(self, step_seconds: float = STEP_SECONDS) -> None:
+        self._step_seconds = step_seconds
+        self._child: tuple[BaseProcess, Connection] | None = None
+
+    def run(self, job: Job, progress: Callable[[int, int], None] = lambda done, of: None) -> Result:
+        process, pipe = self._child = self._child or _start()
+        planned, position = None, 0
+        try:
+            pipe.send(job)
+            while pipe.poll(seconds := self._step_seconds * (1 if planned else _LOAD_STEPS)):
+                match pipe.recv():
+                    case ("done", Result() as result):
+                        return result
+                    case ("failed", TwinferError() as error):
+                        raise error
+                    case ("planned", Result() as result):
+                        planned = result
+                    case ("step", int() as position) if planned:
+                        progress(position, len(planned.plan.steps))
+            fate = f"hung: it gave no sign of life for {seconds:g} s"
+        except (EOFError, ConnectionError):
+            process.join(5)
+            fate = f"crashed: {_cause(process.exitcode)}"
+        except KeyboardInterrupt:
+            self.close()
+            raise
+        self.close()
+        if planned is None:
+            raise DeviceError(f"while loading the model, backend {job.backend!r} {fate}")
+        position = min(position, len(planned.plan.steps) - 1)
+        step = planned.plan.steps[position]
+        finding = Finding(Kind.VALUE, position, step.nodes, step.tensors[0], f"the device {fate}")
+        return replace(planned, findings=[*planned.findings, finding])
+
+    def close(self) -> None:
+        if self._child:
+            (process, pipe), self._child = self._child, None
+            pipe.close()
+            process.join(1)
+            process.kill()
+            process.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+
+def _start() -> tuple[BaseProcess, Connection]:
+    """An OpenCL driver does not survive a fork, so the child starts afresh."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs,), daemon=True)
+    process.start()
+    theirs.close()
+    return process, ours
+
+
+def _cause(status: int | None) -> str:
+    if status is not None and status < 0:
+        return f"{signal.Signals(-status).name}, {signal.strsignal(-status)}"
+    return f"its process ended with status {status}"
+
+
+def _serve(pipe: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch(planned: Result, position: int) -> None:
+        if position == 0:
+            pipe.send(("planned", planned))
+        pipe.send(("step", position))
+
+    while True:
+        try:
+            job = pipe.recv()
+        except EOFError:
+            return
+        try:
+            pipe.send(("done", job.run(watch)))
+        except TwinferError as error:
+            pipe.send(("failed", error))
