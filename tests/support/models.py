@@ -19,6 +19,15 @@ FLOAT_MODELS = {
 }
 """Each model, with the shapes of its open inputs."""
 
+QUANTIZED_MODELS = [
+    "pretrainedResnet_quant.tflite",
+    "kws_ref_model.tflite",
+    "vww_96_int8.tflite",
+    "ad01_int8.tflite",
+    "mobilenet_v2_1.0_224_quant.tflite",
+    "deeplabv3_mnv2_dm05_pascal_quant.tflite",
+]
+
 
 def data_file(variable, name):
     """The file `name` in the folder that an environment variable names; else the test skips."""

@@ -1,11 +1,14 @@
 """Small generated TFLite models, and LiteRT's reference kernels as their judge."""
 
+from dataclasses import dataclass
+
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from support.operands import Input
+from twinfer import Quantization
 
 SAME, VALID = schema.Padding.SAME, schema.Padding.VALID
 _LAST_BYTE_SIZED_CODE = 127
@@ -19,6 +22,27 @@ def options(table, **fields):
 
 def tensor_type(dtype):
     return getattr(schema.TensorType, np.dtype(dtype).name.upper())
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """A quantised operand: an `Input` or an array. For a result, `value` is a type."""
+
+    value: object
+    scale: object
+    zero_point: int = 0
+    axis: int = 0
+
+    @property
+    def table(self):
+        scales = np.atleast_1d(self.scale).tolist()
+        return schema.QuantizationParametersT(
+            scale=scales, zeroPoint=[self.zero_point] * len(scales), quantizedDimension=self.axis
+        )
+
+
+def _unscaled(x):
+    return (x.value, {"quantization": x.table}) if isinstance(x, Scaled) else (x, {})
 
 
 class TfliteWriter:
@@ -40,9 +64,10 @@ class TfliteWriter:
         self.graph.inputs.append(self.tensor(name, shape, dtype, **fields))
         return self.graph.inputs[-1]
 
-    def constant(self, name, array):
+    def constant(self, name, array, **fields):
         self.model.buffers.append(schema.BufferT(np.frombuffer(array.tobytes(), np.uint8)))
-        return self.tensor(name, array.shape, array.dtype, buffer=len(self.model.buffers) - 1)
+        buffer = len(self.model.buffers) - 1
+        return self.tensor(name, array.shape, array.dtype, buffer=buffer, **fields)
 
     def operator(self, kind, inputs, outputs, table=None):
         """A `kind` that is not a builtin operator is a custom one."""
@@ -68,19 +93,21 @@ def single_operator(kind, *operands, table=None, outputs=1, dtype="float32"):
     """A model of one operator, and its inputs.
 
     An operand is an `Input`, an array, a list or number that stands for int32, or None.
+    An operand and `dtype` may be `Scaled`.
     """
     writer, inputs, indices = TfliteWriter(), {}, []
-    for position, x in enumerate(operands):
+    for position, (x, fields) in enumerate(map(_unscaled, operands)):
         name = f"x{position}"
         if isinstance(x, Input):
             inputs[name] = x.array
-            indices.append(writer.input(name, x.array.shape, x.array.dtype))
+            indices.append(writer.input(name, x.array.shape, x.array.dtype, **fields))
         elif x is None:
             indices.append(-1)
         else:
             array = x if isinstance(x, np.ndarray) else np.array(x, np.int32)
-            indices.append(writer.constant(name, array))
-    results = [writer.tensor(f"y{i}", dtype=dtype) for i in range(outputs)]
+            indices.append(writer.constant(name, array, **fields))
+    dtype, fields = _unscaled(dtype)
+    results = [writer.tensor(f"y{i}", dtype=dtype, **fields) for i in range(outputs)]
     writer.operator(kind, indices, results, table)
     return writer.finish(*results), inputs
 
@@ -101,3 +128,17 @@ def run_litert(content, inputs, *, every_tensor=False):
     interpreter.invoke()
     entries = interpreter.get_tensor_details() if every_tensor else interpreter.get_output_details()
     return {e["name"]: interpreter.get_tensor(e["index"]) for e in entries if e["name"]}
+
+
+def litert_quantizations(content):
+    """The quantisation of each tensor, as LiteRT reads it."""
+    found = {}
+    for entry in Interpreter(model_content=content).get_tensor_details():
+        scales, zero_points, axis = (
+            entry["quantization_parameters"][key]
+            for key in ("scales", "zero_points", "quantized_dimension")
+        )
+        per_axis = axis if len(scales) > 1 else None
+        quantization = Quantization(tuple(scales.tolist()), tuple(zero_points.tolist()), per_axis)
+        found[entry["name"]] = quantization if len(scales) else None
+    return found

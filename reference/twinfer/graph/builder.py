@@ -1,6 +1,7 @@
 """Builds a `Network` node by node, checking types as it goes."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 
 import numpy as np
@@ -77,6 +78,13 @@ class NetworkBuilder:
         self._declare(outputs, results)
         self._append(Node(op, inputs, outputs, (outputs[0] if node is None else node,)))
         return outputs
+
+    def set_quantization(self, tensor: str, quantization: Quantization | None) -> None:
+        """Say what the integers of `tensor` stand for. No arithmetic depends on it.
+
+        Do so before adding its readers, whose results may inherit it.
+        """
+        self.types[tensor] = replace(self._type_of(tensor), quantization=quantization)
 
     def output(self, tensor: str, name: str | None = None) -> None:
         self._type_of(tensor)

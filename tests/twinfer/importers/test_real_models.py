@@ -9,7 +9,6 @@ import pytest
 from support.models import FLOAT_MODELS, model_source
 from support.onnx_models import run_onnxruntime
 from support.tflite_models import run_litert
-from twinfer.errors import UnsupportedError
 from twinfer.importers import read_model, zoo
 from twinfer.numpy_backend.operators import evaluate_network
 
@@ -61,9 +60,3 @@ def test_every_tensor_matches_the_peer(name):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), tensor
         allowed = max(DRIFT * np.abs(expected).max(), SIGMOID_ERROR)
         assert np.abs(actual - expected).max() <= allowed, tensor
-
-
-@pytest.mark.parametrize("name", ["kws_ref_model.tflite", "mobilenet_v2_1.0_224_quant.tflite"])
-def test_a_quantised_model_is_refused(name):
-    with pytest.raises(UnsupportedError, match="DEPTHWISE_CONV_2D on quantised tensors"):
-        read_model(model_source(name))

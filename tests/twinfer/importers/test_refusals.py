@@ -199,10 +199,9 @@ def test_all_that_a_tflite_model_lacks_is_listed_at_once(read_bytes):
     writer.operator("WHILE", [x], [a])
     writer.operator("Detect", [a], [b])
     writer.operator("QUANTIZE", [b], [c])
-    writer.operator("RELU", [c], [d])
+    writer.operator("FLOOR", [c], [d])
     assert refusals(read_bytes, writer.finish(d)) == [
         "WHILE: 'a'",
         "custom operator Detect: 'b'",
-        "QUANTIZE: 'c'",
-        "RELU on quantised tensors: 'd'",
+        "FLOOR on quantised tensors: 'd'",
     ]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support.operands import Input, assert_same_outputs, data, floats, noise, outputs_of
-from support.tflite_models import SAME, VALID, options, run_litert, single_operator
+from support.tflite_models import SAME, VALID, options, run_litert, single_operator, tensor_type
 from twinfer.importers import read_model
 from twinfer.importers.from_tflite import reader
 
@@ -37,8 +37,8 @@ def strided(begin, end, strides, **masks):
 ELEMENTWISE = [
     *(case(kind, WIDE) for kind in ("ABS", "CEIL", "ELU", "EXP", "FLOOR", "HARD_SWISH", "NEG")),
     *(case(kind, WIDE) for kind in ("LOGISTIC", "RELU", "RELU6", "RELU_0_TO_1", "RELU_N1_TO_1")),
-    *(case(kind, WIDE) for kind in ("ROUND", "SQUARE", "TANH")),
-    *(case(kind, POSITIVE) for kind in ("RSQRT", "SQRT")),
+    *(case(kind, WIDE) for kind in ("COS", "ROUND", "SIN", "SQUARE", "TANH")),
+    *(case(kind, POSITIVE) for kind in ("LOG", "RSQRT", "SQRT")),
     *(case(k, X, data(6, 1)) for k in ("ADD", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE")),
     *(
         case(kind, WIDE, noise(4), table=kind.title(), fusedActivationFunction=activation)
@@ -51,9 +51,11 @@ ELEMENTWISE = [
     case("CAST", WIDE, dtype="int32"),
     case("CAST", WHOLE),
     case("DEQUANTIZE", np.float16(noise(3, 4))),
-    case("GELU", X, table="Gelu", approximate=True),
+    *(case("GELU", WIDE, table="Gelu", approximate=form) for form in (False, True)),
     case("LEAKY_RELU", X, table="LeakyRelu", alpha=0.3),
     case("POW", X, floats(2)),
+    case("POW", POSITIVE, data(6, 1)),
+    case("POW", WHOLE, [5], dtype="int32"),
     case("PRELU", X, noise(1, 1, 4)),
 ]
 
@@ -128,6 +130,11 @@ REDUCTIONS = [
     ),
     case("REDUCE_PROD", [2, 3, 4], [0], table="Reducer", dtype="int32"),
     *(case("SOFTMAX", X, table="Softmax", beta=beta) for beta in (1.0, 0.3)),
+    case("REDUCE_PROD", X, [-1], table="Reducer"),
+    case("SUM", WHOLE, [0], table="Reducer", dtype="int32"),
+    case("LOG_SOFTMAX", Input(X.array * 50)),
+    case("ARG_MAX", X, -1, table="ArgMax", outputType=tensor_type("int64"), dtype="int64"),
+    case("ARG_MIN", X, 1, table="ArgMin", outputType=tensor_type("int32"), dtype="int32"),
     case("L2_NORMALIZATION", Input(floats([3, 4], [0, 0], [1e-8, 0])), table="L2Norm"),
 ]
 

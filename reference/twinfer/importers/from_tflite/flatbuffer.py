@@ -8,7 +8,7 @@ import numpy as np
 import tflite
 
 from twinfer.errors import GraphError
-from twinfer.graph.types import Array, Shape
+from twinfer.graph.types import Array, Quantization, Shape
 from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.shapes import DeclaredShape, Open
 
@@ -26,6 +26,7 @@ class Tensor:
     type_name: str
     shape: DeclaredShape
     data: Array | None
+    quantization: Quantization | None
     obstacle: str | None
     """What sort of tensor this is, if the graph cannot hold it."""
 
@@ -58,9 +59,9 @@ def parse(content: bytes) -> Subgraph:
         )
         results = tuple(names[i] for i in vector(operator.OutputsAsNumpy()))
         types = tuple(tensors[name].type_name for name in results)
-        nodes.append(
-            TfliteNode(kind, next(iter(results), kind), operands, results, operator, types)
-        )
+        scales = tuple(tensors[name].quantization for name in results)
+        label = next(iter(results), kind)
+        nodes.append(TfliteNode(kind, label, operands, results, operator, types, scales))
     return Subgraph(tensors, nodes, [names[i] for i in inputs], [names[i] for i in outputs])
 
 
@@ -116,13 +117,30 @@ def _tensor(tensor: Any, buffers: Sequence[Array]) -> Tensor:
     data = None
     if obstacle is None and (raw.size or 0 in shape):
         data = np.require(raw.view(type_name).reshape(shape), requirements="A")
-    return Tensor(type_name, DeclaredShape(dimensions), data, obstacle)
+    quantization = _quantization(tensor, shape) if "int" in type_name and not obstacle else None
+    return Tensor(type_name, DeclaredShape(dimensions), data, quantization, obstacle)
+
+
+def _quantization(tensor: Any, shape: Shape) -> Quantization | None:
+    """Early converters gave a bias the quantised axis of its weights."""
+    stored = tensor.Quantization()
+    if stored is None or not stored.ScaleLength():
+        return None
+    scales = tuple(stored.ScaleAsNumpy().tolist())
+    zero_points = vector(stored.ZeroPointAsNumpy())
+    if len(zero_points) == 1:
+        zero_points *= len(scales)
+    axis = None if len(scales) == 1 else 0 if len(shape) == 1 else stored.QuantizedDimension()
+    fits = axis is None or (axis >= 0 and shape[axis : axis + 1] == (len(scales),))
+    if not fits or len(zero_points) != len(scales):
+        raise GraphError(f"the scales and zero points of {_text(tensor.Name())!r} do not fit it")
+    return Quantization(scales, zero_points, axis)
 
 
 def _obstacle(tensor: Any, type_name: str) -> str | None:
     quantization = tensor.Quantization()
-    if "int" in type_name and quantization is not None and quantization.ScaleLength():
-        return "quantised"
+    if quantization is not None and quantization.DetailsType():
+        return "blockwise or custom quantised"
     if type_name not in _SUPPORTED_TYPES:
         return type_name
     if tensor.Sparsity() is not None:

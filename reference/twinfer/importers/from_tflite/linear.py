@@ -15,44 +15,79 @@ from twinfer.importers.recipes.movement import reshape
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
+FILTER_AXES = (0, 3, 1, 2)
+DEPTHWISE_AXES = (3, 0, 1, 2)
+"""The permutations from the file's weights to the graph's."""
+
 
 def conv_2d(node: TfliteNode, x: Value, weights: Value, bias: Value | None = None) -> Value:
-    return _convolve(node.options(tflite.Conv2DOptions), x, weights.transpose((0, 3, 1, 2)), bias)
+    return _convolve(node.options(tflite.Conv2DOptions), x, weights.transpose(FILTER_AXES), bias)
 
 
 def depthwise_conv_2d(
     node: TfliteNode, x: Value, weights: Value, bias: Value | None = None
 ) -> Value:
     options = node.options(tflite.DepthwiseConv2DOptions)
-    return _convolve(options, x, weights.transpose((3, 0, 1, 2)), bias)
+    return _convolve(options, x, weights.transpose(DEPTHWISE_AXES), bias)
 
 
 def transpose_conv(
     node: TfliteNode, shape: Value, weights: Value, x: Value, bias: Value | None = None
 ) -> Value:
-    """The padding is that of the convolution which leads from the output to the input."""
-    options = node.options(tflite.TransposeConvOptions)
-    wanted = shape.integers("an output shape")[1:3]
-    window = _window(options, wanted, weights.shape[1:3])
-    full = transposed_extents(window, x.shape[1:3])
-    pads = tuple((a, n - a - size) for (a, _), n, size in zip(window.pads, full, wanted))
-    op = ops.ConvTranspose(replace(window, pads=pads), layout=DataLayout.NHWC)
-    return activated(x.apply(op, weights.transpose((0, 3, 1, 2)), *filter(None, [bias])), options)
+    options, weights = node.options(tflite.TransposeConvOptions), weights.transpose(FILTER_AXES)
+    op = transposed_convolution(options, x, weights, shape)
+    return activated(_floats(x).apply(op, weights, *filter(None, [bias])), options)
 
 
 def fully_connected(node: TfliteNode, x: Value, weights: Value, bias: Value | None = None) -> Value:
     options = node.options(tflite.FullyConnectedOptions)
-    if options.WeightsFormat() != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
-        raise UnsupportedError("with shuffled weights")
-    rows = x if options.KeepNumDims() else reshape(x, (-1, weights.shape[-1]))
-    y = matmul(rows, weights.transpose((1, 0)))
+    y = matmul(dense_rows(options, _floats(x), weights), weights.transpose((1, 0)))
     return activated(y if bias is None else y + bias, options)
 
 
 def batch_matmul(node: TfliteNode, a: Value, b: Value) -> Value:
+    return matmul(*matrices(node, _floats(a), b))
+
+
+def convolution(options: Any, x: Value, weights: Value) -> ops.Conv:
+    dilations = (options.DilationHFactor(), options.DilationWFactor())
+    window = _window(options, x.shape[1:-1], weights.shape[2:], dilations)
+    return ops.Conv(window, x.shape[-1] // weights.shape[1], DataLayout.NHWC)
+
+
+def transposed_convolution(
+    options: Any, x: Value, weights: Value, shape: Value
+) -> ops.ConvTranspose:
+    """The padding is that of the convolution which leads from the output to the input."""
+    wanted = shape.integers("an output shape")[1:3]
+    window = _window(options, wanted, weights.shape[2:])
+    full = transposed_extents(window, x.shape[1:3])
+    pads = tuple((a, n - a - size) for (a, _), n, size in zip(window.pads, full, wanted))
+    return ops.ConvTranspose(replace(window, pads=pads), layout=DataLayout.NHWC)
+
+
+def dense_rows(options: Any, x: Value, weights: Value) -> Value:
+    if options.WeightsFormat() != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
+        raise UnsupportedError("with shuffled weights")
+    return x if options.KeepNumDims() else reshape(x, (-1, weights.shape[-1]))
+
+
+def matrices(node: TfliteNode, a: Value, b: Value) -> tuple[Value, Value]:
     options = node.options(tflite.BatchMatMulOptions)
-    a = a.swap_axes(-1, -2) if options.AdjX() else a
-    return matmul(a, b.swap_axes(-1, -2) if options.AdjY() else b)
+    return (
+        a.swap_axes(-1, -2) if options.AdjX() else a,
+        b.swap_axes(-1, -2) if options.AdjY() else b,
+    )
+
+
+def pool_window(options: Any, x: Value) -> ops.Window:
+    return _window(options, x.shape[1:-1], (options.FilterHeight(), options.FilterWidth()))
+
+
+def _floats(x: Value) -> Value:
+    if x.dtype.kind != "f":
+        raise UnsupportedError(f"on {x.dtype} tensors without a scale")
+    return x
 
 
 def _window(options: Any, extents: Shape, kernel: Shape, dilations: Shape = ()) -> ops.Window:
@@ -62,17 +97,14 @@ def _window(options: Any, extents: Shape, kernel: Shape, dilations: Shape = ()) 
 
 
 def _convolve(options: Any, x: Value, weights: Value, bias: Value | None) -> Value:
-    dilations = (options.DilationHFactor(), options.DilationWFactor())
-    window = _window(options, x.shape[1:-1], weights.shape[2:], dilations)
-    op = ops.Conv(window, x.shape[-1] // weights.shape[1], DataLayout.NHWC)
-    return activated(x.apply(op, weights, *filter(None, [bias])), options)
+    op = convolution(options, x, weights)
+    return activated(_floats(x).apply(op, weights, *filter(None, [bias])), options)
 
 
 def _pool(primitive: type[ops.Pool]) -> Lowering:
     def lower(node: TfliteNode, x: Value) -> Value:
         options = node.options(tflite.Pool2DOptions)
-        window = _window(options, x.shape[1:-1], (options.FilterHeight(), options.FilterWidth()))
-        return activated(x.apply(primitive(window, DataLayout.NHWC)), options)
+        return activated(x.apply(primitive(pool_window(options, x), DataLayout.NHWC)), options)
 
     return lower
 

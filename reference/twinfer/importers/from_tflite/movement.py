@@ -134,9 +134,11 @@ def batch_to_space_nd(node: TfliteNode, x: Value, block: Value, crops: Value) ->
     return movement.squeeze(y, [2])
 
 
-def space_to_batch_nd(node: TfliteNode, x: Value, block: Value, pads: Value) -> Value:
+def space_to_batch_nd(
+    node: TfliteNode, x: Value, block: Value, pads: Value, *, fill: Value | None = None
+) -> Value:
     cell = block.integers("a block")
-    padded = movement.pad(x, ((0, 0), *_pairs(pads, "pads"), (0, 0)))
+    padded = movement.pad(x, ((0, 0), *_pairs(pads, "pads"), (0, 0)), fill=fill)
     batch, *extents, channels = padded.shape
     grid = [extent // size for extent, size in zip(extents, cell, strict=True)]
     cells = padded.reshape((batch, *(n for pair in zip(grid, cell) for n in pair), channels))

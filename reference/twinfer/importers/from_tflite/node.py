@@ -7,6 +7,7 @@ import numpy as np
 import tflite
 
 from twinfer.errors import UnsupportedError
+from twinfer.graph.types import Quantization
 from twinfer.importers.translation import SourceNode
 from twinfer.importers.value import Value
 
@@ -26,6 +27,7 @@ class TfliteNode(SourceNode):
     operator: Any
     result_types: tuple[str, ...]
     """The element type that the file declares for each output."""
+    result_quantizations: tuple[Quantization | None, ...]
 
     def options(self, table: Any) -> Any:
         """The operator's options, as the generated class `table`. A file may leave them out."""
@@ -38,9 +40,14 @@ class TfliteNode(SourceNode):
         return options
 
 
-def activated(x: Value, options: Any) -> Value:
-    """Apply the fused activation that `options` names."""
+def activation_range(options: Any) -> tuple[float, float]:
+    """The real values that the fused activation in `options` lets through."""
     code = options.FusedActivationFunction()
     if code not in _ACTIVATION_RANGES:
         raise UnsupportedError(f"with fused activation {code}")
-    return x.clamp(*_ACTIVATION_RANGES[code])
+    return _ACTIVATION_RANGES[code]
+
+
+def activated(x: Value, options: Any) -> Value:
+    """Apply the fused activation that `options` names."""
+    return x.clamp(*activation_range(options))

@@ -3,10 +3,20 @@
 import numpy as np
 
 from twinfer.graph.network import Network
-from twinfer.importers.from_tflite import elementwise, linear, movement, reduction, resize
-from twinfer.importers.from_tflite.flatbuffer import parse
+from twinfer.graph.ops import Function
+from twinfer.importers.from_tflite import (
+    elementwise,
+    linear,
+    movement,
+    quantized,
+    reduction,
+    resize,
+)
+from twinfer.importers.from_tflite.flatbuffer import Tensor, parse
+from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.shapes import Shapes, resolve_shapes
 from twinfer.importers.translation import Lowering, Translation, blaming
+from twinfer.importers.value import Value
 
 LOWERINGS: dict[str, Lowering] = {
     **elementwise.LOWERINGS,
@@ -28,16 +38,43 @@ def read_tflite(content: bytes, shapes: Shapes) -> Network:
             translation.refuse_tensor(name, f"{obstacle} inputs", is_input=True)
         else:
             translation.add_input(name, shape, np.dtype(tensors[name].type_name))
+            translation.builder.set_quantization(name, tensors[name].quantization)
     computed = {*graph.inputs, *(name for node in graph.nodes for name in node.outputs)}
     for name, tensor in tensors.items():
         if tensor.data is not None and name not in computed:
             translation.add_constant(name, tensor.data)
+            translation.builder.set_quantization(name, tensor.quantization)
     for node in graph.nodes:
-        obstacles = (tensors[name].obstacle for name in node.inputs + node.outputs if name)
-        if node.kind not in LOWERINGS:
+        involved = [tensors[name] for name in node.inputs + node.outputs if name]
+        obstacles = (tensor.obstacle for tensor in involved)
+        if node.kind not in LOWERINGS and node.kind not in quantized.LOWERINGS:
             translation.refuse(node)
         elif obstacle := next(filter(None, obstacles), None):
             translation.refuse(node, f"on {obstacle} tensors")
+        elif not any(map(_is_quantized, involved)) and node.kind in LOWERINGS:
+            translation.lower(node, _labelled(LOWERINGS[node.kind]))
+        elif node.kind in quantized.LOWERINGS:
+            translation.lower(node, _labelled(quantized.LOWERINGS[node.kind]))
         else:
-            translation.lower(node, LOWERINGS[node.kind])
+            translation.refuse(node, "on quantised tensors")
     return translation.finish()
+
+
+def _is_quantized(tensor: Tensor) -> bool:
+    """LiteRT computes on wider integers as they are, whatever scale they carry."""
+    return tensor.quantization is not None and np.dtype(tensor.type_name).itemsize <= 2
+
+
+def _labelled(lowering: Lowering) -> Lowering:
+    """Gives each result the quantisation that the file declares for it."""
+
+    def lower(node: TfliteNode, *operands: Value | None) -> list[Value]:
+        lowered = lowering(node, *operands)
+        results = [lowered] if isinstance(lowered, Value) else list(lowered)
+        for position, (y, declared) in enumerate(zip(results, node.result_quantizations)):
+            if y.builder.types[y.name].quantization != declared:
+                results[position] = y = y.map(Function.COPY) if y in operands else y
+                y.builder.set_quantization(y.name, declared)
+        return results
+
+    return lower

@@ -1,6 +1,5 @@
 """Reductions, softmax and normalisation."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 
 import tflite
@@ -8,7 +7,7 @@ import tflite
 from twinfer.graph import ops
 from twinfer.graph.ops import Function, Reduction
 from twinfer.importers.from_tflite.node import TfliteNode, activated
-from twinfer.importers.recipes.linear import product, reduce
+from twinfer.importers.recipes.linear import reduce
 from twinfer.importers.recipes.movement import squeeze
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
@@ -21,26 +20,37 @@ def softmax(node: TfliteNode, x: Value) -> Value:
     return (x * beta).apply(ops.Softmax(x.axis(-1)))
 
 
+def log_softmax(node: TfliteNode, x: Value) -> Value:
+    shifted = x - reduce(x, [-1], Reduction.MAX)
+    return shifted - reduce(shifted.map(Function.EXP), [-1], Reduction.SUM).map(Function.LOG)
+
+
 def l2_normalization(node: TfliteNode, x: Value) -> Value:
     norm = reduce(x * x, [-1], Reduction.SUM).map(Function.SQRT)
     return activated(x / norm.clamp(_SMALLEST_NORM), node.options(tflite.L2NormOptions))
 
 
-def _reduction(formula: Callable[[Value, Sequence[int]], Value]) -> Lowering:
-    def lower(node: TfliteNode, x: Value, axes: Value) -> Value:
-        chosen = axes.integers("axes") if x.rank else ()
-        y = formula(x, chosen)
-        return y if node.options(tflite.ReducerOptions).KeepDims() else squeeze(y, chosen)
+def reduced(node: TfliteNode, x: Value, axes: Value, reduction: Reduction) -> Value:
+    chosen = axes.integers("axes") if x.rank else ()
+    y = reduce(x, chosen, reduction)
+    return y if node.options(tflite.ReducerOptions).KeepDims() else squeeze(y, chosen)
 
-    return lower
+
+def extreme_position(node: TfliteNode, x: Value, axis: Value, *, largest: bool) -> Value:
+    along = x.axis(axis.integers("an axis")[0])
+    positions = x.apply(ops.TopIndices(along, largest=largest))
+    return squeeze(positions, [along]).cast(node.result_types[0])
 
 
 LOWERINGS: dict[str, Lowering] = {
+    "ARG_MAX": partial(extreme_position, largest=True),
+    "ARG_MIN": partial(extreme_position, largest=False),
     "L2_NORMALIZATION": l2_normalization,
-    "MEAN": _reduction(partial(reduce, reduction=Reduction.MEAN)),
-    "REDUCE_MAX": _reduction(partial(reduce, reduction=Reduction.MAX)),
-    "REDUCE_MIN": _reduction(partial(reduce, reduction=Reduction.MIN)),
-    "REDUCE_PROD": _reduction(product),
+    "LOG_SOFTMAX": log_softmax,
+    "MEAN": partial(reduced, reduction=Reduction.MEAN),
+    "REDUCE_MAX": partial(reduced, reduction=Reduction.MAX),
+    "REDUCE_MIN": partial(reduced, reduction=Reduction.MIN),
+    "REDUCE_PROD": partial(reduced, reduction=Reduction.PRODUCT),
     "SOFTMAX": softmax,
-    "SUM": _reduction(partial(reduce, reduction=Reduction.SUM)),
+    "SUM": partial(reduced, reduction=Reduction.SUM),
 }

@@ -18,14 +18,14 @@ from twinfer.importers.value import Value
 def resize_bilinear(node: TfliteNode, x: Value, size: Value) -> Value:
     options = node.options(tflite.ResizeBilinearOptions)
     centre = Fraction(options.HalfPixelCenters(), 2)
-    lines = (ops.Sampling(n, step, centre * step - centre) for n, step in _steps(options, x, size))
+    lines = (ops.Sampling(n, step, centre * step - centre) for n, step in steps(options, x, size))
     return resampling.resize(x, ops.Resize((None, *lines, None), Interpolation.LINEAR))
 
 
 def resize_nearest_neighbor(node: TfliteNode, x: Value, size: Value) -> Value:
     options = node.options(tflite.ResizeNearestNeighborOptions)
     centre, rounds = Fraction(options.HalfPixelCenters(), 2), options.AlignCorners()
-    lines = [ops.Sampling(n, step, centre * step) for n, step in _steps(options, x, size)]
+    lines = [ops.Sampling(n, step, centre * step) for n, step in steps(options, x, size)]
     indices = {}
     for axis, line in enumerate(lines, 1):
         at = (np.arange(line.size, dtype=np.float32) + float(centre)) * float(line.step)
@@ -35,7 +35,7 @@ def resize_nearest_neighbor(node: TfliteNode, x: Value, size: Value) -> Value:
     return resampling.resize_nearest(x, op, indices)
 
 
-def _steps(options: Any, x: Value, size: Value) -> list[tuple[int, Fraction]]:
+def steps(options: Any, x: Value, size: Value) -> list[tuple[int, Fraction]]:
     """For height and width, the number of outputs and their spacing in the source."""
     sizes = size.integers("a size")
     require(
