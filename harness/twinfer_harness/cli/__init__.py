@@ -5,7 +5,7 @@ import sys
 import typer
 
 from twinfer.errors import TwinferError
-from twinfer_harness.cli import bench, check, devices, plan, run
+from twinfer_harness.cli import bench, check, devices, fuzz, plan, run
 from twinfer_harness.cli.terminal import complain
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in devices.devices, run.run, check.check, plan.plan, bench.bench:
+for command in devices.devices, run.run, check.check, fuzz.fuzz, plan.plan, bench.bench:
     app.command()(command)
 
 

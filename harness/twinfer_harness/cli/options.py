@@ -69,6 +69,12 @@ def model_and_inputs(
 ) -> tuple[Network, dict[str, Array]]:
     """The arrays of an input file also settle the model's open dimensions."""
     shapes = parse_shapes(specs)
+    if model.startswith("fuzz:"):
+        from twinfer_harness.fuzz.generator import named_case
+
+        if shapes or path:
+            raise ArgumentError(f"{model} brings its own shapes and inputs")
+        return named_case(model)
     if path is None:
         network = read_model(model, shapes)
         return network, generate_inputs(network, seed)

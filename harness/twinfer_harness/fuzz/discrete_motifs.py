@@ -4,22 +4,24 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from support.float_motifs import FloatMotifs
 from twinfer.graph import ops
 from twinfer.graph.ops import Function, Reduction
+from twinfer.graph.types import Shape
+from twinfer_harness.fuzz.float_motifs import MAX_CHANNELS, FloatMotifs
 
 COMPARISONS = (Function.EQUAL, Function.LESS, Function.LESS_EQUAL)
 
 
 class DiscreteMotifs(FloatMotifs):
-    def cast(self, x, dtype):
+    def cast(self, x: str, dtype: DTypeLike) -> str:
         return self.add(ops.Cast(np.dtype(dtype)), x)
 
-    def whole(self, low, high, shape, dtype):
+    def whole(self, low: int, high: int, shape: Shape | int, dtype: DTypeLike) -> str:
         return self.constant(self.rng.integers(low, high, shape), dtype)
 
-    def selection(self, x):
+    def selection(self, x: str) -> str:
         row = self.shape(x)[-1:]
         condition = self.apply(self.pick(*COMPARISONS[1:]), x, self.factors(self.pick((), row)))
         if self.chance(0.5):
@@ -30,7 +32,7 @@ class DiscreteMotifs(FloatMotifs):
         other = self.activation(x) if self.chance(0.6) else self.factors(())
         return self.apply(Function.WHERE, condition, *self.random.sample([x, other], 2))
 
-    def ranking(self, x):
+    def ranking(self, x: str) -> str:
         axis = self.axis(x)
         count = min(self.pick(1, 1, 2, 3), self.shape(x)[axis])
         indices = self.add(ops.TopIndices(axis, count, self.chance(0.6)), x)
@@ -38,14 +40,14 @@ class DiscreteMotifs(FloatMotifs):
             return self.cast(indices, np.float32)
         return self.add(ops.GatherElements(axis), x, indices)
 
-    def integers(self, x):
-        dtype = self.pick(np.int8, np.uint8, np.int16, np.int32, np.int32, np.int64)
+    def integers(self, x: str) -> str:
+        dtype = self.pick("int8", "uint8", "int16", "int32", "int32", "int64")
         y = self.cast(self.apply(Function.MUL, x, self.constant(3)), dtype)
         for _ in range(self.pick(1, 2, 3)):
             y = self.integer_step(y, dtype)
         return self.cast(self.apply(Function.CLAMP, y, parameters=(-20, 20)), np.float32)
 
-    def integer_step(self, x, dtype):
+    def integer_step(self, x: str, dtype: DTypeLike) -> str:
         match self.random.randrange(5):
             case 0:
                 reduction = Reduction[self.pick("SUM", "PRODUCT", "MAX", "MIN")]
@@ -58,22 +60,22 @@ class DiscreteMotifs(FloatMotifs):
         function = Function[self.pick("ADD", "SUB", "MUL", "DIV", "FMOD", "POW", "MAX", "MIN")]
         return self.apply(function, x, self.whole(0, 4, self.shape(x)[-1:], dtype))
 
-    def quantized(self, x):
+    def quantized(self, x: str) -> str:
         """Quantise, sum in int32, rescale, and dequantise."""
         x, layout = self.image(x)
-        dtype, zero_point = self.pick((np.int8, -3), (np.uint8, 128))
+        dtype, zero_point = self.pick(("int8", -3), ("uint8", 128))
         steps = self.apply(Function.ROUND, self.apply(Function.DIV, x, self.constant(0.05)))
         x = self.cast(self.apply(Function.ADD, steps, self.constant(zero_point)), dtype)
         _, channels, extents = layout.unpack(self.shape(x))
-        outputs = self.pick(1, 3, 8)
-        if channels > 64 or self.chance(0.3):
+        outputs = self.extent() if self.style.hostile else self.pick(1, 3, 8)
+        if channels > MAX_CHANNELS or self.chance(0.3):
             depth = self.shape(x)[-1]
             weights = self.whole(-127, 128, (depth, outputs), np.int8)
             y, per_channel = self.add(ops.MatMul(zero_point), x, weights), (outputs,)
         else:
             groups = self.pick(1, channels)
             outputs = outputs if groups == 1 else groups
-            op = ops.Conv(self.window(extents), groups, layout, zero_point)
+            op: ops.Filter = ops.Conv(self.window(extents), groups, layout, zero_point)
             if self.chance(0.2) and math.prod(extents) < 100:
                 op = ops.ConvTranspose(replace(op.window, pads=()), groups, layout, zero_point)
             shape = (outputs, channels // groups, *op.window.kernel)

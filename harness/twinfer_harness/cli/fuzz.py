@@ -1,0 +1,118 @@
+"""`twinfer fuzz`."""
+
+import itertools
+import os
+import re
+import shlex
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from twinfer.errors import ArgumentError
+from twinfer_harness.cli import options
+from twinfer_harness.cli.terminal import Exit, progress, say
+from twinfer_harness.isolation import STEP_SECONDS, Job
+
+if TYPE_CHECKING:
+    from twinfer_harness.fuzz.campaign import Outcome, Tally
+
+_CASES = 100
+_SEEDS_SHOWN = 8
+_DOUBTS_SHOWN = 3
+_INTERRUPTED = 130
+
+
+def fuzz(
+    cases: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many cases, over all shards.", show_default=str(_CASES)),
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(min=0.1, help="Start no case after this long.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="The first case is fuzz:SEED.")] = 0,
+    jobs: Annotated[int, typer.Option(min=1, help="How many cases run at once.")] = 1,
+    shard: Annotated[
+        str, typer.Option(metavar="I/N", help="Take every Nth case, starting with the Ith.")
+    ] = "1/1",
+    backend: options.BackendOption = "opencl",
+    device: options.DeviceOption = None,
+    precision: options.PrecisionOption = options.Precision.FLOAT32,
+    timeout: Annotated[
+        float, typer.Option(min=0.1, help="The seconds after which a step counts as hung.")
+    ] = STEP_SECONDS,
+) -> None:
+    """Check a backend on seeded random graphs with hostile shapes, types and values."""
+    from twinfer_harness.fuzz.campaign import Fate, Tally, campaign, trivial_network
+
+    index, shards = _parse_shard(shard)
+    every = range(seed, seed + (cases or (2**62 if seconds else _CASES)))
+    seeds = every[index - 1 :: shards]
+    if jobs > 1:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    template = Job(trivial_network(), backend, device, precision=precision)
+    tally, start, is_interrupted = Tally(), time.monotonic(), False
+    in_time = _for_seconds(seeds, seconds) if seconds else seeds
+    try:
+        with progress(f"Fuzzing {backend}") as update:
+            for outcome in campaign(template, in_time, jobs, timeout):
+                tally.outcomes.append(outcome)
+                if outcome.fate is Fate.DISAGREE:
+                    say(f"fuzz:{outcome.seed} fails: {outcome.symptom}", stderr=True)
+                spent = (time.monotonic() - start) / seconds if seconds else 0
+                update(int(1000 * max(spent, len(tally.outcomes) / len(seeds))), 1000)
+    except KeyboardInterrupt:
+        is_interrupted = True
+    flags = ["--backend", backend, *(["--device", device] if device else [])]
+    flags += ["--precision", precision] * (precision is not options.Precision.FLOAT32)
+    status = _summarise(tally, time.monotonic() - start, shlex.join(flags))
+    raise typer.Exit(_INTERRUPTED if is_interrupted and status is not Exit.DISAGREE else status)
+
+
+def _parse_shard(text: str) -> tuple[int, int]:
+    parts = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
+    if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
+        raise ArgumentError(f"--shard takes I/N with I from 1 to N, such as 2/4, not {text!r}")
+    return int(parts[1]), int(parts[2])
+
+
+def _for_seconds(seeds: range, seconds: float) -> Iterator[int]:
+    """The clock starts with the first case, once the device is ready."""
+    deadline = time.monotonic() + seconds
+    yield from itertools.takewhile(lambda seed: time.monotonic() < deadline, seeds)
+
+
+def _summarise(tally: "Tally", seconds: float, flags: str) -> Exit:
+    """A campaign in which no case agrees has shown nothing, and does not pass."""
+    from twinfer_harness.fuzz.campaign import Fate
+
+    counts = ", ".join(f"{tally.count(fate)} {fate.value}" for fate in Fate)
+    say(f"{len(tally.outcomes)} cases in {seconds:.0f} s: {counts}", "bold")
+    doubts = tally.groups(Fate.INCONCLUSIVE)
+    for group in doubts[:_DOUBTS_SHOWN]:
+        _describe("Inconclusive", "yellow", group)
+    if rarer := doubts[_DOUBTS_SHOWN:]:
+        say(f"Inconclusive in other ways: {_listed([o for group in rarer for o in group])}")
+    for group in tally.groups(Fate.REFUSED):
+        _describe("Refused", "yellow", group)
+    failures = tally.groups(Fate.DISAGREE)
+    for number, group in enumerate(failures, 1):
+        _describe(f"Failure {number} of {len(failures)}", "bold red", group)
+        say(f"  again:  twinfer check fuzz:{group[0].seed} {flags}")
+        say(f"  reduce: twinfer reduce fuzz:{group[0].seed} {flags}")
+    if failures:
+        return Exit.DISAGREE
+    return Exit.AGREE if tally.count(Fate.AGREE) else Exit.INCONCLUSIVE
+
+
+def _describe(title: str, style: str, group: list["Outcome"]) -> None:
+    say(f"{title}: {group[0].symptom}", style)
+    say(f"  cases:  {_listed(group)}")
+
+
+def _listed(group: list["Outcome"]) -> str:
+    shown = " ".join(f"fuzz:{outcome.seed}" for outcome in group[:_SEEDS_SHOWN])
+    hidden = len(group) - _SEEDS_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown

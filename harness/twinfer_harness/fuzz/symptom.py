@@ -1,0 +1,49 @@
+"""What a failure looks like, apart from the names and numbers of one case."""
+
+import re
+from dataclasses import dataclass
+
+from twinfer.errors import TwinferError
+from twinfer.graph import ops
+from twinfer.graph.network import Network, Node
+from twinfer_harness.findings import Finding
+
+_PARTICULARS = re.compile(r"'[^']*'|\[[^]]*]|\b(?:nan|inf)\b|-?\d[\d.,]*(?:e[-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Symptom:
+    kind: str
+    """That of a finding, or the class of the error that ended the check."""
+    message: str
+    nodes: tuple[str, ...] = ()
+    operator: str = ""
+    """The one that leads `nodes`: the first that is not elementwise, if there is such."""
+
+    @classmethod
+    def of_finding(cls, finding: Finding, network: Network) -> "Symptom":
+        leader = min(nodes_named(network, finding.nodes), key=_is_minor, default=None)
+        operator = leader.op.label if leader else ""
+        return cls(finding.kind.value, finding.message, finding.nodes, operator)
+
+    @classmethod
+    def of_error(cls, error: TwinferError) -> "Symptom":
+        return cls(type(error).__name__, str(error).partition("\n")[0])
+
+    @property
+    def signature(self) -> tuple[str, str, str]:
+        """Equal for failures that probably have one cause."""
+        return self.kind, self.operator, _PARTICULARS.sub("", self.message)
+
+    def __str__(self) -> str:
+        return f"{self.kind}{f' in {self.operator}' if self.operator else ''}: {self.message}"
+
+
+def nodes_named(network: Network, names: tuple[str, ...]) -> list[Node]:
+    """The nodes that stand for any of the model's nodes called `names`."""
+    return [node for node in network.nodes if not set(node.origin).isdisjoint(names)]
+
+
+def _is_minor(node: Node) -> tuple[bool, bool]:
+    """What a backend folds into a neighbour's kernel leads only if nothing else does."""
+    return isinstance(node.op, ops.ELEMENTWISE), isinstance(node.op, ops.Pad | ops.Reshape)
