@@ -32,10 +32,7 @@ def compare(got: Array, estimate: Estimate) -> Comparison:
     error, unbounded = _errors(got, estimate)
     if not error.any():
         return Comparison(unbounded=unbounded)
-    ratio = np.divide(error, estimate.bound, out=np.zeros_like(error), where=error > 0)
-    if estimate.cases:
-        listed = (distance(np.stack(estimate.cases), got) == 0).any(axis=0)
-        ratio = np.where(listed, np.fmin(ratio, 1), np.where(ratio > 2, ratio, np.inf))
+    ratio = _ratios(error, got, estimate)
     index = np.unravel_index(ratio.argmax(), ratio.shape)
     worst = Element(
         tuple(map(int, index)),
@@ -43,8 +40,18 @@ def compare(got: Array, estimate: Estimate) -> Comparison:
         estimate.value[index].item(),
         float(np.broadcast_to(estimate.bound, got.shape)[index]),
     )
-    failures = int(np.count_nonzero(ratio > _REFERENCE_SLACK))
+    failures = int(np.count_nonzero(outside(ratio)))
     return Comparison(failures, unbounded, worst, float(ratio[index]), _rms(error, got, estimate))
+
+
+def error_ratios(got: Array, estimate: Estimate) -> Array:
+    """|error| / bound for each element."""
+    return _ratios(_errors(got, estimate)[0], got, estimate)
+
+
+def outside(ratios: Array) -> Array:
+    """Which elements fail."""
+    return np.asarray(ratios > _REFERENCE_SLACK)
 
 
 def tested_values(got: Array, estimate: Estimate) -> Array:
@@ -95,6 +102,14 @@ def _errors(got: Array, estimate: Estimate) -> tuple[Array, int]:
         return np.asarray(error), 0
     unbounded = np.broadcast_to(~np.isfinite(bound), got.shape)
     return np.where(unbounded, 0, error), int(np.count_nonzero(unbounded))
+
+
+def _ratios(error: Array, got: Array, estimate: Estimate) -> Array:
+    ratio = np.divide(error, estimate.bound, out=np.zeros_like(error), where=error > 0)
+    if estimate.cases:
+        listed = (distance(np.stack(estimate.cases), got) == 0).any(axis=0)
+        ratio = np.where(listed, np.fmin(ratio, 1), np.where(ratio > 2, ratio, np.inf))
+    return np.asarray(ratio)
 
 
 def _tested(got: Array, estimate: Estimate) -> Array:

@@ -31,6 +31,14 @@ def largest(magnitudes: Array) -> float:
     return float(np.max(magnitudes, initial=0))
 
 
+def peak(x: Array) -> float:
+    """The largest finite magnitude, and 0 if there is none."""
+    if x.dtype.kind not in "fiub":
+        return 0.0
+    finite = finite_part(x)
+    return max(float(finite.max(initial=0)), -float(finite.min(initial=0)))
+
+
 def finite_part(x: Array) -> Array:
     """`x` with 0 for each NaN and infinity. If it has none, `x` itself."""
     finite = np.isfinite(x)

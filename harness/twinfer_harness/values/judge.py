@@ -11,7 +11,9 @@ from twinfer.errors import BindingError, GraphError
 from twinfer.graph import ops
 from twinfer.graph.network import Derivation, Network
 from twinfer.graph.types import Array, TensorType
+from twinfer_harness.values.diagnosis import diagnosed
 from twinfer_harness.values.estimate import Estimate, NoBoundError
+from twinfer_harness.values.float32 import peak
 from twinfer_harness.values.half_weights import rounded_weights
 from twinfer_harness.values.judgement import Judgement
 from twinfer_harness.values.pieces import Piece
@@ -82,7 +84,7 @@ class ValueJudge:
         for name, copy in half_copies.items():
             if name not in self._known or not np.array_equal(copy, self._known[name], True):
                 self._half_copies[name] = copy
-        return [judgements[position] for position in range(len(stored))]
+        return [replace(judgements[i], peak=peak(array)) for i, (_, array) in enumerate(stored)]
 
     def returned(self, output_name: str, array: Array) -> Judgement:
         """Judge an array that the caller received. The judgement bears the output's name."""
@@ -98,7 +100,7 @@ class ValueJudge:
             judgement = self._judge(Piece.cut(self._network, name, known), known, got)
             if name not in self._known and judgement.verdict is Verdict.AGREE:
                 self._returned.setdefault(name, got)
-        return replace(judgement, tensor=output_name)
+        return replace(judgement, tensor=output_name, peak=peak(array))
 
     def _rearranged_from(self, name: str, array: Array) -> Iterator[tuple[str, Array]]:
         """The tensor, and each one that it merely rearranges: a copy of it holds them all."""
@@ -120,19 +122,20 @@ class ValueJudge:
         """The best judgement over the copies that the step may have read."""
         found = []
         for copies in self._readings(piece):
-            if copies:
-                found.append(judge_piece(piece.shortened(copies), {**known, **copies}, got))
-            else:
-                found.append(judge_piece(piece, known, got))
-            if found[-1].verdict is Verdict.AGREE:
-                return found[-1]
-        best = min(found, key=lambda j: (j.verdict is Verdict.DISAGREE, j.failures))
-        if best.verdict is Verdict.DISAGREE and not piece.sources.isdisjoint(self._bad_copies):
+            reading = (piece.shortened(copies), {**known, **copies}) if copies else (piece, known)
+            judgement = judge_piece(*reading, got)
+            if judgement.verdict is Verdict.AGREE:
+                return judgement
+            found.append((judgement, reading))
+        best, reading = min(found, key=lambda f: (f[0].verdict is Verdict.DISAGREE, f[0].failures))
+        if best.verdict is not Verdict.DISAGREE:
+            return best
+        if not piece.sources.isdisjoint(self._bad_copies):
             # The step may have read a bad copy, which has had its finding.
             second = judge_piece(piece, {**known, **self._half_copies, **self._bad_copies}, got)
             if second.verdict is not Verdict.DISAGREE:
                 return second
-        return best
+        return diagnosed(best, *reading, got)
 
     def _readings(self, piece: Piece) -> Iterator[dict[str, Array]]:
         """The sets of half copies that the piece may have read: all, none, then the mixtures."""

@@ -1,7 +1,8 @@
 """What the value diff says about one tensor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from twinfer.graph.types import Array
 from twinfer_harness.verdict import Verdict
 
 HALF_STORAGE = "half storage"
@@ -36,3 +37,11 @@ class Judgement:
     """RMS(error / √variance) over the elements that have a variance."""
     arithmetic: tuple[str, ...] = ()
     """What the step declared for this piece: `HALF_STORAGE`, `HALF_WEIGHTS`, both or neither."""
+    peak: float = 0.0
+    """The largest finite magnitude in the device's tensor."""
+    pattern: str = ""
+    """Where a tensor that disagrees is wrong, and how, in plain words. Empty if nothing fits."""
+    heat: Array | None = field(default=None, compare=False, repr=False)
+    """If it disagrees, the largest |error| / bound under each of at most 64 × 64 cells."""
+    heat_axes: tuple[str, str] = ("", "")
+    """What runs down `heat`, and what runs across. Empty for an extent of 1."""

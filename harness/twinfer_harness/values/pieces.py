@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -89,6 +89,18 @@ class Piece:
                     del live[name]
         result = replace(live[self.target].as_result(context), draws=draws)
         return half_store(result, context) if self.stored_in_half else result
+
+    def run(
+        self,
+        known: Mapping[str, Array],
+        compute: Callable[[Node, Sequence[Array]], Sequence[Array]],
+    ) -> Array:
+        """The target, with no bound, if `compute` gives the results of each node."""
+        values = {name: known[name] for name in self.sources}
+        for node in self.nodes:
+            results = compute(node, [values[name] for name in node.inputs])
+            values = dict(zip(node.outputs, results)) | values
+        return values[self.target]
 
     def _dtype(self, node: Node) -> DType:
         return self.network.types[node.inputs[0]].dtype
