@@ -89,7 +89,7 @@ class TfliteWriter:
         return bytes(builder.Output())
 
 
-def single_operator(kind, *operands, table=None, outputs=1, dtype="float32"):
+def single_operator(kind, *operands, table=None, outputs=1, dtype="float32", shape=()):
     """A model of one operator, and its inputs.
 
     An operand is an `Input`, an array, a list or number that stands for int32, or None.
@@ -107,7 +107,7 @@ def single_operator(kind, *operands, table=None, outputs=1, dtype="float32"):
             array = x if isinstance(x, np.ndarray) else np.array(x, np.int32)
             indices.append(writer.constant(name, array, **fields))
     dtype, fields = _unscaled(dtype)
-    results = [writer.tensor(f"y{i}", dtype=dtype, **fields) for i in range(outputs)]
+    results = [writer.tensor(f"y{i}", shape, dtype, **fields) for i in range(outputs)]
     writer.operator(kind, indices, results, table)
     return writer.finish(*results), inputs
 

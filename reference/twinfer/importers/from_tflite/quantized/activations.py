@@ -39,6 +39,11 @@ def abs_(node: TfliteNode, x: Value) -> Value:
     return result_encoding(node).store(scaled(abs(centred(x)), _ratio(node, x)))
 
 
+def neg(node: TfliteNode, x: Value) -> Value:
+    """LiteRT negates the stored value, whatever the scales and zero points, and wraps."""
+    return -x
+
+
 def leaky_relu(node: TfliteNode, x: Value) -> Value:
     slope = np.float32(node.options(tflite.LeakyReluOptions).Alpha())
     steps = centred(x)
@@ -48,6 +53,17 @@ def leaky_relu(node: TfliteNode, x: Value) -> Value:
 def prelu(node: TfliteNode, x: Value, slope: Value) -> Value:
     steps = centred(x)
     return _two_slopes(node, x, steps, steps * centred(slope), encoding_of(slope).scale)
+
+
+def sqrt(node: TfliteNode, x: Value) -> Value:
+    """Unlike the other functions, this one truncates. Negative values give 0."""
+    target = result_encoding(node)
+
+    def entries(every: Value) -> Value:
+        reals = centred(every).clamp(0).array("a table").astype(np.float32) * encoding_of(x).scale
+        return target.store(every.constant((np.sqrt(reals) / target.scale).clip(0, 256), np.int32))
+
+    return tabulated(x, entries)
 
 
 def rsqrt(node: TfliteNode, x: Value) -> Value:
@@ -122,9 +138,8 @@ def _in_float32(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: function(x.astype(np.float64)).astype(np.float32)
 
 
-_erfc, _exp, _expm1, _log, _tanh = map(
-    _in_float32, (np.vectorize(math.erfc), np.exp, np.expm1, np.log, np.tanh)
-)
+_erfc = _in_float32(np.vectorize(math.erfc))
+_exp, _expm1, _log, _tanh = (_in_float32(f) for f in (np.exp, np.expm1, np.log, np.tanh))
 
 
 def _gelu(x: Array) -> Array:
@@ -144,12 +159,13 @@ LOWERINGS: dict[str, Lowering] = {
     "LEAKY_RELU": leaky_relu,
     "LOG": partial(through_floats, function=_log),
     "LOGISTIC": partial(through_floats, function=lambda x: 1 / (1 + _exp(-x))),
+    "NEG": neg,
     "PRELU": prelu,
     "RELU": partial(clamp, low=0),
     "RELU6": partial(clamp, low=0, high=6),
     "RELU_0_TO_1": partial(clamp, low=0, high=1),
     "RELU_N1_TO_1": partial(clamp, low=-1, high=1),
     "RSQRT": rsqrt,
-    "SQRT": partial(through_floats, function=np.sqrt),
+    "SQRT": sqrt,
     "TANH": partial(through_floats, function=_tanh),
 }

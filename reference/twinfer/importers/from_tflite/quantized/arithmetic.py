@@ -33,7 +33,10 @@ def mul(node: TfliteNode, a: Value, b: Value) -> Value:
 
 
 def div(node: TfliteNode, a: Value, b: Value) -> Value:
-    """The normalised dividend times the divisor's reciprocal. A zero divisor gives 0."""
+    """The normalised dividend times the divisor's reciprocal. A zero divisor gives 0.
+
+    So does a quotient too small for a 31-bit shift, where LiteRT's result is undefined.
+    """
     target = result_encoding(node)
     multiplier, shift = split_ratio(encoding_of(a).scale / (encoding_of(b).scale * target.scale))
     inverse = tabulated(b, lambda every: reciprocal(abs(centred(every)))[0])

@@ -17,7 +17,7 @@ LARGEST = 2**31 - 1
 
 
 def fixed(real: float, whole_bits: int = 0) -> int:
-    return round(real * 2 ** (31 - whole_bits))
+    return round(math.ldexp(real, 31 - whole_bits))
 
 
 def split_ratio(ratio: ArrayLike) -> tuple[Array, Array]:
