@@ -1,0 +1,108 @@
+"""Runs a network without the checker, to learn what a planted fault really changed."""
+
+import hashlib
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from twinfer.compiled import CompiledModel
+from twinfer.errors import DeviceError, TwinferError
+from twinfer.graph.types import Array
+from twinfer.runtime.working_memory import WorkingMemHandle
+from twinfer_accel.backend import OpenCLBackend
+from twinfer_accel.memory.buffer import Buffer
+from twinfer_harness.inputs import generate_inputs
+from twinfer_harness.isolation import Checker, Job
+from twinfer_harness.result import Result
+from twinfer_harness.selftest.planting import PlantingError
+
+
+@dataclass(frozen=True)
+class Testimony:
+    """Of two runs on different inputs. It has no outputs if a run raised an error."""
+
+    outputs: list[Array]
+    memory: bytes
+    """A digest of all working memory after each step."""
+
+    def differs_from(self, clean: "Testimony") -> bool:
+        ours, theirs = ([x.tobytes() for x in side.outputs] for side in (self, clean))
+        return self.memory != clean.memory or ours != theirs
+
+    def is_close_to(self, clean: "Testimony", tolerance: float) -> bool:
+        return bool(self.outputs) and all(
+            np.allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+            for ours, theirs in zip(self.outputs, clean.outputs)
+        )
+
+
+@dataclass(frozen=True)
+class Witness:
+    """The context of a job. Once the check is over, it plants the fault afresh and testifies.
+
+    That happens in the checker's child, where the programs are already built.
+    """
+
+    job: Job
+    path: Path
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self.job.context():
+            yield
+        with self.job.context():
+            testimony = _testify(self.job)
+        self.path.write_bytes(pickle.dumps(testimony))
+
+
+def check_and_witness(checker: Checker, job: Job) -> tuple[Result, Testimony]:
+    with TemporaryDirectory(prefix="twinfer-") as folder:
+        path = Path(folder, "testimony")
+        result = checker.run(replace(job, context=Witness(job, path)))
+        if not path.exists():
+            raise PlantingError(f"the child process was lost under {job.context}")
+        return result, pickle.loads(path.read_bytes())
+
+
+def _testify(job: Job) -> Testimony:
+    outputs: list[Array] = []
+    digest = hashlib.sha256()
+    runs = [generate_inputs(job.network, job.seed + turn) for turn in range(2)]
+    try:
+        model = CompiledModel(job.network, [OpenCLBackend(job.device)])
+        memory = _zeroed_memory(model)
+        outputs = [x for inputs in runs for x in model.run_in(memory, inputs).values()]
+        memory = _zeroed_memory(model)
+        for inputs in runs:
+            model.run_in(memory, inputs, lambda *step: digest.update(_contents(memory)))
+    except (DeviceError, PlantingError):
+        raise
+    except TwinferError as error:
+        digest.update(str(error).encode())
+    return Testimony(outputs, digest.digest())
+
+
+def _zeroed_memory(model: CompiledModel) -> WorkingMemHandle:
+    memory = model.create_working_mem_handle()
+    memory.allocate()
+    _contents(memory, clear=True)
+    return memory
+
+
+def _contents(memory: WorkingMemHandle, clear: bool = False) -> bytes:
+    """Straight from the buffers, past the handles and their states."""
+    contents = b""
+    for buffer in memory.buffers:
+        assert isinstance(buffer, Buffer)
+        buffer.open(0, buffer.size)
+        buffer.wait()
+        if clear:
+            buffer.host[:] = 0
+        contents += buffer.host.tobytes()
+        buffer.close()
+    return contents
