@@ -62,6 +62,9 @@ def normalize(op: ops.Normalize, context: Context, x: Estimate) -> Estimate:
     # ε is rounded to float32, and then added.
     variance = affine.fold(variance, affine.Affine(2, shift=np.asarray(op.epsilon)), context)
     result = apply(Function.DIV, centred, apply(Function.SQRT, variance))
+    # Whether the squares of finite elements overflow depends on how wide a backend holds them.
+    overflows = ~np.isfinite(variance.as_operand(context).value)
+    result = result.unbounded(overflows & np.isfinite(x.value).all(op.axes, keepdims=True))
     # A whole row shares the errors of its two means.
     return replace(result, draws=effective_count(variance.value)) if context.retest else result
 
