@@ -3,7 +3,7 @@
 import enum
 import queue
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +14,7 @@ from twinfer.graph.network import Network
 from twinfer_harness.fuzz.generator import fuzz_case
 from twinfer_harness.fuzz.symptom import Symptom
 from twinfer_harness.isolation import STEP_SECONDS, Checker, Job
+from twinfer_harness.result import Result
 from twinfer_harness.verdict import Verdict
 
 
@@ -55,11 +56,11 @@ def trivial_network() -> Network:
     return builder.build()
 
 
-def run_case(checker: Checker, template: Job, seed: int) -> Outcome:
+def run_case(run: Callable[[Job], Result], template: Job, seed: int) -> Outcome:
     network, inputs = fuzz_case(seed)
     nodes = len(network.nodes)
     try:
-        result = checker.run(replace(template, network=network, inputs=inputs))
+        result = run(replace(template, network=network, inputs=inputs))
     except TwinferError as error:
         fate = Fate.REFUSED if isinstance(error, UnsupportedError) else Fate.DISAGREE
         return Outcome(seed, nodes, fate, Symptom.of_error(error))
@@ -73,8 +74,7 @@ def campaign(
 ) -> Iterator[Outcome]:
     """The outcomes as they come. Each case takes the place of the network in `template`.
 
-    That network is checked first, and an error there is raised: the backend or device is
-    unusable. After that, an error is a failure of its case.
+    An unusable backend or device raises its error. Any later error is a failure of its case.
     """
     waiting, lock, stopped = iter(seeds), threading.Lock(), threading.Event()
     done: queue.SimpleQueue[Outcome | Exception | None] = queue.SimpleQueue()
@@ -86,9 +86,9 @@ def campaign(
     def work() -> None:
         try:
             with Checker(step_seconds) as checker:
-                _require_usable(checker, template)
+                require_usable(template, checker.run)
                 for seed in iter(next_seed, None):
-                    done.put(run_case(checker, template, seed))
+                    done.put(run_case(checker.run, template, seed))
         except Exception as error:
             done.put(error)
         done.put(None)
@@ -105,6 +105,7 @@ def campaign(
         stopped.set()
 
 
-def _require_usable(checker: Checker, job: Job) -> None:
+def require_usable(job: Job, run: Callable[[Job], Result]) -> None:
+    """Raise if the job's backend or device fails whatever the network."""
     with suppress(UnsupportedError):
-        checker.run(job)
+        run(replace(job, network=trivial_network(), inputs=None))

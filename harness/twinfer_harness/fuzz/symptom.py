@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from twinfer.errors import TwinferError
 from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
-from twinfer_harness.findings import Finding
+from twinfer_harness.findings import Finding, Kind
 
 _PARTICULARS = re.compile(r"'[^']*'|\[[^]]*]|\b(?:nan|inf)\b|-?\d[\d.,]*(?:e[-+]?\d+)?")
 
@@ -34,6 +34,18 @@ class Symptom:
     def signature(self) -> tuple[str, str, str]:
         """Equal for failures that probably have one cause."""
         return self.kind, self.operator, _PARTICULARS.sub("", self.message)
+
+    @property
+    def is_fatal(self) -> bool:
+        """Whether the process that ran the check crashed or hung."""
+        return bool(re.search(r" (crashed|hung): ", self.message))
+
+    def resembles(self, other: "Symptom") -> bool:
+        """Whether `other`, seen on part of the same model, is the same failure."""
+        if self.kind not in (kind.value for kind in Kind):
+            return self.signature == other.signature
+        is_near = self.operator == other.operator or not set(self.nodes).isdisjoint(other.nodes)
+        return is_near and (self.kind, self.is_fatal) == (other.kind, other.is_fatal)
 
     def __str__(self) -> str:
         return f"{self.kind}{f' in {self.operator}' if self.operator else ''}: {self.message}"

@@ -1,0 +1,88 @@
+"""`twinfer reduce`."""
+
+import itertools
+import shlex
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from twinfer_harness.cli import options
+from twinfer_harness.cli.terminal import Exit, progress, say
+from twinfer_harness.files import require_writable
+from twinfer_harness.isolation import STEP_SECONDS, Checker, Job
+from twinfer_harness.verdict import Verdict
+
+if TYPE_CHECKING:
+    from twinfer_harness.reduce.search import Reducer
+
+
+def reduce(
+    model: options.ModelArgument,
+    output: Annotated[
+        Path | None,
+        typer.Option(help="The pytest file to write.", show_default="a new test_reduced*.py"),
+    ] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0, help="Start no attempt after this long.")
+    ] = 120.0,
+    backend: options.BackendOption = "opencl",
+    device: options.DeviceOption = None,
+    shape: options.ShapeOption = None,
+    input_file: options.InputOption = None,
+    seed: options.SeedOption = 0,
+    precision: options.PrecisionOption = options.Precision.FLOAT32,
+    timeout: Annotated[
+        float, typer.Option(min=0.1, help="The seconds after which a step counts as hung.")
+    ] = STEP_SECONDS,
+    in_process: Annotated[
+        bool, typer.Option("--in-process", help="Use no child process, as for a debugger.")
+    ] = False,
+) -> None:
+    """Shrink a failing model's nodes and shapes, and write what is left as a pytest file."""
+    from twinfer_harness.reduce.script import write_test
+    from twinfer_harness.reduce.search import Reducer
+
+    output = output or _unused_path()
+    require_writable(output)
+    with Checker(timeout) as checker:
+        with progress(f"Checking {model}"):
+            network, inputs = options.model_and_inputs(model, shape, input_file, seed)
+            job = Job(network, backend, device, inputs, seed, precision)
+            reducer = Reducer(job, Job.run if in_process else checker.run)
+        if reducer.verdict is not Verdict.DISAGREE:
+            say(f"{reducer.verdict.value}: {model} on {backend} shows no fault; nothing to reduce")
+            raise typer.Exit(Exit[reducer.verdict.name])
+        say(f"disagree: {model}, {reducer.case}", "bold red")
+        say(f"  fault:  {reducer.symptom}")
+        ending = _search(reducer, seconds)
+    paths = write_test(output, reducer.case, job, reducer.symptom)
+    say(f"Reduced to {reducer.case} ({ending})", "bold")
+    say(f"  fault:  {reducer.symptom}")
+    say(f"  wrote:  {' and '.join(map(str, paths))}")
+    say(f"  again:  {shlex.join(['pytest', str(output)])}")
+    raise typer.Exit(Exit.DISAGREE)
+
+
+def _unused_path() -> Path:
+    paths = (Path(f"test_reduced{f'_{n}' * (n > 1)}.py") for n in itertools.count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _search(reducer: "Reducer", seconds: float) -> str:
+    """How it ended. An interrupt keeps the smallest case so far."""
+    start = time.monotonic()
+    with progress("Reducing") as update:
+
+        def on_attempt(has_shrunk: bool) -> None:
+            if has_shrunk:
+                say(f"  attempt {reducer.attempts}: {reducer.case}", stderr=True)
+            update(int(time.monotonic() - start), int(seconds) + 1)
+
+        try:
+            is_done = reducer.reduce(seconds, on_attempt)
+            why = "" if is_done else "; out of time, so more --seconds may shrink it further"
+        except KeyboardInterrupt:
+            why = "; interrupted"
+    return f"{reducer.attempts} attempts in {time.monotonic() - start:.0f} s{why}"

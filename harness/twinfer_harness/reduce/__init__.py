@@ -1,0 +1,1 @@
+"""Shrinks a failing model to a few small nodes, and writes them out as a test."""
