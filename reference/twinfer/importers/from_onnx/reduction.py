@@ -8,7 +8,7 @@ import numpy as np
 
 from twinfer.graph.ops import Function, Reduction
 from twinfer.importers.from_onnx.node import OnnxNode
-from twinfer.importers.recipes.linear import product, reduce
+from twinfer.importers.recipes.linear import reduce
 from twinfer.importers.recipes.movement import squeeze
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
@@ -60,7 +60,7 @@ LOWERINGS: dict[str, Lowering] = {
     "ReduceMax": _reduction(partial(reduce, reduction=Reduction.MAX)),
     "ReduceMean": _reduction(_mean),
     "ReduceMin": _reduction(partial(reduce, reduction=Reduction.MIN)),
-    "ReduceProd": _reduction(product),
+    "ReduceProd": _reduction(partial(reduce, reduction=Reduction.PRODUCT)),
     "ReduceSum": _reduction(_sum),
     "ReduceSumSquare": _reduction(_sum_of_squares),
 }

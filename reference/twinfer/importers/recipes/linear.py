@@ -32,10 +32,6 @@ def reduce(x: Value, axes: Iterable[int], reduction: Reduction) -> Value:
     return x.apply(ops.Reduce(reduction, axes))
 
 
-def product(x: Value, axes: Iterable[int]) -> Value:
-    return reduce(x, axes, Reduction.PRODUCT)
-
-
 def halves(total: int, *, extra_first: bool = False) -> tuple[int, int]:
     """Padding for both ends of an axis. An odd element goes last, unless `extra_first`."""
     half = total // 2
