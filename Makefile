@@ -1,8 +1,10 @@
 PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n auto $(PYTEST_FLAGS)
+BASELINE_CHECK := $(BIN)/twinfer check zoo:mobilenet_v2
 
-.PHONY: demo test test-full conformance bench lint clean
+.PHONY: demo test test-full conformance bench baseline regressions lint clean
 
 demo: .venv/.base
 	$(BIN)/twinfer check zoo:mobilenet_v2
@@ -15,10 +17,18 @@ test-full: .venv/.test
 	$(PYTEST) -m full
 
 conformance: .venv/.base
-	$(BIN)/python -m twinfer_harness.conformance
+	$(BIN)/python -m twinfer_harness.conformance --jobs $(JOBS)
 
 bench: .venv/.test
 	$(BIN)/pytest -q benchmarks --benchmark-columns=median,iqr,rounds $(PYTEST_FLAGS)
+
+baseline: .venv/.base
+	$(BASELINE_CHECK) --device cpu --save-baseline ci/baseline.json
+	$(BASELINE_CHECK) --device emulated --save-baseline ci/baseline.json
+
+regressions: .venv/.base
+	$(BASELINE_CHECK) --device cpu --baseline ci/baseline.json
+	$(BASELINE_CHECK) --device emulated --baseline ci/baseline.json
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -3,9 +3,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-if ! command -v ld >/dev/null || ! command -v make >/dev/null; then
+# PoCL needs a linker, and the HTML report is tested in a browser.
+if ! hash ld make chromium 2>/dev/null; then
   apt-get update -qq
-  apt-get install -qq -y build-essential
+  apt-get install -qq -y build-essential chromium
 fi
 
 # Start from a cold cache, and hide system drivers: a system PoCL would mask faults of the wheel's.
@@ -16,6 +17,7 @@ export TWINFER_CACHE_DIR="$scratch/cache" OCL_ICD_VENDORS="$scratch/vendors"
 
 make lint
 .venv/bin/twinfer devices
+make regressions
 make conformance
 make test PYTEST_FLAGS="--cov --cov-report="
 make test-full PYTEST_FLAGS="--cov --cov-append --cov-report=term"

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from twinfer_harness.operator_table import operator_table
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```python[ \t]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -33,3 +35,7 @@ def test_a_failing_example_fails_at_its_line(tmp_path):
     with pytest.raises(ZeroDivisionError) as caught:
         run_examples(page)
     assert caught.traceback[-1].lineno + 1 == 8
+
+
+def test_the_operator_table_is_current():
+    assert operator_table() in (ROOT / "docs/operators.md").read_text(encoding="utf-8")

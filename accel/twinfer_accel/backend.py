@@ -38,6 +38,11 @@ class OpenCLBackend(Backend):
     def device_name(self) -> str:
         return f"{self.device.entry.name} ({self.device.entry.driver})"
 
+    @property
+    def device_class(self) -> str:
+        entry = self.device.entry
+        return entry.name if entry.kind == "gpu" else entry.kind
+
     def create_buffer(self, size: int) -> DeviceBuffer:
         return create_buffer(self.device, size)
 

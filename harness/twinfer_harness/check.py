@@ -36,6 +36,7 @@ def check(
     seed: int = 0,
     options: Options | None = None,
     strategy: MemoryStrategy | None = None,
+    with_code: bool = False,
     watcher: Watcher = lambda planned, position: None,
 ) -> Result:
     """Run `network` on `backend`, and diff its plan, its map states and every stored tensor."""
@@ -52,10 +53,10 @@ def check(
                 raise
             naming = Naming(error.plan, optimize(network, [backend], options=options).network)
             found = diff_plan(naming).findings or [naming.finding(Kind.PLAN, 0, None, str(error))]
-            return _planned(network, backend, naming, found)
+            return _planned(network, backend, options, naming, found, with_code)
         naming = Naming(model.plan, model.optimized.network)
         plan_diff = diff_plan(naming)
-        planned = _planned(network, backend, naming, plan_diff.findings)
+        planned = _planned(network, backend, options, naming, plan_diff.findings, with_code)
         if not plan_diff.is_in_bounds:
             return planned
         trace = Trace(model, inputs, log, partial(watcher, planned))
@@ -71,12 +72,21 @@ def check(
     )
 
 
-def _planned(network: Network, backend: Backend, naming: Naming, found: list[Finding]) -> Result:
+def _planned(
+    network: Network,
+    backend: Backend,
+    options: Options,
+    naming: Naming,
+    found: list[Finding],
+    with_code: bool,
+) -> Result:
     reference = [twinfer.backend("reference")]
     exact = optimize(network, reference, options=options_for(reference))
     theirs = Naming(Planner(exact, twinfer.ConstantMemoryStrategy()).plan, exact.network)
-    record, groups = PlanRecord.of(naming), PlanRecord.of(theirs).kernels
-    return Result(backend.name, backend.device_name, record, groups, found)
+    record, groups = PlanRecord.of(naming, with_code), PlanRecord.of(theirs).kernels
+    floats = frozenset(x for x in network.producers if network.types[x].dtype == np.float32)
+    who = backend.name, backend.device_name, backend.device_class
+    return Result(*who, options, record, groups, floats, found)
 
 
 def _drift(

@@ -27,6 +27,12 @@ class Finding:
     message: str
     worst: Element | None = None
     verdict: Verdict = Verdict.DISAGREE
+    pattern: str = ""
+    """What the wrong elements have in common."""
+
+    @property
+    def description(self) -> str:
+        return f"{self.message}; {self.pattern}" if self.pattern else self.message
 
 
 @dataclass(frozen=True)

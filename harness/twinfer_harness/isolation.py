@@ -21,7 +21,7 @@ from twinfer_harness.check import check
 from twinfer_harness.findings import Finding, Kind
 from twinfer_harness.result import Result
 
-STEP_SECONDS = 120.0
+STEP_SECONDS = 60.0
 _LOAD_STEPS = 10
 """Loading may take as long as this many steps."""
 
@@ -41,6 +41,7 @@ class Job:
     strategy: MemoryStrategy | None = None
     context: Callable[[], AbstractContextManager[object]] = nullcontext
     """Entered around the check, which is how a fault is planted."""
+    with_code: bool = False
 
     def run(self, watcher: Callable[[Result, int], None] = lambda planned, at: None) -> Result:
         """In this process."""
@@ -53,6 +54,7 @@ class Job:
                 seed=self.seed,
                 options=self.options or options_for([backend], self.precision),
                 strategy=self.strategy,
+                with_code=self.with_code,
                 watcher=watcher,
             )
 
@@ -66,7 +68,7 @@ class Checker:
 
     def run(self, job: Job, progress: Callable[[int, int], None] = lambda done, of: None) -> Result:
         process, pipe = self._child = self._child or _start()
-        planned, position = None, 0
+        planned, position, has_hung = None, 0, False
         try:
             pipe.send(job)
             while pipe.poll(seconds := self._step_seconds * (1 if planned else _LOAD_STEPS)):
@@ -80,6 +82,7 @@ class Checker:
                     case ("step", int() as position) if planned:
                         progress(position, len(planned.plan.steps))
             fate = f"hung: it gave no sign of life for {seconds:g} s"
+            has_hung = True
         except (EOFError, ConnectionError):
             process.join(5)
             fate = f"crashed: {_cause(process.exitcode)}"
@@ -92,7 +95,7 @@ class Checker:
         position = min(position, len(planned.plan.steps) - 1)
         step = planned.plan.steps[position]
         finding = Finding(Kind.VALUE, position, step.nodes, step.tensors[0], f"the device {fate}")
-        return replace(planned, findings=[*planned.findings, finding])
+        return replace(planned, findings=[*planned.findings, finding], has_hung=has_hung)
 
     def close(self) -> None:
         if self._child:

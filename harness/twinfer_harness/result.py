@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from twinfer.runtime.optimize import Options
 from twinfer.runtime.plan import StepKind
 from twinfer.tensors.log import Call
 from twinfer_harness.findings import Finding, Kind, Naming
 from twinfer_harness.values import Judgement
 from twinfer_harness.verdict import Verdict
+
+_LARGEST_HALF = 65504
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class StepRecord:
     nodes: tuple[str, ...]
     tensors: tuple[str, ...]
     """What the step stores, or for an output what it hands over."""
+    code: str
+    """The kernel's source, if it was asked for."""
 
 
 @dataclass(frozen=True)
@@ -39,11 +44,19 @@ class PlanRecord:
     lower_bound: int
 
     @classmethod
-    def of(cls, naming: Naming) -> "PlanRecord":
+    def of(cls, naming: Naming, with_code: bool = False) -> "PlanRecord":
         plan = naming.plan
         steps = (
-            StepRecord(s.kind, s.label, s.origin, tuple(map(naming.tensor, s.outputs or s.inputs)))
-            for s in plan.steps
+            StepRecord(
+                step.kind,
+                step.label,
+                step.origin,
+                tuple(map(naming.tensor, step.outputs or step.inputs)),
+                step.group.context.backend.write_code(step.group)
+                if with_code and step.group
+                else "",
+            )
+            for step in plan.steps
         )
         blocks = (
             BlockRecord(
@@ -64,9 +77,13 @@ class PlanRecord:
 class Result:
     backend: str
     device: str
+    device_class: str
+    options: Options
     plan: PlanRecord
     reference_kernels: int
     """How many groups the reference makes of the same model."""
+    float_tensors: frozenset[str]
+    """The model's tensors that half precision would narrow."""
     findings: list[Finding] = field(default_factory=list)
     """Earliest first, with those that disagree before those that are inconclusive."""
     judgements: list[tuple[int, Judgement]] = field(default_factory=list)
@@ -74,6 +91,11 @@ class Result:
     calls: list[tuple[int, Call]] = field(default_factory=list)
     drift: dict[str, float] = field(default_factory=dict)
     """For each output, its largest distance from the reference's over the reference's peak."""
+    has_hung: bool = False
+    cures: list[str] | None = None
+    """The switches that each make a disagreement go away, if they were tried."""
+    regressions: list[str] = field(default_factory=list)
+    """What is worse than in a baseline."""
 
     def __post_init__(self) -> None:
         kinds = list(Kind)
@@ -86,6 +108,16 @@ class Result:
         if self.findings:
             return self.findings[0].verdict
         return Verdict.AGREE if self.judgements else Verdict.INCONCLUSIVE
+
+    @property
+    def warnings(self) -> list[str]:
+        """The float tensors that would overflow at half precision."""
+        peaks = {j.tensor: j.peak for _, j in self.judgements if j.peak > _LARGEST_HALF}
+        return [
+            f"{name!r} reaches {peak:.3g}, which overflows half precision"
+            for name, peak in peaks.items()
+            if name in self.float_tensors
+        ]
 
     def verdict_of(self, kind: Kind) -> Verdict:
         found = next((f.verdict for f in self.findings if f.kind is kind), Verdict.AGREE)

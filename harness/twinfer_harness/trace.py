@@ -100,7 +100,7 @@ class Trace:
         if judgement.verdict is not Verdict.AGREE:
             nodes = judgement.nodes or self._model.plan.steps[position].origin
             details = (judgement.tensor, judgement.reason, judgement.worst, judgement.verdict)
-            self.findings.append(Finding(Kind.VALUE, position, nodes, *details))
+            self.findings.append(Finding(Kind.VALUE, position, nodes, *details, judgement.pattern))
 
     def _judge_returned(self, outputs: Mapping[str, Array]) -> None:
         for name, array in outputs.items():

@@ -29,7 +29,7 @@ def first_finding(twinfer_command, model_file, tmp_path):
     def run(device):
         report = tmp_path / "report.json"
         outcome = twinfer_command(
-            "check", model_file, "--device", device, "--json", report, "--in-process"
+            "check", model_file, "--device", device, "--json", report, "--in-process", "--no-bisect"
         )
         content = json.loads(report.read_text())
         assert (outcome.status, content["verdict"]) == (1, "disagree")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from twinfer.graph.ops import Function, Rounding
 from twinfer.graph.types import DType
-from twinfer_accel.kernels.code import Code
+from twinfer_accel.kernels.code import Code, splat
 from twinfer_accel.kernels.scalars import (
     BOOL,
     FLOAT,
@@ -108,6 +108,11 @@ class Math:
         wide = (f"({vector})({', '.join([x] * copies)})" for x in operands)
         return f"{function}({', '.join(wide)}){swizzle(0, self.width)}"
 
+    def call_by_lanes(self, function: str, x: str) -> str:
+        """PoCL's vector sin and cos get small lanes wrong when another lane is huge."""
+        lanes = [x + swizzle(lane, 1) for lane in range(self.width)] if self.width > 1 else [x]
+        return splat(", ".join(f"{function}({lane})" for lane in lanes), self.dtype, self.width)
+
     def truth(self, test: str) -> str:
         """A comparison of these values as booleans. One of vectors gives -1, not 1."""
         holds = f"({test})" if self.width == 1 else f"-({test})"
@@ -179,8 +184,8 @@ FUNCTIONS: dict[Function, Callable[..., str]] = {
     Function.EXPM1: lambda m, x: m.call("expm1", x),
     Function.LOG: lambda m, x: m.call("log", x),
     Function.LOG1P: lambda m, x: m.call("log1p", x),
-    Function.SIN: lambda m, x: m.call("sin", x),
-    Function.COS: lambda m, x: m.call("cos", x),
+    Function.SIN: lambda m, x: m.call_by_lanes("sin", x),
+    Function.COS: lambda m, x: m.call_by_lanes("cos", x),
     Function.ERF: lambda m, x: m.call("erf", x),
     Function.FAKE_QUANTIZE: Math.fake_quantize,
 }

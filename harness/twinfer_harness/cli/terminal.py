@@ -1,4 +1,4 @@
-"""What the commands print, and how they exit. A model's names are only ever shown as text."""
+"""What the commands print, and how they exit."""
 
 import enum
 import sys
@@ -10,6 +10,10 @@ from rich.progress import Progress
 from rich.text import Text
 
 from twinfer.errors import DeviceError, ExecutionError, TwinferError
+from twinfer_harness.text import plain
+from twinfer_harness.verdict import Verdict
+
+_STYLES = {Verdict.AGREE: "green", Verdict.DISAGREE: "red", Verdict.INCONCLUSIVE: "yellow"}
 
 
 class Exit(enum.IntEnum):
@@ -26,15 +30,17 @@ def most_pressing(statuses: Iterable[Exit]) -> Exit:
     return max(statuses, key=list(Exit).index, default=Exit.AGREE)
 
 
-def plain(text: str) -> str:
-    """`text` with its control characters escaped."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def say(line: str, style: str = "", *, stderr: bool = False) -> None:
     console = Console(stderr=stderr, soft_wrap=True)
     encodable = plain(line).encode(console.encoding, "backslashreplace").decode(console.encoding)
     console.print(Text(encodable, style))
+
+
+def say_report(lines: Iterator[str], verdict: Verdict) -> None:
+    """The first line takes the verdict's colour."""
+    say(next(lines), f"bold {_STYLES[verdict]}")
+    for line in lines:
+        say(line)
 
 
 def complain(error: TwinferError) -> Exit:

@@ -49,6 +49,11 @@ class Backend(ABC):
     @abstractmethod
     def device_name(self) -> str: ...
 
+    @property
+    def device_class(self) -> str:
+        """What a baseline files this device under. Devices of one class plan and round alike."""
+        return self.device_name
+
     def __str__(self) -> str:
         return f"{self.name} on {self.device_name}"
 

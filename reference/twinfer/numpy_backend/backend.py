@@ -8,6 +8,7 @@ import numpy as np
 from twinfer.backends.base import Backend
 from twinfer.backends.workload import Stream, WorkingMemDescriptor, Workload
 from twinfer.fusion.stream import KernelComponentGroup
+from twinfer.graph.ops import Op
 from twinfer.graph.types import Array
 from twinfer.numpy_backend.lifetimes import derive_lifetimes
 from twinfer.numpy_backend.operators import evaluate
@@ -23,6 +24,9 @@ class NumpyWorkload(Workload):
     def bind(self, descriptor: WorkingMemDescriptor, stream: Stream) -> Callable[[], None]:
         return partial(self._run, descriptor)
 
+    def evaluate(self, op: Op, operands: Sequence[Array]) -> Sequence[Array]:
+        return evaluate(op, operands)
+
     def _run(self, descriptor: WorkingMemDescriptor) -> None:
         self.require_layouts(descriptor)
         types = self.group.context.types
@@ -33,7 +37,7 @@ class NumpyWorkload(Workload):
         targets = dict(zip(self.outputs, map(_elements, descriptor.outputs)))
         for component in self.group.components:
             operands = [values[tensor] for tensor in component.sources]
-            values.update(zip(component.destinations, evaluate(component.op, operands)))
+            values.update(zip(component.destinations, self.evaluate(component.op, operands)))
         with np.errstate(over="ignore"):
             for tensor, target in targets.items():
                 np.copyto(target, values[tensor])
@@ -56,6 +60,10 @@ class NumpyBackend(Backend):
     @property
     def device_name(self) -> str:
         return f"NumPy {np.__version__}"
+
+    @property
+    def device_class(self) -> str:
+        return "host"
 
     def create_buffer(self, size: int) -> DeviceBuffer:
         return HostBuffer.poisoned(size)

@@ -40,9 +40,12 @@ class Execution:
     def run(self, observer: Observer | None) -> None:
         """Queue every step."""
         callback, owners = self._loaded.debug_callback, self._loaded.optimized.owners
+        waits = self._loaded.optimized.options.wait_after_each_step
         for step, descriptor, launch in self._steps:
             try:
                 launch()
+                if waits:
+                    self.finish()
                 if owners[step.outputs[0]].uses_shifting:
                     for handle in descriptor.outputs:
                         handle.get_tensor().shift()

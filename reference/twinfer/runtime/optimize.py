@@ -26,6 +26,7 @@ class Options:
     fusion: bool = True
     sub_tensors: bool = True
     in_place: bool = True
+    wait_after_each_step: bool = False
     import_between_backends: bool = False
 
     def __post_init__(self) -> None:

@@ -5,9 +5,9 @@ import pytest
 
 import twinfer
 from support.checking import Sketch, assert_agrees
-from support.kernel_cases import CASES
 from twinfer import ops
 from twinfer.graph.ops import Function
+from twinfer_harness.suite.cases import CASES
 
 
 def test_the_cases_hold_every_primitive_and_function():
@@ -58,9 +58,12 @@ def test_functions_over_the_whole_float_range(device):
     s = Sketch()
     magnitudes = np.float32(2) ** np.linspace(-149, 127.9, 2000, dtype="float32")
     values = np.concatenate([magnitudes, np.linspace(0, 110, 2000), [0, np.inf, np.nan]])
-    values = np.concatenate([values, -values]).astype("float32")
+    # Shuffled, so that the lanes of one vector take different paths.
+    values = s.random.permutation(np.concatenate([values, -values]).astype("float32"))
     x = s.input("x", values.shape)
-    network = s.done(*(s.f(name, x) for name in ("exp", "sigmoid", "tanh")), s.relu(x))
+    unary = (f for f in Function if (f.operands, f.parameters) == (1, 0) and "f" in f.kinds)
+    binary = (s.f(name, x, s.constant(values[::-1])) for name in ("div", "fmod", "pow"))
+    network = s.done(*(s.f(function.name, x) for function in unary), *binary, s.relu(x))
     assert_agrees(network, device, {"x": values})
 
 

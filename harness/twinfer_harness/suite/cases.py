@@ -1,24 +1,24 @@
 """Small cases of every kernel family, at the sizes where tiles and vectors break."""
 
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 
 import numpy as np
 
-from support.checking import Sketch
-from twinfer import DataLayout, ops
+from twinfer import DataLayout, Network, ops
 from twinfer.graph.ops import Function, PadMode, Reduction, Sampling, Window
+from twinfer_harness.suite.sketch import Sketch
 
 NHWC, SAME = DataLayout.NHWC, ((1, 1), (1, 1))
-CASES = {}
+CASES: dict[str, Callable[[], Network]] = {}
 
 
-def case(build):
+def case(build: Callable[[Sketch], Iterator[str]]) -> None:
     CASES[build.__name__] = lambda: (s := Sketch()).done(*build(s))
-    return build
 
 
 @case
-def convolution(s):
+def convolution(s: Sketch) -> Iterator[str]:
     yield s.relu(s.conv(s.x(1, 7, 5, 9), 25, (3, 3), pads=SAME))
     yield s.conv(s.x(2, 3, 9, 11), 17, (3, 3), layout="NCHW", strides=(2, 2), pads=((0, 1), (2, 1)))
     yield s.conv(s.x(1, 6, 7, 8), 6, (2, 3), groups=2, dilations=(2, 1), pads=((1, 0), (0, 2)))
@@ -26,22 +26,22 @@ def convolution(s):
 
 
 @case
-def convolution_of_other_ranks(s):
+def convolution_of_other_ranks(s: Sketch) -> Iterator[str]:
     yield s.conv(s.x(2, 5, 13), 7, (4,), layout="NCHW", pads=((2, 1),))
     yield s.conv(s.x(1, 3, 4, 3, 8), 5, (2, 3, 1), pads=((1, 0), (1, 1), (0, 0)))
     yield s.add(ops.Conv(Window((2, 2)), 1, NHWC), s.x(1, 4, 5, 3), s.x(11, 3, 2, 2), s.x(11))
 
 
 @case
-def transposed_convolution(s):
-    up = {"kind": ops.ConvTranspose}
-    yield s.conv(s.x(1, 4, 5, 8), 9, (3, 3), strides=(2, 2), pads=((1, 0), (1, -1)), **up)
-    yield s.conv(s.x(1, 3, 4, 6), 6, (4, 4), groups=6, strides=(2, 2), pads=SAME, **up)
-    yield s.conv(s.x(1, 3, 3, 2), 1, (2, 2), strides=(3, 1), dilations=(2, 2), **up)
+def transposed_convolution(s: Sketch) -> Iterator[str]:
+    up = ops.ConvTranspose
+    yield s.conv(s.x(1, 4, 5, 8), 9, (3, 3), strides=(2, 2), pads=((1, 0), (1, -1)), kind=up)
+    yield s.conv(s.x(1, 3, 4, 6), 6, (4, 4), groups=6, strides=(2, 2), pads=SAME, kind=up)
+    yield s.conv(s.x(1, 3, 3, 2), 1, (2, 2), strides=(3, 1), dilations=(2, 2), kind=up)
 
 
 @case
-def depthwise(s):
+def depthwise(s: Sketch) -> Iterator[str]:
     yield s.relu(s.conv(s.x(2, 5, 11, 19), 19, (3, 3), groups=19, pads=SAME))
     yield s.conv(s.x(1, 9, 8, 3), 3, (5, 5), groups=3, strides=(2, 2), pads=((1, 2), (2, 1)))
     yield s.conv(s.x(1, 7, 7, 16), 16, (3, 2), groups=16, dilations=(2, 3), pads=SAME)
@@ -49,7 +49,7 @@ def depthwise(s):
 
 
 @case
-def matrix_product(s):
+def matrix_product(s: Sketch) -> Iterator[str]:
     yield s.f("add", s.add(ops.MatMul(), s.x(3, 5, 37), s.w(37, 23)), s.w(23))
     yield s.add(ops.MatMul(), s.x(2, 1, 7, 16), s.x(3, 16, 13))
     yield s.add(ops.MatMul(), s.x(2, 3, 5), s.w(2, 5, 8))
@@ -57,7 +57,7 @@ def matrix_product(s):
 
 
 @case
-def integer_sums(s):
+def integer_sums(s: Sketch) -> Iterator[str]:
     for groups, outputs in (1, 9), (8, 8):
         op = ops.Conv(Window((3, 3), pads=SAME), groups, NHWC, zero_point=131)
         weights = s.w(outputs, 8 // groups, 3, 3, dtype="int8")
@@ -69,7 +69,7 @@ def integer_sums(s):
 
 
 @case
-def pooling(s):
+def pooling(s: Sketch) -> Iterator[str]:
     x = s.x(1, 7, 6, 11)
     window = Window((3, 2), (2, 2), (1, 2), ((1, 2), (0, 1)))
     yield s.add(ops.MaxPool(window, NHWC), x)
@@ -78,7 +78,7 @@ def pooling(s):
 
 
 @case
-def resizing(s):
+def resizing(s: Sketch) -> Iterator[str]:
     x = s.x(1, 4, 5, 9)
     axes = (None, Sampling(7, Fraction(4, 7), Fraction(-3, 14)), Sampling(3, Fraction(5, 3)), None)
     for interpolation in ops.Interpolation:
@@ -90,7 +90,7 @@ def resizing(s):
 
 
 @case
-def reductions(s):
+def reductions(s: Sketch) -> Iterator[str]:
     x = s.x(2, 37, 12)
     yield s.add(ops.Reduce(Reduction.MEAN, (1,)), x)
     yield s.add(ops.Reduce(Reduction.SUM, (1, 2)), s.f("mul", x, x))
@@ -100,7 +100,7 @@ def reductions(s):
 
 
 @case
-def rows(s):
+def rows(s: Sketch) -> Iterator[str]:
     x = s.x(3, 35, 2)
     yield s.add(ops.Softmax(1), x)
     yield s.add(ops.Softmax(2), x)
@@ -112,7 +112,7 @@ def rows(s):
 
 
 @case
-def movement(s):
+def movement(s: Sketch) -> Iterator[str]:
     x = s.x(2, 3, 4, 12)
     yield s.add(ops.Transpose((3, 0, 2, 1)), x)
     yield s.add(
@@ -126,14 +126,14 @@ def movement(s):
 
 
 @case
-def padding(s):
+def padding(s: Sketch) -> Iterator[str]:
     x = s.x(2, 3, 11)
     for mode in PadMode:
         yield s.add(ops.Pad(((0, 0), (4, 1), (3, 9)), mode, 2.5), x)
 
 
 @case
-def concat_and_split(s):
+def concat_and_split(s: Sketch) -> Iterator[str]:
     x = s.x(2, 5, 9)
     joined = s.add(ops.Concat(2), s.relu(x), s.f("neg", s.x(2, 5, 3)))
     yield s.f("abs", joined)
@@ -141,30 +141,31 @@ def concat_and_split(s):
     yield from s.add_many(ops.Split(2, (2, 0, 7)), x)
 
 
-def _every_function(s, dtype, size):
+def _every_function(s: Sketch, dtype: str, size: int) -> Iterator[str]:
     kind = np.dtype(dtype).kind
     x, y = s.x(size, dtype=dtype), s.x(size, dtype=dtype)
     for function in Function:
         if kind in function.kinds:
             operands = (s.x(size, dtype="bool"), x, y) if function.operands == 3 else (x, y)
-            parameters = {0: (), 2: (-0.25, 0.5), 3: (0.125, -5, 6)}[function.parameters]
+            choices: dict[int, tuple[float, ...]] = {0: (), 2: (-0.25, 0.5), 3: (0.125, -5, 6)}
+            parameters = choices[function.parameters]
             if function is Function.CLAMP and kind != "f":
                 parameters = (3, 100)
             yield s.add(ops.Elementwise(function, parameters), *operands[: function.operands])
 
 
 @case
-def float_functions(s):
+def float_functions(s: Sketch) -> Iterator[str]:
     yield from _every_function(s, "float32", 12)
 
 
 @case
-def integer_functions(s):
+def integer_functions(s: Sketch) -> Iterator[str]:
     yield from _every_function(s, "int8", 21)
 
 
 @case
-def casts_and_norms(s):
+def casts_and_norms(s: Sketch) -> Iterator[str]:
     x = s.f("mul", s.x(3, 7), s.constant(np.float32(300)))
     for dtype in "uint8", "int64", "bool", "float16":
         yield s.add(ops.Cast(np.dtype("float32")), s.add(ops.Cast(np.dtype(dtype)), x))
@@ -173,14 +174,14 @@ def casts_and_norms(s):
 
 
 @case
-def half_tensors(s):
+def half_tensors(s: Sketch) -> Iterator[str]:
     x = s.x(1, 5, 6, 9, dtype="float16")
     y = s.f("sigmoid", s.conv(x, 10, (3, 3), pads=SAME))
     yield s.add(ops.Softmax(3), s.conv(y, 10, (3, 3), groups=10))
 
 
 @case
-def fused_branches(s):
+def fused_branches(s: Sketch) -> Iterator[str]:
     x = s.x(1, 6, 6, 12)
     pooled = s.add(ops.MaxPool(Window((2, 2), (2, 2)), NHWC), x)
     skip = s.add(ops.Pad(((0, 0), (0, 0), (0, 0), (0, 5))), pooled)

@@ -1,0 +1,103 @@
+"""Baselines: what a check measured, kept to compare a later one with."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import Any
+
+from twinfer.errors import ArgumentError
+from twinfer_harness.files import write_text
+from twinfer_harness.isolation import Job
+from twinfer_harness.result import Result
+
+FORMAT_VERSION = 1
+
+_ERROR_GROWTH = 2.0
+_ERROR_FLOOR = 0.02
+"""An error has grown if its RMS ratio doubles and gains this much. The verdict's limit is 1.26."""
+
+
+class Baseline:
+    """One entry for each model, device class, precision, input shapes and seed."""
+
+    def __init__(self, path: Path, must_exist: bool) -> None:
+        self._path = path
+        self._models: dict[str, dict[str, Any]] = {}
+        if must_exist or path.exists():
+            self._models = _read(path)
+
+    def record(self, model: str, job: Job, result: Result) -> None:
+        self._models.setdefault(PurePath(model).name, {})[_setting(job, result)] = _entry(result)
+
+    def save(self) -> None:
+        """Entries that were not checked again stay as they are."""
+        models = {name: dict(sorted(self._models[name].items())) for name in sorted(self._models)}
+        content = {"format_version": FORMAT_VERSION, "models": models}
+        write_text(self._path, json.dumps(content, indent=1) + "\n")
+
+    def compared(self, model: str, job: Job, result: Result) -> Result:
+        """`result` with its regressions."""
+        name, setting = PurePath(model).name, _setting(job, result)
+        entries = self._models.get(name, {})
+        if setting not in entries:
+            held = "; ".join(entries) or f"only {', '.join(self._models) or 'nothing'}"
+            raise ArgumentError(f"{self._path} has no entry for {name}, {setting}; it has {held}")
+        try:
+            return replace(result, regressions=list(_worse(entries[setting], _entry(result))))
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ArgumentError(
+                f"the entry for {name} in {self._path} is damaged: {error!r}"
+            ) from None
+
+
+def _read(path: Path) -> dict[str, dict[str, Any]]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ArgumentError(f"{path} is not a baseline: {error}") from None
+    models = content.get("models") if isinstance(content, dict) else None
+    if not isinstance(models, dict) or not all(isinstance(x, dict) for x in models.values()):
+        raise ArgumentError(f"{path} is not a baseline: it lists no models")
+    if (version := content.get("format_version")) != FORMAT_VERSION:
+        raise ArgumentError(f"{path} has format version {version!r}, which needs a newer twinfer")
+    return models
+
+
+def _setting(job: Job, result: Result) -> str:
+    shapes = " ".join(f"{x}={list(job.network.types[x].shape)}" for x in job.network.inputs)
+    return f"{result.backend} on {result.device_class}, {job.precision}, {shapes}, seed {job.seed}"
+
+
+def _entry(result: Result) -> dict[str, Any]:
+    plan = result.plan
+    errors: dict[str, float] = {}
+    for _, judgement in result.judgements:
+        ratio = float(f"{min(judgement.rms_ratio, 1e9):.2g}")
+        errors[judgement.tensor] = max(errors.get(judgement.tensor, 0), ratio)
+    return {
+        "kernels": plan.kernels,
+        "arena_bytes": plan.arena_size,
+        "lower_bound_bytes": plan.lower_bound,
+        "steps": [f"{step.label} -> {', '.join(step.tensors)}" for step in plan.steps],
+        "plan": [
+            f"{', '.join(b.tensors)}: steps {b.first}-{b.last}, {b.size} B at {b.bin}:{b.offset}"
+            for b in sorted(plan.blocks, key=lambda block: (block.first, block.tensors))
+        ],
+        "rms_error_over_deviation": errors,
+    }
+
+
+def _worse(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
+    if new["kernels"] > old["kernels"]:
+        added = [step for step in new["steps"] if step not in old["steps"]]
+        first = f"; the first new step is {added[0]}" if added else ""
+        yield f"{new['kernels']} kernels, up from {old['kernels']}{first}"
+    if new["arena_bytes"] > old["arena_bytes"]:
+        yield f"an arena of {new['arena_bytes']} bytes, up from {old['arena_bytes']}"
+    for tensor, now in new["rms_error_over_deviation"].items():
+        before = old["rms_error_over_deviation"].get(tensor, now)
+        if now > max(_ERROR_GROWTH * before, before + _ERROR_FLOOR):
+            yield f"an RMS error of {now:g} deviations in {tensor!r}, up from {before:g}"

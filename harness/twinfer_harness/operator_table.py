@@ -1,0 +1,27 @@
+"""`python -m twinfer_harness.operator_table` prints the tables of docs/operators.md."""
+
+from collections.abc import Iterator
+
+from twinfer.graph import ops
+from twinfer.importers.from_onnx import reader as onnx_reader
+from twinfer.importers.from_tflite import quantized
+from twinfer.importers.from_tflite import reader as tflite_reader
+
+
+def _rows() -> Iterator[tuple[str, set[str]]]:
+    floats, integers = set(tflite_reader.LOWERINGS), set(quantized.LOWERINGS)
+    yield "ONNX", set(onnx_reader.LOWERINGS)
+    yield "TFLite, float and quantised", floats & integers
+    yield "TFLite, float only", floats - integers
+    yield "TFLite, quantised only", integers - floats
+    yield "Primitives", {primitive.__name__ for primitive in ops.PRIMITIVES}
+    yield "`Elementwise` functions", {function.label for function in ops.Function}
+
+
+def operator_table() -> str:
+    rows = (f"| {title} | {len(x)} | {', '.join(sorted(x))} |" for title, x in _rows() if x)
+    return "\n".join(["| Set | Count | Operators |", "|---|---|---|", *rows])
+
+
+if __name__ == "__main__":
+    print(operator_table())

@@ -1,0 +1,1 @@
+"""The conformance suite that `pytest --twinfer-backend NAME` runs."""
