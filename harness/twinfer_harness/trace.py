@@ -1,6 +1,7 @@
 """Runs a backend's real plan, and judges each step as it completes."""
 
 import bisect
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -34,6 +35,8 @@ class Trace:
         self._judge = ValueJudge(model.network, inputs)
         self._log_ends: list[int] = []
         """The length of the log after each step seen."""
+        self._checksums: dict[str, tuple[int, int]] = {}
+        """For each tensor that the traced run stored, its step and the CRC of its bits."""
         self.findings: list[Finding] = []
         self.judgements: list[tuple[int, Judgement]] = []
         self.calls: list[tuple[int, Call]] = []
@@ -50,10 +53,10 @@ class Trace:
             self.outputs = self._model.run_in(self._memory, self._fresh(), self._observe)
             self._judge_returned(self.outputs)
             self._replay_states()
-            self._watch.poison()
-            self._repeat("an untraced run")
-            self._model.run_in(self._memory, other_inputs)
-            self._repeat("a run after other inputs")
+            self._repeat("an untraced run", self._watch.poison)
+            self._repeat(
+                "a run after other inputs", lambda: self._model.run_in(self._memory, other_inputs)
+            )
         except DeviceError:
             raise
         except TwinferError as error:
@@ -79,6 +82,8 @@ class Trace:
         # All inputs are written before any is seen, so an unread one may be gone by now.
         if step.kind is not StepKind.INPUT or network.readers[step.outputs[0]]:
             copies = [_copy(handle, blocking=position % 2 == 0) for handle in handles]
+            for name, copy in zip(step.outputs, copies):
+                self._checksums[name] = position, _checksum(copy)
             stored = list(zip(map(network.derivation, step.outputs), copies))
             for judgement in self._judge.step(stored, self._half_weights(step)):
                 self._record(position, judgement)
@@ -124,14 +129,38 @@ class Trace:
             position, call = self.calls[index]
             self._report(Kind.STATE, position, call.label or None, message)
 
-    def _repeat(self, which: str) -> None:
+    def _repeat(self, which: str, prepare: Callable[[], object]) -> None:
         assert self.outputs is not None
+        had_findings = bool(self.findings)
+        prepare()
         for name, array in self._model.run_in(self._memory, self._fresh()).items():
             if array.tobytes() != self.outputs[name].tobytes():
                 message = f"{which} gives other bits than the traced run"
                 self.findings.append(
                     Finding(Kind.VALUE, self._output_position(name), (), name, message)
                 )
+        if self.findings and not had_findings:
+            prepare()
+            self._find_unsteady_step(which)
+
+    def _find_unsteady_step(self, which: str) -> None:
+        """Watch one more run, and report the first tensor that it stores with other bits."""
+        changed: list[str] = []
+
+        def compare(step: Step, handles: Sequence[TensorHandle]) -> None:
+            for name, handle in zip(step.outputs, handles):
+                known = self._checksums.get(name)
+                if known and known[1] != _checksum(_copy(handle, blocking=True)):
+                    changed.append(name)
+
+        self._model.run_in(self._memory, self._fresh(), compare)
+        for name in changed[:1]:
+            message = f"{which} gives other bits than the traced run, and they start at this step"
+            self._report(Kind.VALUE, self._checksums[name][0], name, message)
+
+
+def _checksum(array: Array) -> int:
+    return zlib.crc32(array.ravel().view(np.uint8).data)
 
 
 def _copy(handle: TensorHandle, blocking: bool) -> Array:

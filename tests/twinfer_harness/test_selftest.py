@@ -30,6 +30,7 @@ def test_faults_of_several_families_are_caught_at_their_steps(main_device):
     is_seen_by_allclose = {
         "channel_tail_dropped": True,
         "scale_with_four_digits": False,
+        "launched_in_the_first_run_only": True,
         "kernel_on_a_mapped_tensor": False,
         "upload_in_another_layout": True,
         "offset_misaligned": False,
