@@ -1,6 +1,7 @@
 """Finds the reader for a model. Each is imported on demand, since the parsers are slow to load."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -17,33 +18,37 @@ _ZOO = "zoo:"
 _TFLITE_IDENTIFIER = b"TFL3"
 
 
-def read_model(source: ModelSource, shapes: Shapes | None = None) -> Network:
+def read_model(
+    source: ModelSource, shapes: Shapes | None = None, *, every_tensor: bool = False
+) -> Network:
     """Import a .tflite or .onnx file, "zoo:NAME" or an ONNX model, with its constants folded.
 
     `shapes` gives the shape of each input that has open dimensions. Raises `ModelError` for an
     unreadable or invalid model, `UnsupportedError` with everything that a valid one lacks, and
-    `ArgumentError` if `shapes` does not fit.
+    `ArgumentError` if `shapes` does not fit. With `every_tensor`, each name in the model is an
+    output, including those of aliases and of folded constants.
     """
     shapes = {} if shapes is None else shapes
     if isinstance(source, Network):
         fixed = {name: DeclaredShape(source.types[name].shape) for name in source.inputs}
         resolve_shapes(fixed, shapes)
-        return source
+        names = {name: name for name in source.types} | dict(source.outputs)
+        return replace(source, outputs=names) if every_tensor else source
     if isinstance(source, str) and source.startswith(_ZOO):
         from twinfer.importers import zoo
 
-        return _read_proto(zoo.generate(source.removeprefix(_ZOO)), shapes)
+        return _read_proto(zoo.generate(source.removeprefix(_ZOO)), shapes, every_tensor)
     if not isinstance(source, str | os.PathLike):
-        return _read_proto(source, shapes)
+        return _read_proto(source, shapes, every_tensor)
     try:
-        return _read_file(Path(source), shapes)
+        return _read_file(Path(source), shapes, every_tensor)
     except ModelError as error:
         misfit = shapes and isinstance(error.__cause__, GraphError)
         hint = "; check that the model takes the shapes given" if misfit else ""
         raise ModelError(f"{os.fspath(source)}: {error}{hint}") from error.__cause__
 
 
-def _read_proto(source: object, shapes: Shapes) -> Network:
+def _read_proto(source: object, shapes: Shapes, every_tensor: bool) -> Network:
     import onnx
 
     from twinfer.importers.from_onnx.reader import read_onnx
@@ -53,19 +58,19 @@ def _read_proto(source: object, shapes: Shapes) -> Network:
             'a model is a path, "zoo:NAME", an onnx.ModelProto or a Network, '
             f"not {type(source).__name__}"
         )
-    return read_onnx(source, shapes)
+    return read_onnx(source, shapes, every_tensor=every_tensor)
 
 
-def _read_file(path: Path, shapes: Shapes) -> Network:
+def _read_file(path: Path, shapes: Shapes, every_tensor: bool) -> Network:
     content = _content(path)
     if content[4:8] == _TFLITE_IDENTIFIER:
         from twinfer.importers.from_tflite.reader import read_tflite
 
-        return read_tflite(content, shapes)
+        return read_tflite(content, shapes, every_tensor)
 
     from twinfer.importers.from_onnx.reader import parse_onnx, read_onnx
 
-    return read_onnx(parse_onnx(content, path.parent), shapes)
+    return read_onnx(parse_onnx(content, path.parent), shapes, every_tensor=every_tensor)
 
 
 def _content(path: Path) -> bytes:

@@ -108,7 +108,8 @@ class Translation:
         except UndeterminedError:
             self._lose(node)
 
-    def finish(self) -> Network:
+    def finish(self, every_tensor: bool = False) -> Network:
+        """With `every_tensor`, each name of the model is an output."""
         if self._refusals:
             lines = (
                 f"  {what}: {', '.join(map(repr, names))}" for what, names in self._refusals.items()
@@ -117,7 +118,7 @@ class Translation:
         if self._lost & self._read:
             raise UndeterminedError
         with blaming("the model's outputs are invalid"):
-            for name in dict.fromkeys(self._outputs):
+            for name in dict.fromkeys([*self._outputs, *(self._values if every_tensor else ())]):
                 self.builder.output(self._value(name).name, name)
             return self.builder.build()
 

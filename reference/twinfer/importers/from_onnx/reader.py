@@ -73,7 +73,10 @@ def parse_onnx(content: bytes, folder: Path) -> onnx.ModelProto:
 
 
 def read_onnx(
-    model: onnx.ModelProto, shapes: Shapes, arguments: Arguments | None = None
+    model: onnx.ModelProto,
+    shapes: Shapes,
+    arguments: Arguments | None = None,
+    every_tensor: bool = False,
 ) -> Network:
     """With `arguments`, inputs may carry attributes, and their shapes may be left open.
 
@@ -105,7 +108,7 @@ def read_onnx(
     refused |= _add_constants(translation, weights)
     for node in nodes:
         _add_node(translation, node, refused)
-    return translation.finish()
+    return translation.finish(every_tensor)
 
 
 def _opset(model: onnx.ModelProto) -> int:

@@ -27,7 +27,7 @@ LOWERINGS: dict[str, Lowering] = {
 }
 
 
-def read_tflite(content: bytes, shapes: Shapes) -> Network:
+def read_tflite(content: bytes, shapes: Shapes, every_tensor: bool = False) -> Network:
     with blaming("the TFLite model is truncated or damaged"):
         graph = parse(content)
     tensors = graph.tensors
@@ -57,7 +57,7 @@ def read_tflite(content: bytes, shapes: Shapes) -> Network:
             translation.lower(node, _labelled(quantized.LOWERINGS[node.kind]))
         else:
             translation.refuse(node, "on quantised tensors")
-    return translation.finish()
+    return translation.finish(every_tensor)
 
 
 def _is_quantized(tensor: Tensor) -> bool:
