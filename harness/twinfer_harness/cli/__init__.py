@@ -5,7 +5,7 @@ import sys
 import typer
 
 from twinfer.errors import TwinferError
-from twinfer_harness.cli import bench, check, devices, fuzz, plan, run
+from twinfer_harness.cli import bench, check, compare, devices, fuzz, plan, reduce, run, selftest
 from twinfer_harness.cli.terminal import complain
 
 app = typer.Typer(
@@ -16,7 +16,17 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in devices.devices, run.run, check.check, fuzz.fuzz, plan.plan, bench.bench:
+for command in (
+    devices.devices,
+    run.run,
+    check.check,
+    compare.compare,
+    fuzz.fuzz,
+    reduce.reduce,
+    selftest.selftest,
+    plan.plan,
+    bench.bench,
+):
     app.command()(command)
 
 

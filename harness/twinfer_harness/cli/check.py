@@ -23,7 +23,6 @@ from twinfer_harness.result import Result
 from twinfer_harness.verdict import Verdict
 
 
-
 def check(
     models: options.ModelsArgument,
     backend: options.BackendOption = "opencl",

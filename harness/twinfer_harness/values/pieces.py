@@ -10,6 +10,7 @@ import numpy as np
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array, DType
 from twinfer_harness.values import bounds
+from twinfer_harness.values.approximation import approximated
 from twinfer_harness.values.bounds.movement import only_moves
 from twinfer_harness.values.estimate import Context, Estimate
 from twinfer_harness.values.float32 import SMALL
@@ -30,6 +31,8 @@ class Piece:
     """The target is float32 in the model, and half on the device."""
     half_weights: Mapping[str, Estimate] = field(default_factory=dict)
     """By the name of its result, the weights that a sum of products has in place of its own."""
+    approximates: bool = False
+    """The device is another runtime, whose transcendental functions have an absolute error."""
 
     @classmethod
     def cut(cls, network: Network, target: str, known: Container[str]) -> "Piece":
@@ -76,6 +79,10 @@ class Piece:
             if node.outputs[0] in self.half_weights:
                 operands[1] = self.half_weights[node.output]
             results = bounds.apply(node.op, operands, self._dtype(node), context)
+            if self.approximates:
+                results = [
+                    approximated(node.op, y, context, node in computing[-1:]) for y in results
+                ]
             if self._rounds_to_half(node):
                 results = [half_result(results[0], context, is_last=node is computing[-1])]
             for name, result in zip(node.outputs, results):

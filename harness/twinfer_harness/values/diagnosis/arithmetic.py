@@ -15,7 +15,7 @@ from twinfer_harness.values.estimate import Context
 from twinfer_harness.values.float32 import finite_part
 from twinfer_harness.values.half import HALF_OVERFLOW, HALF_U, to_half
 from twinfer_harness.values.independence import RMS_LIMIT
-from twinfer_harness.values.roundings import rule_behind
+from twinfer_harness.values.roundings import ANOTHER_RULE, rule_behind
 
 _HALF_NOISE = 32 * HALF_U
 """The most RMS(error) / RMS(signal) that is put down to half precision."""
@@ -25,7 +25,7 @@ _FEWEST = 8
 
 def other_rounding(failure: Failure) -> str:
     rule = rule_behind(failure.piece, failure.known, failure.got)
-    return rule and f"another rounding rule: {rule}"
+    return rule and f"{ANOTHER_RULE}: {rule}"
 
 
 def off_by_one(failure: Failure) -> str:

@@ -1,0 +1,295 @@
+"""`twinfer compare`, on dumps made by the recipes of docs/compare.md."""
+
+import itertools
+import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+from ai_edge_litert.interpreter import OpResolverType
+from onnx.helper import make_node
+
+from support.command_line import save_model
+from support.models import FLOAT_MODELS, QUANTIZED_MODELS, model_source
+from support.onnx_models import make_model
+from support.tflite_models import run_litert
+from twinfer.graph import ops
+from twinfer.graph.builder import NetworkBuilder
+from twinfer.graph.network import Derivation
+from twinfer.graph.types import Quantization
+from twinfer.importers import read_model
+from twinfer.numpy_backend.operators import evaluate_network
+from twinfer_harness.compare import compare
+from twinfer_harness.files import write_arrays
+from twinfer_harness.inputs import generate_inputs
+from twinfer_harness.values import ValueJudge
+from twinfer_harness.verdict import Verdict
+
+REAL_MODELS = {name: shapes for name, shapes in FLOAT_MODELS.items() if "zoo:" not in name}
+REAL_MODELS |= {"ch_PP-OCRv4_det_infer.onnx": {"x": (1, 3, 96, 96)}}
+REAL_MODELS |= dict.fromkeys(QUANTIZED_MODELS)
+
+
+@pytest.fixture(scope="module")
+def recipes():
+    page, names = Path(__file__).parents[2] / "docs/compare.md", {}
+    for block in re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
+        exec(block, names)
+    return SimpleNamespace(**names)
+
+
+@pytest.fixture
+def dumped(recipes, tmp_path):
+    """Saves a model of one input `x`, and gives its path and ONNX Runtime's dump."""
+
+    def run(nodes, x, outputs=("y",), **constants):
+        onnx.save(make_model(nodes, {"x": x}, outputs, constants), tmp_path / "model.onnx")
+        return tmp_path / "model.onnx", recipes.dump_onnxruntime(tmp_path / "model.onnx", {"x": x})
+
+    return run
+
+
+@pytest.fixture
+def command(twinfer_command, tmp_path):
+    def run(model, dump, *options):
+        write_arrays(tmp_path / "dump.npz", dump)
+        return twinfer_command("compare", model, tmp_path / "dump.npz", *options)
+
+    return run
+
+
+@pytest.fixture
+def dump(recipes, model_file):
+    return recipes.dump_onnxruntime(model_file, {"x": noise(1, 3, 6, 5)})
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def real_dump(recipes, name):
+    path = model_source(name)
+    network = read_model(path, REAL_MODELS[name])
+    inputs = generate_inputs(network, 0)
+    recipe = recipes.dump_onnxruntime if name.endswith(".onnx") else recipes.dump_litert
+    return path, network, inputs, recipe(path, inputs)
+
+
+def only(dump, *names):
+    return {name: dump[name] for name in names}
+
+
+def test_a_dump_settles_open_dimensions(recipes, command, tmp_path):
+    path = save_model(tmp_path / "open.onnx", batch="N")
+    dump = recipes.dump_onnxruntime(path, {"x": noise(3, 3, 6, 5)})
+    status, out, _ = command(path, dump)
+    assert status == 0
+    assert out.startswith("agree: ")
+    assert "3 tensors" in out
+    assert command(path, dump, "--shape", "x=2,3,6,5").status == 2
+    assert "lacks the model's inputs 'x'" in command(path, only(dump, "third.out")).err
+
+
+def test_a_fault_is_reported_with_its_node(command, model_file, dump, tmp_path):
+    dump["second.out"][:, 8:] = 0
+    assert command(model_file, dump, "--json", tmp_path / "report.json").status == 1
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["format_version"], report["verdict"]) == (1, "disagree")
+    first = report["findings"][0]
+    assert (first["kind"], first["nodes"], first["tensor"]) == ("value", ["second"], "second.out")
+
+
+def test_a_short_report_says_that_only_the_last_column_is_wrong(dumped, command):
+    model, dump = dumped(
+        [make_node("MatMul", ["x", "w"], ["y"])], noise(64, 4096), w=noise(4096, 33)
+    )
+    assert command(model, dump).status == 0
+    dump["y"][:, -1] += 10 * noise(64)
+    status, out, _ = command(model, dump)
+    assert status == 1
+    assert "only the last column" in out
+    assert len(out.splitlines()) < 10
+
+
+def test_an_output_that_was_never_produced_does_not_pass(command, model_file, dump):
+    del dump["third.out"]
+    status, out, _ = command(model_file, dump)
+    assert status == 4
+    assert "add:    'third.out'" in out
+    dump["first.out"] += 1
+    assert command(model_file, dump).status == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda d: {}, ["'x'", "nothing"]),
+        (lambda d: only(d, "third.out"), ["inputs 'x'", "'third.out'"]),
+        (lambda d: only(d, "x"), ["nothing to judge", "'third.out'"]),
+        (lambda d: only(d, "x") | {"w0": noise(8, 3, 3, 3)}, ["nothing to judge"]),
+        (lambda d: d | {"fourth": d["x"], "fifth": d["x"]}, ["'fourth', 'fifth'"]),
+        (lambda d: d | {"first.out": d["x"]}, ["'first.out' is float32[1, 3, 6, 5], not"]),
+        (lambda d: d | {"first.out": d["first.out"].astype("d")}, ["'first.out' is float64"]),
+        (lambda d: d | {"x": d["x"][0]}, ["'x'", "rank"]),
+        (lambda d: d | {"x": d["x"].astype(str)}, ["'x' is str"]),
+    ],
+)
+def test_a_dump_that_does_not_fit(command, model_file, dump, change, words):
+    status, out, err = command(model_file, change(dump))
+    assert (status, out) == (2, "")
+    assert all(word in err for word in ["dump.npz", *words]), err
+
+
+def test_aliases_and_constants_are_judged_under_their_own_names(dumped):
+    nodes = [
+        make_node("Shape", ["x"], ["shape"]),
+        make_node("Neg", ["w"], ["folded"]),
+        make_node("Identity", ["x"], ["copy"]),
+        make_node("Add", ["copy", "folded"], ["sum"]),
+        make_node("Dropout", ["sum"], ["kept"]),
+        make_node("Reshape", ["kept", "shape"], ["y"]),
+    ]
+    model, dump = dumped(nodes, noise(2, 5), w=noise(5))
+    dump["w"] = noise(5)
+    assert compare(model, dump).verdict is Verdict.AGREE
+    assert compare(model, only(dump, "x", "kept", "y")).verdict is Verdict.AGREE
+    for name in "shape", "w", "folded", "copy", "kept", "y":
+        result = compare(model, dump | {name: dump[name] + 1})
+        assert (result.verdict, result.findings[0].tensor) == (Verdict.DISAGREE, name)
+
+
+def test_a_deep_piece_asks_for_the_tensors_that_settle_it(dumped):
+    names = ["x", *(f"t{i}" for i in range(7)), "y"]
+    nodes = [make_node("MatMul", [a, "w"], [b]) for a, b in itertools.pairwise(names)]
+    model, dump = dumped(nodes, noise(4, 128), w=noise(128, 128, seed=1) / 11)
+    result = compare(model, only(dump, "y", "x"))
+    assert (result.verdict, result.tensors_to_add) == (Verdict.INCONCLUSIVE, ["t1", "t3", "t5"])
+    fuller = only(dump, "y", "x", *result.tensors_to_add)
+    assert compare(model, fuller).verdict is Verdict.AGREE
+    fuller["y"][0, 0] += 0.1
+    assert [finding.tensor for finding in compare(model, fuller).findings] == ["y"]
+
+
+@pytest.mark.parametrize("kind", ["Exp", "Sigmoid", "Tanh", "Erf", "Softmax", "Elu", "Softplus"])
+def test_functions_may_have_an_absolute_error(dumped, kind):
+    model, dump = dumped([make_node(kind, ["x"], ["y"])], np.linspace(-30, 9, 9999, dtype="f"))
+    assert compare(model, dump).verdict is Verdict.AGREE
+    dump["y"][0] += 3e-6
+    assert compare(model, dump).verdict is Verdict.DISAGREE
+
+
+def test_check_allows_no_absolute_error(dumped):
+    model, dump = dumped([make_node("Sigmoid", ["x"], ["y"])], noise(50) - 30)
+    dump["y"][:] = 0
+    assert compare(model, dump).verdict is Verdict.AGREE
+    (strict,) = ValueJudge(read_model(model), only(dump, "x")).step([(Derivation("y"), dump["y"])])
+    assert strict.verdict is Verdict.DISAGREE
+
+
+@pytest.mark.parametrize("kind", ["Exp", "Sigmoid"])
+def test_a_magnified_absolute_error_does_not_pass(dumped, kind):
+    nodes = [make_node(kind, ["x"], ["small"]), make_node("Mul", ["small", "w"], ["y"])]
+    model, dump = dumped(nodes, noise(50) - 30, w=np.float32(1e13))
+    result = compare(model, {"x": dump["x"], "y": np.zeros(50, np.float32)})
+    assert (result.verdict, result.tensors_to_add) == (Verdict.INCONCLUSIVE, ["small"])
+
+
+@pytest.mark.parametrize("width", [1000, 250_000])
+def test_all_zeros_fail_against_a_wide_softmax(dumped, width):
+    model, dump = dumped([make_node("Softmax", ["x"], ["y"])], noise(1, width) / 10)
+    assert compare(model, dump).verdict is Verdict.AGREE
+    dump["y"][:] = 0
+    assert compare(model, dump).verdict is Verdict.DISAGREE
+
+
+def requantizations(*names):
+    builder = NetworkBuilder()
+    x = builder.input("x", (100, 64), "int32")
+    constants = [builder.constant(np.int32(value)) for value in (1583594044, -3)]
+    for name in names:
+        x = builder.add(ops.Rescale(ops.Rounding.DOUBLE), x, *constants, name=name)
+    builder.output(x)
+    return builder.build(), np.arange(6400, dtype=np.int32).reshape(100, 64), 1583594044 / 2**34
+
+
+@pytest.mark.parametrize(
+    ("rule", "is_rounding"),
+    [
+        (np.rint, True),
+        (lambda real: np.rint(real + 0.02), True),
+        (lambda real: np.rint(real + 0.2), False),
+        (np.floor, False),
+        (lambda real: np.rint(real) + 1, False),
+        (lambda real: np.rint(real) + (np.arange(64) == 63), False),
+        (lambda real: np.rint(real) + (real == 0), False),
+    ],
+)
+def test_any_rounding_accepts_only_rounding(rule, is_rounding):
+    network, x, scale = requantizations("y")
+    dump = {"x": x, "y": rule(x * scale).astype(np.int32)}
+    (finding,) = compare(network, dump).findings
+    assert ("another rounding rule" in finding.pattern) == is_rounding
+    expected = Verdict.AGREE if is_rounding else Verdict.DISAGREE
+    assert compare(network, dump, any_rounding=True).verdict is expected
+
+
+def test_several_roundings_in_a_piece_need_a_named_rule():
+    network, x, scale = requantizations("middle", "y")
+    y = np.rint(np.rint(x * scale) * scale).astype(np.int32)
+    assert compare(network, {"x": x, "y": y}, any_rounding=True).verdict is Verdict.AGREE
+    result = compare(network, {"x": x, "y": y + 1}, any_rounding=True)
+    assert (result.verdict, result.tensors_to_add) == (Verdict.INCONCLUSIVE, ["middle"])
+
+
+def test_a_table_may_rarely_be_off_by_one():
+    builder, x = NetworkBuilder(), np.arange(256, dtype=np.int32)
+    table = builder.constant((x > 231).astype(np.uint8))
+    builder.output(
+        builder.add(ops.Gather(0), table, builder.input("x", x.shape, x.dtype), name="y")
+    )
+    builder.set_quantization("y", Quantization((1 / 256,), (0,)))
+    network = builder.build()
+    y = evaluate_network(network, {"x": x})["y"]
+    for got, verdict in (y + (x < 3), "agree"), (y + 2 * (x < 1), "disagree"), (0 * y, "disagree"):
+        result = compare(network, {"x": x, "y": got.astype(np.uint8)}, any_rounding=True)
+        assert result.verdict.value == verdict
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", REAL_MODELS)
+def test_no_false_alarm_on_real_models(recipes, name):
+    path, network, _, dump = real_dump(recipes, name)
+    result = compare(path, dump)
+    assert result.findings == []
+    assert len(result.judgements) >= sum(tensor in network.producers for tensor in dump) >= 10
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["hand_recrop.tflite", "ch_ppocr_mobile_v2.0_cls_infer.onnx"])
+def test_the_tensors_asked_for_settle_a_real_model(recipes, name):
+    path, network, inputs, dump = real_dump(recipes, name)
+    sparse = compare(path, only(dump, *inputs, *network.outputs))
+    assert sparse.verdict is Verdict.INCONCLUSIVE
+    assert len(sparse.tensors_to_add) < len(dump) / 2
+    fuller = only(dump, *inputs, *network.outputs, *sparse.tensors_to_add)
+    assert compare(path, fuller).findings == []
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [name for name in REAL_MODELS if name.endswith(".tflite")])
+@pytest.mark.filterwarnings("ignore:.*experimental_preserve_all_tensors")
+def test_litert_with_its_constants_and_with_its_default_kernels(recipes, command, name):
+    path = model_source(name)
+    inputs = generate_inputs(read_model(path), 0)
+    everything = run_litert(Path(path).read_bytes(), inputs, every_tensor=True)
+    assert command(path, everything).status == 0
+    dump = recipes.dump_litert(path, inputs, OpResolverType.AUTO)
+    assert command(path, dump, "--rounding", "any").status == 0
+    if name in QUANTIZED_MODELS and name != "ad01_int8.tflite":
+        status, out, _ = command(path, dump)
+        assert status == 1
+        assert "another rounding rule: " in out
+        assert "--rounding any" in out
