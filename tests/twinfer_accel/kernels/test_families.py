@@ -54,17 +54,26 @@ def test_whole_numbers_make_a_product_exact(device):
     np.testing.assert_array_equal(result, x.astype(int) @ weights.astype(int))
 
 
-def test_functions_over_the_whole_float_range(device):
-    s = Sketch()
-    magnitudes = np.float32(2) ** np.linspace(-149, 127.9, 2000, dtype="float32")
+def over_the_float_range(s, lowest_power):
+    """Shuffled, so that the lanes of one vector take different paths."""
+    magnitudes = np.float32(2) ** np.linspace(lowest_power, 127.9, 2000, dtype="float32")
     values = np.concatenate([magnitudes, np.linspace(0, 110, 2000), [0, np.inf, np.nan]])
-    # Shuffled, so that the lanes of one vector take different paths.
     values = s.random.permutation(np.concatenate([values, -values]).astype("float32"))
-    x = s.input("x", values.shape)
+    return s.input("x", values.shape), values
+
+
+def test_activations_over_the_whole_float_range(device):
+    x, values = over_the_float_range(s := Sketch(), -149)
+    network = s.done(*(s.f(name, x) for name in ("exp", "sigmoid", "tanh", "erf")), s.relu(x))
+    assert_agrees(network, device, {"x": values})
+
+
+def test_functions_over_all_normal_floats(device):
+    """A device may flush a subnormal, so its logarithm or reciprocal has no bound."""
+    x, values = over_the_float_range(s := Sketch(), -125)
     unary = (f for f in Function if (f.operands, f.parameters) == (1, 0) and "f" in f.kinds)
     binary = (s.f(name, x, s.constant(values[::-1])) for name in ("div", "fmod", "pow"))
-    network = s.done(*(s.f(function.name, x) for function in unary), *binary, s.relu(x))
-    assert_agrees(network, device, {"x": values})
+    assert_agrees(s.done(*(s.f(f.name, x) for f in unary), *binary), device, {"x": values})
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
