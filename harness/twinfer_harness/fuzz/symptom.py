@@ -33,7 +33,9 @@ class Symptom:
     @property
     def signature(self) -> tuple[str, str, str]:
         """Equal for failures that probably have one cause."""
-        return self.kind, self.operator, _PARTICULARS.sub("", self.message)
+        # Whichever operator stores it, such a value is simply too large.
+        operator = "" if "overflows half precision" in self.message else self.operator
+        return self.kind, operator, _PARTICULARS.sub("", self.message)
 
     @property
     def is_fatal(self) -> bool:
