@@ -1,10 +1,13 @@
-"""Adds the speed-ups to pytest-benchmark's tables."""
+"""Adds speed-ups and peak memory to pytest-benchmark's tables."""
 
 import statistics
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    runs = (run for run in config._benchmarksession.benchmarks if run)
+    runs = [run for run in config._benchmarksession.benchmarks if run]
+    for run in runs:
+        if peak := run.extra_info.get("peak_mib"):
+            terminalreporter.line(f"{run.name}: its larger process peaks at {peak} MiB")
     medians = {(run.group, run.name): run.stats.median for run in runs}
     for other in "reference", "peer":
         models = [

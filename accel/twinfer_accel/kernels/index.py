@@ -6,11 +6,11 @@ of a reshape against the strides of a dense tensor, and to see whether lanes are
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from functools import cached_property, lru_cache
+from typing import NamedTuple, TypeAlias
 
 
-@dataclass(frozen=True)
-class Variable:
+class Variable(NamedTuple):
     """A C expression whose value lies in [0, extent)."""
 
     name: str
@@ -24,8 +24,7 @@ class Variable:
         return self.name
 
 
-@dataclass(frozen=True)
-class _Division:
+class _Division(NamedTuple):
     """The quotient or the remainder of an index that is not negative when it is used."""
 
     dividend: "Index"
@@ -48,6 +47,13 @@ class Index:
     terms: tuple[tuple[_Atom, int], ...] = ()
     constant: int = 0
 
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.terms, self.constant))
+
+    def __hash__(self) -> int:
+        return self._hash
+
     @staticmethod
     def of(value: "Index | Variable | int") -> "Index":
         if isinstance(value, Variable):
@@ -58,19 +64,23 @@ class Index:
     def low(self) -> int:
         return self.constant + sum(atom.high * factor for atom, factor in self.terms if factor < 0)
 
-    @property
+    @cached_property
     def high(self) -> int:
         return self.constant + sum(atom.high * factor for atom, factor in self.terms if factor > 0)
 
     def __add__(self, other: "Index | int") -> "Index":
-        other = Index.of(other)
+        if isinstance(other, int):
+            return Index(self.terms, self.constant + other)
+        if not (self.terms and other.terms):
+            return Index(self.terms or other.terms, self.constant + other.constant)
         return _collect([*self.terms, *other.terms], self.constant + other.constant)
 
     def __sub__(self, other: "Index | int") -> "Index":
         return self + Index.of(other) * -1
 
     def __mul__(self, factor: int) -> "Index":
-        return _collect([(atom, f * factor) for atom, f in self.terms], self.constant * factor)
+        terms = tuple([(atom, f * factor) for atom, f in self.terms]) if factor else ()
+        return Index(terms, self.constant * factor)
 
     def __divmod__(self, divisor: int) -> tuple["Index", "Index"]:
         whole = tuple((atom, f // divisor) for atom, f in self.terms if f % divisor == 0)
@@ -143,7 +153,9 @@ def _collect(terms: Iterable[tuple[_Atom, int]], constant: int) -> Index:
 
 
 def dot(coords: Sequence[Index], strides: Sequence[int]) -> Index:
-    return sum((coord * stride for coord, stride in zip(coords, strides)), Index())
+    pairs = list(zip(coords, strides))
+    terms = [(atom, f * stride) for coord, stride in pairs for atom, f in coord.terms]
+    return _collect(terms, sum(coord.constant * stride for coord, stride in pairs))
 
 
 def flatten(coords: Sequence[Index], shape: Sequence[int]) -> Index:
@@ -153,7 +165,8 @@ def flatten(coords: Sequence[Index], shape: Sequence[int]) -> Index:
     return flat
 
 
-def unflatten(flat: Index, shape: Sequence[int]) -> Coords:
+@lru_cache(maxsize=256)
+def unflatten(flat: Index, shape: tuple[int, ...]) -> Coords:
     coords = [Index()] * len(shape)
     long_axes = [axis for axis, extent in enumerate(shape) if extent > 1]
     for axis in reversed(long_axes[1:]):

@@ -1,5 +1,6 @@
 """C types and literals."""
 
+import functools
 import math
 
 import numpy as np
@@ -26,6 +27,7 @@ C_TYPES = {
 """A boolean is a byte that holds 0 or 1."""
 
 
+@functools.cache
 def c_type(dtype: DType, width: int = 1) -> str:
     return C_TYPES[dtype.name] + (str(width) if width > 1 else "")
 

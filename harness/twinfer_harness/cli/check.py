@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -61,7 +62,8 @@ def check(
     words = [str(word) for flag in flags if flag[1] is not None for word in flag]
     outcomes: list[tuple[str, Result | TwinferError]] = []
     statuses = []
-    with Checker(timeout) as checker:
+    checker = Checker(timeout)
+    with nullcontext() if in_process else checker:
         for model in models:
             try:
                 with progress(f"Checking {model}") as update:

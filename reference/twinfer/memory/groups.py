@@ -1,6 +1,5 @@
 """Memory reuse for hand-built tensors."""
 
-from types import TracebackType
 from typing import Self
 from weakref import WeakKeyDictionary
 
@@ -70,12 +69,7 @@ class MemoryGroup(Uncopyable):
         self.acquire()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.release()
 
     def _open_lifetime(self, tensor: Tensor, shares: bool) -> None:

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import TracebackType
 from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
 
 from twinfer.backends.workload import WorkingMemDescriptor
@@ -148,12 +147,7 @@ class WorkingMemHandle(Uncopyable):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.free()
 
     def get_working_mem_descriptor(self, guid: int) -> WorkingMemDescriptor:

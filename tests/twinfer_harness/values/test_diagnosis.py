@@ -177,6 +177,14 @@ def test_any_shape_and_type(shape, dtype):
     assert (found.verdict, found.heat.ndim, found.peak) == (Verdict.DISAGREE, 2, 1)
 
 
+def test_the_heat_map_shows_a_wrong_channel():
+    case = convolution(side=(6, 10))
+    case.y[:, 2] += 1
+    found = case.judged()
+    assert found.heat_axes == ("channels", "columns")
+    assert np.argwhere(found.heat > 1).tolist() == [[2, column] for column in range(10)]
+
+
 def test_the_heat_map_keeps_a_lone_error():
     case = convolution(side=(130, 10))
     case.y[0, 5, 129, 3] += 1

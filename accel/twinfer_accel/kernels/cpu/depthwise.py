@@ -47,7 +47,7 @@ def write(kernel: Fused) -> None:
     *outer, width, channels = kernel.shape(kernel.anchor.destinations[0])
     lanes = vector_pieces(channels, kernel.target.lanes)[0][1]
     run = _run_length(width, op.window, kernel.target.registers)
-    row = unflatten(code.work_item(math.prod(outer)), outer)
+    row = unflatten(code.work_item(math.prod(outer)), tuple(outer))
     with code.loop("run", ceil_div(width, run), unroll=1) as number:
         first = code.index("column", _fitted(number * run, width - run), width - run + 1)
         with code.loop("vector", ceil_div(channels, lanes), unroll=1) as vector:

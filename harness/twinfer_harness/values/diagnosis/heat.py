@@ -14,6 +14,13 @@ def heat_map(ratios: Array, axes: tuple[Axis, ...]) -> tuple[Array, tuple[str, s
     if len(spatial) == 2 and any(ratios.shape[axis.position] > 1 for axis in spatial):
         plane = ratios.max(tuple(axis.position for axis in axes if not axis.is_spatial))
         down, across = spatial[:1], spatial[1:]
+        others = [axis for axis in axes if not axis.is_spatial and ratios.shape[axis.position] > 1]
+        if len(others) == 1:
+            # A fault in some channels covers the whole image, so it shows better from the side.
+            hidden = tuple(axis.position for axis in axes if axis not in (*others, *across))
+            side = ratios.max(hidden)
+            if (side > 1).mean() < (plane > 1).mean() / 2:
+                plane, down = side if others[0].position < across[0].position else side.T, others
     else:
         long = [axis for axis in axes if ratios.shape[axis.position] > 1]
         down, across = long[:-1], long[-1:]
