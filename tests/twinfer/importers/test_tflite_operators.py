@@ -207,7 +207,7 @@ def test_operator_matches_litert(agree, kind, operands, settings):
 
 
 def test_every_operator_has_a_case():
-    assert {entry.values[0] for entry in CASES} | {*RESIZES} == {*reader.LOWERINGS}
+    assert {entry.values[0] for entry in CASES} | {*RESIZES, "DENSIFY"} == {*reader.LOWERINGS}
 
 
 @pytest.mark.parametrize("kind", RESIZES)

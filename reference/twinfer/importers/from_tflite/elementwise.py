@@ -39,6 +39,7 @@ LOWERINGS: dict[str, Lowering] = {
     "CAST": lambda node, x: x.cast(node.result_types[0]),
     "CEIL": plain(formulas.ceil),
     "COS": plain(Function.COS),
+    "DENSIFY": lambda node, x: x,
     "DEQUANTIZE": dequantize,
     "DIV": _arithmetic(Function.DIV, tflite.DivOptions),
     "ELU": plain(formulas.elu),

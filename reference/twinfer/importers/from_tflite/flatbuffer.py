@@ -10,6 +10,7 @@ import tflite
 from twinfer.errors import GraphError
 from twinfer.graph.types import Array, Quantization, Shape
 from twinfer.importers.from_tflite.node import TfliteNode
+from twinfer.importers.from_tflite.sparsity import densified
 from twinfer.importers.shapes import DeclaredShape, Open
 
 _TYPE_NAMES = {
@@ -115,7 +116,9 @@ def _tensor(tensor: Any, buffers: Sequence[Array]) -> Tensor:
     obstacle = _obstacle(tensor, type_name)
     raw = buffers[tensor.Buffer()] if tensor.Buffer() else np.empty(0, np.uint8)
     data = None
-    if obstacle is None and (raw.size or 0 in shape):
+    if obstacle is None and tensor.Sparsity() is not None:
+        data = densified(raw.view(type_name), shape, tensor.Sparsity())
+    elif obstacle is None and (raw.size or 0 in shape):
         data = np.require(raw.view(type_name).reshape(shape), requirements="A")
     quantization = _quantization(tensor, shape) if "int" in type_name and not obstacle else None
     return Tensor(type_name, DeclaredShape(dimensions), data, quantization, obstacle)
@@ -143,6 +146,6 @@ def _obstacle(tensor: Any, type_name: str) -> str | None:
         return "blockwise or custom quantised"
     if type_name not in _SUPPORTED_TYPES:
         return type_name
-    if tensor.Sparsity() is not None:
-        return "sparse"
+    if tensor.Sparsity() is not None and quantization is not None and quantization.ScaleLength():
+        return "sparse quantised"
     return "variable" if tensor.IsVariable() else None
