@@ -71,9 +71,16 @@ class CompiledModel:
         names = self.network.inputs
         require_input_names(inputs, names)
         results = [np.empty(result.shape, result.dtype) for result in self._results]
-        arrays = [np.asarray(inputs[name]) for name in names]
+        arrays = [as_array(name, inputs[name]) for name in names]
         self._runtime.execute(memory, enumerate(arrays), enumerate(results), observer=observer)
         return dict(zip(self.network.outputs, results))
+
+
+def as_array(name: str, value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise BindingError(f"input {name!r} is not an array: {error}") from None
 
 
 def require_input_names(inputs: Mapping[str, Any], names: Sequence[str]) -> None:

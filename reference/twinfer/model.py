@@ -1,21 +1,22 @@
 """`load`, and the model that it returns."""
 
 import contextlib
+import copy
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from twinfer.backends import registry
 from twinfer.backends.base import Backend
-from twinfer.compiled import CompiledModel, options_for
+from twinfer.compiled import CompiledModel, as_array, options_for
 from twinfer.errors import ArgumentError, BindingError, ModelError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array, Shape
 from twinfer.importers import ModelSource, read_model
 from twinfer.importers.shapes import OpenDimensionError, Shapes
+from twinfer.importers.sources import is_zoo_name
 from twinfer.tensors.info import TensorInfo
 
 _KEPT_SHAPES = 4
@@ -32,7 +33,6 @@ class Model:
         device: str | int | None,
         precision: str,
     ) -> None:
-        self._source = None if shapes or isinstance(source, Network) else source
         self._stamp = _stamp(source)
         self._recent: dict[frozenset[tuple[str, Shape]], CompiledModel] = {}
         self._compiling = threading.Lock()
@@ -47,6 +47,7 @@ class Model:
             # Missing operators are refused now. Any other fault may come from the trial shapes.
             with contextlib.suppress(ModelError, ArgumentError):
                 read_model(source, error.trial_shapes)
+        self._source = None if shapes or isinstance(source, Network) else _pinned(source)
         self._backends = [
             registry.backend(b, device) if isinstance(b, str) else b for b in backends
         ]
@@ -75,7 +76,7 @@ class Model:
             return self.compiled.run(inputs)
         if not isinstance(inputs, Mapping):
             raise BindingError("inputs are a dictionary of arrays under the model's names")
-        shapes = {name: np.shape(array) for name, array in inputs.items()}
+        shapes = {name: as_array(name, array).shape for name, array in inputs.items()}
         key = frozenset(shapes.items())
         with self._compiling:
             if key in self._recent:
@@ -87,7 +88,7 @@ class Model:
 
     def _read(self, source: ModelSource, shapes: Shapes) -> Network:
         if _stamp(source) != self._stamp:
-            raise ModelError(f"{source} has changed since it was loaded, so load it again")
+            raise ModelError(f"{source} has changed or gone since it was loaded, so load it again")
         try:
             return read_model(source, shapes)
         except ArgumentError as error:
@@ -100,6 +101,13 @@ class Model:
         self._latest = self._recent[key]
         if len(self._recent) > _KEPT_SHAPES:
             del self._recent[next(iter(self._recent))]
+
+
+def _pinned(source: ModelSource) -> ModelSource:
+    """The same model, whatever the caller then does to the working directory or to a proto."""
+    if not isinstance(source, str | os.PathLike):
+        return copy.deepcopy(source)
+    return source if is_zoo_name(source) else Path(source).absolute()
 
 
 def _stamp(source: ModelSource) -> tuple[int, int] | None:

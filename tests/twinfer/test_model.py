@@ -46,6 +46,7 @@ def test_given_shapes_are_fixed(open_model):
         ({"x": np.zeros((1, 6, 5, 3), "float32")}, "axis 1 is fixed at 3"),
         ({"x": np.zeros((1, 3, 6, 5), "int8")}, "int8"),
         ([images(1)["x"]], "dictionary"),
+        ({"x": [[1], [1, 2]]}, "'x' is not an array"),
     ],
 )
 def test_wrong_inputs_are_named(batch, inputs, complaint, tmp_path):
@@ -76,3 +77,12 @@ def test_results_are_the_callers_to_keep(open_model, backend):
     kept = first.copy()
     model.run({"x": -images(1)["x"]})
     np.testing.assert_array_equal(first, kept)
+
+
+def test_a_model_outlasts_a_change_of_directory_or_of_its_proto(open_model, monkeypatch):
+    monkeypatch.chdir(open_model.parent)
+    proto = onnx.load(open_model)
+    models = [twinfer.load(source, "reference") for source in (open_model.name, proto)]
+    monkeypatch.chdir("..")
+    proto.Clear()
+    np.testing.assert_equal(*(model.run(images(2)) for model in models))

@@ -34,7 +34,7 @@ def read_model(
         resolve_shapes(fixed, shapes)
         names = {name: name for name in source.types} | dict(source.outputs)
         return replace(source, outputs=names) if every_tensor else source
-    if isinstance(source, str) and source.startswith(_ZOO):
+    if isinstance(source, str) and is_zoo_name(source):
         from twinfer.importers import zoo
 
         return _read_proto(zoo.generate(source.removeprefix(_ZOO)), shapes, every_tensor)
@@ -46,6 +46,10 @@ def read_model(
         misfit = shapes and isinstance(error.__cause__, GraphError)
         hint = "; check that the model takes the shapes given" if misfit else ""
         raise ModelError(f"{os.fspath(source)}: {error}{hint}") from error.__cause__
+
+
+def is_zoo_name(source: ModelSource) -> bool:
+    return isinstance(source, str) and source.startswith(_ZOO)
 
 
 def _read_proto(source: object, shapes: Shapes, every_tensor: bool) -> Network:
