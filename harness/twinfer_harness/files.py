@@ -5,7 +5,7 @@ import secrets
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,6 +19,10 @@ from twinfer.graph.types import Array
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that replaces `path` only once it is complete. A pipe is written as it is."""
     try:
+        if descriptor := _standard_stream(path):
+            with open(descriptor, "wb", closefd=False) as stream:
+                yield stream
+            return
         if path.exists() and not path.is_file():
             with path.open("wb") as stream:
                 yield stream
@@ -35,11 +39,34 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise ArgumentError(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def require_writable(path: Path | None) -> None:
-    """Fail before the work whose result would be lost."""
+def _standard_stream(path: Path) -> int | None:
+    """Replacing the file behind /dev/stdout would lose all else that is written there."""
+    for descriptor in 1, 2:
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+def require_writable(path: Path | None, *sources: str | Path | None) -> None:
+    """Fail before the work whose result would be lost, or would replace one of its `sources`."""
+    for source in filter(None, sources):
+        with suppress(OSError):
+            if path is not None and path.is_file() and path.samefile(source):
+                raise ArgumentError(f"cannot write {path}: this command reads it")
     if path is not None and (path.is_dir() or not path.absolute().parent.is_dir()):
         cause = "it is a folder" if path.is_dir() else "its folder does not exist"
         raise ArgumentError(f"cannot write {path}: {cause}")
+
+
+def withdraw_report(path: Path | None) -> None:
+    """Remove an earlier run's JSON report, whose verdict would pass for that of a failed run."""
+    with suppress(OSError):
+        if path and path.is_file() and not _standard_stream(path):
+            with path.open("rb") as stream:
+                head = stream.read(4096)
+            if b'"format_version"' in head and b'"verdict"' in head:
+                path.resolve().unlink()
 
 
 def write_text(path: Path, text: str) -> None:

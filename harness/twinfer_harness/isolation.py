@@ -11,7 +11,7 @@ from typing import Self
 
 import twinfer
 from twinfer.compiled import options_for
-from twinfer.errors import DeviceError, TwinferError
+from twinfer.errors import ArgumentError, DeviceError, TwinferError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer.memory.blocks import MemoryStrategy
@@ -113,6 +113,11 @@ class Checker:
         self.close()
 
 
+def too_large(error: MemoryError) -> ArgumentError:
+    """A lack of host memory is no fault of the device."""
+    return ArgumentError(f"the model needs more memory than this machine has. {error}".strip())
+
+
 def _start() -> tuple[BaseProcess, Connection]:
     """An OpenCL driver does not survive a fork, so the child starts afresh."""
     context = multiprocessing.get_context("spawn")
@@ -146,3 +151,5 @@ def _serve(pipe: Connection) -> None:
             pipe.send(("done", job.run(watch)))
         except TwinferError as error:
             pipe.send(("failed", error))
+        except MemoryError as error:
+            pipe.send(("failed", too_large(error)))

@@ -7,6 +7,7 @@ import typer
 from twinfer.errors import TwinferError
 from twinfer_harness.cli import bench, check, compare, devices, fuzz, plan, reduce, run, selftest
 from twinfer_harness.cli.terminal import complain
+from twinfer_harness.isolation import too_large
 
 app = typer.Typer(
     help="Run neural networks on OpenCL, and tell rounding from bugs.",
@@ -35,3 +36,5 @@ def main() -> None:
         app(prog_name="twinfer")
     except TwinferError as error:
         sys.exit(complain(error))
+    except MemoryError as error:
+        sys.exit(complain(too_large(error)))

@@ -17,7 +17,7 @@ from twinfer_harness.baseline import Baseline
 from twinfer_harness.cli import options
 from twinfer_harness.cli.terminal import Exit, complain, most_pressing, progress, say_report
 from twinfer_harness.cures import find_cures
-from twinfer_harness.files import require_writable, write_text
+from twinfer_harness.files import require_writable, withdraw_report, write_text
 from twinfer_harness.isolation import STEP_SECONDS, Checker, Job
 from twinfer_harness.junit import as_junit
 from twinfer_harness.result import Result
@@ -52,8 +52,10 @@ def check(
     ] = False,
 ) -> None:
     """Diff a backend against the reference: values, map states and the memory plan."""
-    for path in json_file, junit, html, save_baseline:
-        require_writable(path)
+    for path in json_file, junit, html:
+        require_writable(path, *models, input_file, baseline)
+    require_writable(save_baseline)
+    withdraw_report(json_file)
     old = baseline and Baseline(baseline, must_exist=True)
     new = save_baseline and Baseline(save_baseline, must_exist=False)
     flags = [("--backend", backend), ("--device", device), ("--input", input_file)]

@@ -13,7 +13,7 @@ from twinfer_harness import compare as dumps
 from twinfer_harness import report
 from twinfer_harness.cli import options
 from twinfer_harness.cli.terminal import Exit, progress, say_report
-from twinfer_harness.files import read_arrays, require_writable, write_text
+from twinfer_harness.files import read_arrays, require_writable, withdraw_report, write_text
 from twinfer_harness.findings import Kind
 from twinfer_harness.values.roundings import ANOTHER_RULE
 
@@ -35,7 +35,8 @@ def compare(
     json_file: Annotated[Path | None, typer.Option("--json", help="The report.")] = None,
 ) -> None:
     """Judge the tensors that another runtime has dumped."""
-    require_writable(json_file)
+    require_writable(json_file, model, dump)
+    withdraw_report(json_file)
     shapes = options.parse_shapes(shape)
     with progress(f"Comparing {dump}"):
         arrays = read_arrays(dump)

@@ -22,7 +22,7 @@ def run(
     precision: options.PrecisionOption = options.Precision.FLOAT32,
 ) -> None:
     """Run a model once."""
-    require_writable(output)
+    require_writable(output, model, input_file)
     with progress(f"Running {model}"):
         network, inputs = options.model_and_inputs(model, shape, input_file, seed)
         results = twinfer.load(network, backend, device, precision=precision).run(inputs)

@@ -1,6 +1,7 @@
 """What the commands print, and how they exit."""
 
 import enum
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.text import Text
 
-from twinfer.errors import DeviceError, ExecutionError, TwinferError
+from twinfer.errors import ArgumentError, DeviceError, ExecutionError, TwinferError
 from twinfer_harness.text import plain
 from twinfer_harness.verdict import Verdict
 
@@ -33,7 +34,17 @@ def most_pressing(statuses: Iterable[Exit]) -> Exit:
 def say(line: str, style: str = "", *, stderr: bool = False) -> None:
     console = Console(stderr=stderr, soft_wrap=True)
     encodable = plain(line).encode(console.encoding, "backslashreplace").decode(console.encoding)
-    console.print(Text(encodable, style))
+    try:
+        with console.capture() as styled:
+            console.print(Text(encodable, style))
+        console.file.write(styled.get())
+        console.file.flush()
+    except OSError as error:
+        # A reader such as `head` may leave early. The files and the exit status are still due.
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), console.file.fileno())
+        if not (stderr or isinstance(error, BrokenPipeError)):
+            raise ArgumentError(f"cannot write the output: {error.strerror or error}") from None
 
 
 def say_report(lines: Iterator[str], verdict: Verdict) -> None:
