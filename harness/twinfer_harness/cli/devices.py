@@ -1,5 +1,8 @@
 """`twinfer devices`."""
 
+import multiprocessing
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+
 import typer
 
 from twinfer.errors import DeviceError
@@ -10,19 +13,17 @@ def devices() -> None:
     """List the OpenCL devices, try a kernel on each, and say how to mend a broken one."""
     # Importing PyOpenCL takes time that the other commands may not need to spend.
     from twinfer_accel.devices import advice
-    from twinfer_accel.devices.device import open_entry
     from twinfer_accel.devices.discovery import candidates, list_devices
 
     entries, rows, notes, working = list_devices(), [], [], set()
     with progress("Trying a kernel on each device") as update:
         for index, entry in enumerate(entries):
             update(index, len(entries))
-            try:
-                open_entry(entry).try_a_kernel()
+            if (fault := _in_a_child(index)) is None:
                 working.add(entry)
-            except DeviceError as error:
+            else:
                 remedy = advice.how_to_get_a_linker() if entry.is_pocl else "update its driver"
-                notes += [f"{index}: {line}" for line in (*str(error).splitlines()[:6], remedy)]
+                notes += [f"{index}: {line}" for line in (*fault.splitlines()[:6], remedy)]
             if entry.substituted_cpu and entry.kind == "cpu":
                 name = entry.substituted_cpu
                 notes.append(f"{index}: PoCL does not know this CPU, so it compiles for {name}")
@@ -37,3 +38,21 @@ def devices() -> None:
         say(f"No default device works; {advice.how_to_get_a_cpu_device()}", stderr=True)
         raise typer.Exit(Exit.NO_DEVICE)
     say(f"Default: {entries.index(default)}")
+
+
+def _in_a_child(index: int) -> str | None:
+    """What is wrong with a device. A driver may crash, as two PoCLs do if both compile."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        try:
+            child.submit(_try_a_kernel, index).result()
+        except DeviceError as error:
+            return str(error)
+        except BrokenExecutor:
+            return "its driver crashed"
+    return None
+
+
+def _try_a_kernel(index: int) -> None:
+    from twinfer_accel.devices.device import open_device
+
+    open_device(index).try_a_kernel()
