@@ -1,5 +1,10 @@
 """A device that dies or hangs is a finding, and the checker carries on."""
 
+import multiprocessing
+import os
+import signal
+import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -24,3 +29,15 @@ def test_the_step_is_named(fault, words, model_file):
 def test_an_error_keeps_its_class(model_file):
     with Checker() as checker, pytest.raises(twinfer.DeviceError, match="abacus"):
         checker.run(Job(twinfer.read_model(model_file), device="abacus"))
+
+
+def test_a_child_ignores_ctrl_c_from_its_start(model_file):
+    def interrupt():
+        while not (children := multiprocessing.active_children()):
+            time.sleep(0.01)
+        os.kill(children[0].pid, signal.SIGINT)
+
+    job = Job(twinfer.read_model(model_file), "reference")
+    threading.Thread(target=interrupt, daemon=True).start()
+    with Checker() as checker:
+        assert checker.run(job).verdict is Verdict.AGREE
