@@ -24,8 +24,11 @@ from twinfer_harness.plan_diff import diff_plan
 from twinfer_harness.result import PlanRecord, Result
 from twinfer_harness.trace import Trace
 
-Watcher = Callable[[Result, int], None]
-"""Told the result so far, which holds the plan, and the position of the step about to run."""
+Watcher = Callable[[Result, int | None], None]
+"""Told the result so far, which holds the plan, and the position of the step about to run.
+
+The position is None when the step has run, and the harness's own work begins.
+"""
 
 
 def check(
@@ -68,6 +71,9 @@ def check(
         findings=[*planned.findings, *trace.findings],
         judgements=trace.judgements,
         calls=trace.calls,
+        blank_outputs=[
+            name for name, x in (trace.outputs or {}).items() if x.size and not np.isfinite(x).any()
+        ],
         drift=_drift(network, inputs, trace.outputs) if trace.outputs else {},
     )
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -17,13 +18,14 @@ from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer.memory.blocks import MemoryStrategy
 from twinfer.runtime.optimize import Options
-from twinfer_harness.check import check
+from twinfer_harness.check import Watcher, check
 from twinfer_harness.findings import Finding, Kind
 from twinfer_harness.result import Result
+from twinfer_harness.verdict import Verdict
 
 STEP_SECONDS = 60.0
-_LOAD_STEPS = 10
-"""Loading may take as long as this many steps."""
+_LONG_WORK = 10
+"""Loading, judging a step and the untraced runs may each take as long as this many steps."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Job:
     """Entered around the check, which is how a fault is planted."""
     with_code: bool = False
 
-    def run(self, watcher: Callable[[Result, int], None] = lambda planned, at: None) -> Result:
+    def run(self, watcher: Watcher = lambda planned, at: None) -> Result:
         """In this process."""
         with self.context():
             backend = twinfer.backend(self.backend, self.device)
@@ -69,9 +71,11 @@ class Checker:
     def run(self, job: Job, progress: Callable[[int, int], None] = lambda done, of: None) -> Result:
         process, pipe = self._child = self._child or _start()
         planned, position, has_hung = None, 0, False
+        seconds = patience = self._step_seconds * _LONG_WORK
+        verdict = Verdict.DISAGREE
         try:
             pipe.send(job)
-            while pipe.poll(seconds := self._step_seconds * (1 if planned else _LOAD_STEPS)):
+            while pipe.poll(seconds):
                 match pipe.recv():
                     case ("done", Result() as result):
                         return result
@@ -80,9 +84,15 @@ class Checker:
                     case ("planned", Result() as result):
                         planned = result
                     case ("step", int() as position) if planned:
+                        seconds = self._step_seconds
                         progress(position, len(planned.plan.steps))
-            fate = f"hung: it gave no sign of life for {seconds:g} s"
-            has_hung = True
+                    case ("step", None):
+                        seconds = patience
+                    case ("raised", str() as cause):
+                        fate, verdict = f"could not be checked: {cause}", Verdict.INCONCLUSIVE
+                        break
+            else:
+                fate, has_hung = f"hung: it gave no sign of life for {seconds:g} s", True
         except (EOFError, ConnectionError):
             process.join(5)
             fate = f"crashed: {_cause(process.exitcode)}"
@@ -94,7 +104,8 @@ class Checker:
             raise DeviceError(f"while loading the model, backend {job.backend!r} {fate}")
         position = min(position, len(planned.plan.steps) - 1)
         step = planned.plan.steps[position]
-        finding = Finding(Kind.VALUE, position, step.nodes, step.tensors[0], f"the device {fate}")
+        where = Kind.VALUE, position, step.nodes, step.tensors[0]
+        finding = Finding(*where, f"the device {fate}", verdict=verdict)
         return replace(planned, findings=[*planned.findings, finding], has_hung=has_hung)
 
     def close(self) -> None:
@@ -152,7 +163,7 @@ def _cause(status: int | None) -> str:
 def _serve(pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
-    def watch(planned: Result, position: int) -> None:
+    def watch(planned: Result, position: int | None) -> None:
         if position == 0:
             pipe.send(("planned", planned))
         pipe.send(("step", position))
@@ -168,3 +179,6 @@ def _serve(pipe: Connection) -> None:
             pipe.send(("failed", error))
         except MemoryError as error:
             pipe.send(("failed", too_large(error)))
+        except Exception as error:
+            traceback.print_exc()
+            pipe.send(("raised", repr(error)))

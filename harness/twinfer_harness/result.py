@@ -91,6 +91,8 @@ class Result:
     calls: list[tuple[int, Call]] = field(default_factory=list)
     drift: dict[str, float] = field(default_factory=dict)
     """For each output, its largest distance from the reference's over the reference's peak."""
+    blank_outputs: list[str] = field(default_factory=list)
+    """The outputs without a finite value."""
     has_hung: bool = False
     cures: list[str] | None = None
     """The switches that each make a disagreement go away, if they were tried."""
@@ -111,9 +113,12 @@ class Result:
 
     @property
     def warnings(self) -> list[str]:
-        """The float tensors that would overflow at half precision."""
+        """Outputs that test little, and tensors that would overflow at half precision."""
+        blank = [
+            f"output {x!r} is all NaN or infinite: try other inputs" for x in self.blank_outputs
+        ]
         peaks = {j.tensor: j.peak for _, j in self.judgements if j.peak > _LARGEST_HALF}
-        return [
+        return blank + [
             f"{name!r} reaches {peak:.3g}, which overflows half precision"
             for name, peak in peaks.items()
             if name in self.float_tensors

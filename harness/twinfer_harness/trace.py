@@ -28,7 +28,7 @@ class Trace:
         model: CompiledModel,
         inputs: Mapping[str, Array],
         log: list[Call],
-        on_step: Callable[[int], None],
+        on_step: Callable[[int | None], None],
     ) -> None:
         self._model, self._inputs, self._log, self._on_step = model, inputs, log, on_step
         self._naming = Naming(model.plan, model.optimized.network)
@@ -51,6 +51,7 @@ class Trace:
             self._watch.poison()
             self._on_step(0)
             self.outputs = self._model.run_in(self._memory, self._fresh(), self._observe)
+            self._on_step(None)
             self._judge_returned(self.outputs)
             self._replay_states()
             self._repeat("an untraced run", self._watch.poison)
@@ -82,6 +83,7 @@ class Trace:
         # All inputs are written before any is seen, so an unread one may be gone by now.
         if step.kind is not StepKind.INPUT or network.readers[step.outputs[0]]:
             copies = [_copy(handle, blocking=position % 2 == 0) for handle in handles]
+            self._on_step(None)
             for name, copy in zip(step.outputs, copies):
                 self._checksums[name] = position, _checksum(copy)
             stored = list(zip(map(network.derivation, step.outputs), copies))

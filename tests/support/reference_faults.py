@@ -1,7 +1,9 @@
 """Faults planted in the reference backend, which needs no compiler. Each is a `Job.context`."""
 
+import ctypes
 import os
 import signal
+import time
 from unittest import mock
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from twinfer import DeviceError, UnsupportedError, ops
 from twinfer.numpy_backend.backend import NumpyBackend, NumpyWorkload
 from twinfer.numpy_backend.operators import evaluate
+from twinfer_harness.values import ValueJudge
 
 
 def changing(kind, change):
@@ -55,3 +58,44 @@ def refused_convolution():
 
 def uncompilable_convolution():
     return _failing_to_load_convolutions(DeviceError("the Conv kernel does not compile"))
+
+
+def at_twelve_channels(act):
+    """Pass the result of the convolution that has twelve channels through `act(workload, y)`."""
+
+    def faulty(self, op, operands):
+        results = evaluate(op, operands)
+        is_chosen = isinstance(op, ops.Conv) and len(operands[1]) == 12
+        return [act(self, np.array(results[0]))] if is_chosen else results
+
+    return mock.patch.object(NumpyWorkload, "evaluate", faulty)
+
+
+def last_channel_lost():
+    def act(workload, y):
+        y[:, -1] = 0
+        return y
+
+    return at_twelve_channels(act)
+
+
+def crash():
+    return at_twelve_channels(lambda workload, y: ctypes.string_at(0))
+
+
+def hang():
+    return at_twelve_channels(lambda workload, y: time.sleep(600))
+
+
+def slow_judge():
+    step = ValueJudge.step
+
+    def slow(self, stored, half_weights):
+        time.sleep(1.5 * (stored[0][0].source == "second.out"))
+        return step(self, stored, half_weights)
+
+    return mock.patch.object(ValueJudge, "step", slow)
+
+
+def broken_judge():
+    return mock.patch.object(ValueJudge, "step", side_effect=KeyError("lost"))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import twinfer
-from support import faults
+from support import reference_faults as faults
 from support.checking import Sketch
 from twinfer import Options, ops
 from twinfer.numpy_backend.backend import NumpyWorkload

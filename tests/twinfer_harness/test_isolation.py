@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 import twinfer
-from support import faults
+from support import reference_faults as faults
 from twinfer_harness.isolation import Checker, Job
 from twinfer_harness.verdict import Verdict
 
@@ -41,3 +41,12 @@ def test_a_child_ignores_ctrl_c_from_its_start(model_file):
     threading.Thread(target=interrupt, daemon=True).start()
     with Checker() as checker:
         assert checker.run(job).verdict is Verdict.AGREE
+
+
+def test_the_device_is_not_blamed_for_the_harness(model_file):
+    job = Job(twinfer.read_model(model_file), "reference")
+    with Checker(step_seconds=1) as checker:
+        assert checker.run(replace(job, context=faults.slow_judge)).verdict is Verdict.AGREE
+        result = checker.run(replace(job, context=faults.broken_judge))
+    assert result.verdict is Verdict.INCONCLUSIVE
+    assert "KeyError('lost')" in result.findings[0].message

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from support import faults
+from support import reference_faults as faults
 from support.command_line import save_model
 
 NAMES = ("<script>document.title='run'</script>", "a&b\x01]]>", "third")
@@ -88,6 +88,11 @@ def test_the_terminal_names_the_pattern_and_warns_of_half_overflow(check, model_
         out = check(model_file).out
     assert "last channel" in out
     assert "none of the switches" in out
+
+
+def test_an_output_of_nothing_but_nan_gets_a_warning(check, model_file, tmp_path):
+    np.savez(tmp_path / "in.npz", x=np.full((1, 3, 6, 5), np.nan, "float32"))
+    assert "'third.out' is all NaN" in check(model_file, "--input", tmp_path / "in.npz").out
 
 
 def test_junit(check, tmp_path):
