@@ -15,7 +15,8 @@ from twinfer.errors import TwinferError, UnsupportedError
 from twinfer.graph.types import Array
 from twinfer_harness.bench.runtimes import Runner, Setup, create_runner
 
-_ROUND_SECONDS = 0.3
+_ROUND_SECONDS = 0.8
+"""Only the second half counts: a runtime's threads take a while to spread over the cores."""
 _SETTLING_SECONDS = 0.1
 
 _entrant: list[tuple[Runner, Mapping[str, Array]]] = []
@@ -73,4 +74,4 @@ def _round() -> float:
         start = time.perf_counter()
         runner(inputs)
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(times[len(times) // 2 :])
