@@ -4,12 +4,11 @@ from dataclasses import dataclass, field
 
 from twinfer.runtime.optimize import Options
 from twinfer.runtime.plan import StepKind
+from twinfer.runtime.precision import LARGEST_HALF
 from twinfer.tensors.log import Call
 from twinfer_harness.findings import Finding, Kind, Naming
 from twinfer_harness.values import Judgement
 from twinfer_harness.verdict import Verdict
-
-_LARGEST_HALF = 65504
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ class Result:
         blank = [
             f"output {x!r} is all NaN or infinite: try other inputs" for x in self.blank_outputs
         ]
-        peaks = {j.tensor: j.peak for _, j in self.judgements if j.peak > _LARGEST_HALF}
+        peaks = {j.tensor: j.peak for _, j in self.judgements if j.peak > LARGEST_HALF}
         return blank + [
             f"{name!r} reaches {peak:.3g}, which overflows half precision"
             for name, peak in peaks.items()

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from twinfer.numpy_backend.storage import TRANSITIONS
+from twinfer.numpy_backend.storage import TRANSITIONS, overlap
 from twinfer.tensors.info import Region
 from twinfer.tensors.log import Call
 from twinfer.tensors.storage import State
@@ -51,7 +51,7 @@ def _breach(call: Call, before: State, phase: State, mapped: Sequence[Region | N
         return f"before {action} it claims to be {call.before.name}, but it is {before.name}"
     if before not in TRANSITIONS[call.name]:
         return f"{action} is illegal on a tensor that is {before.name}, and {outcome}"
-    if before not in _MAPPED and any(_overlap(call.region, region) for region in mapped):
+    if before not in _MAPPED and any(overlap(call.region, region) for region in mapped):
         return f"{action} is illegal over a region that is mapped, and {outcome}"
     if call.error:
         return f"{action} is legal on a tensor that is {before.name}, but {outcome}"
@@ -59,11 +59,3 @@ def _breach(call: Call, before: State, phase: State, mapped: Sequence[Region | N
     if call.after is not after:
         return f"{action} must leave it {after.name}, but it claims to be {call.after.name}"
     return None
-
-
-def _overlap(a: Region | None, b: Region | None) -> bool:
-    return (
-        a is None
-        or b is None
-        or all(max(x.start, y.start) < min(x.stop, y.stop) for x, y in zip(a.slices, b.slices))
-    )

@@ -4,6 +4,7 @@ import numpy as np
 
 from twinfer.errors import BindingError, DeviceError, StateError
 from twinfer.graph.types import Array
+from twinfer.tensors.info import Region
 from twinfer.tensors.storage import POISON, BufferSlice, Claim, DeviceBuffer, State, Storage
 
 CREATED, MANAGED, ALLOCATED, IMPORTED, MAP_PENDING, MAPPED, FREED = State
@@ -50,11 +51,11 @@ def bytes_of(memory: BufferSlice) -> Array:
     return _host_buffer(memory).data[memory.offset : memory.offset + memory.size]
 
 
-def _overlap(a: Claim, b: Claim) -> bool:
-    if a.region is None or b.region is None:
+def overlap(a: Region | None, b: Region | None) -> bool:
+    """Whether two regions of one root share an element. None is the whole root."""
+    if a is None or b is None:
         return True
-    cuts = zip(a.region.slices, b.region.slices)
-    return all(max(x.start, y.start) < min(x.stop, y.stop) for x, y in cuts)
+    return all(max(x.start, y.start) < min(x.stop, y.stop) for x, y in zip(a.slices, b.slices))
 
 
 class HostStorage(Storage):
@@ -69,7 +70,9 @@ class HostStorage(Storage):
         state = self.state(claim)
         if state not in TRANSITIONS[call]:
             raise StateError(f"{call} is not legal on a tensor that is {state.name}")
-        if claim not in self._maps and any(_overlap(claim, held) for held in [*self._maps]):
+        if claim not in self._maps and any(
+            overlap(claim.region, held.region) for held in [*self._maps]
+        ):
             raise StateError(f"{call} is not legal over a region that is mapped")
         return TRANSITIONS[call][state] or self._state
 

@@ -6,7 +6,7 @@ from twinfer.graph import ops
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 
-_LARGEST_HALF = 65504.0
+LARGEST_HALF = 65504.0
 _MIXING = (ops.Filter, ops.MatMul, ops.Softmax, ops.Normalize)
 
 
@@ -35,5 +35,5 @@ def stored_as_half(network: Network) -> set[str]:
 
 def _exceeds_half(value: Array) -> bool:
     return value.dtype.kind == "f" and bool(
-        (np.abs(value[np.isfinite(value)]) > _LARGEST_HALF).any()
+        (np.abs(value[np.isfinite(value)]) > LARGEST_HALF).any()
     )
