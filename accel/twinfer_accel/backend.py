@@ -65,7 +65,7 @@ class OpenCLBackend(Backend):
     def fusion_policy(
         self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor]
     ) -> FusionPolicy:
-        return OpenCLFusion(graph, mem_map)
+        return OpenCLFusion(graph, mem_map, self.device.target)
 
     def order(self, steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]) -> list[Step]:
         return lowest_peak_order(steps, tensors)

@@ -9,7 +9,9 @@ from twinfer.fusion.stream import KernelComponentGroup
 from twinfer.tensors.handles import TensorHandle
 from twinfer_accel.devices.device import Device, Program
 from twinfer_accel.kernels.generate import generate
-from twinfer_accel.launchers import Compiled, Place
+from twinfer_accel.launchers.base import Compiled, Place
+from twinfer_accel.launchers.grid import GridKernel
+from twinfer_accel.launchers.team import TeamKernel
 from twinfer_accel.memory.queue import Queue
 from twinfer_accel.memory.storage import buffer_of
 from twinfer_accel.memory.stream import OpenCLStream
@@ -18,8 +20,9 @@ from twinfer_accel.memory.stream import OpenCLStream
 def build_workloads(
     device: Device, groups: Sequence[KernelComponentGroup]
 ) -> list["OpenCLWorkload"]:
+    kind = TeamKernel if device.target.is_cpu else GridKernel
     parts = [
-        [Compiled(device, kernel, packed) for kernel, packed in generate(group, device.target)]
+        [kind(device, kernel, packed) for kernel, packed in generate(group, device.target)]
         for group in groups
     ]
     programs = device.build([part.kernel for own in parts for part in own])

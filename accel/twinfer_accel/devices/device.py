@@ -12,15 +12,14 @@ import numpy as np
 import pyopencl as cl
 
 from twinfer.errors import DeviceError
-from twinfer_accel.devices import advice, oclgrind, pocl
+from twinfer_accel.devices import advice, oclgrind
 from twinfer_accel.devices.cache import cache_folder
 from twinfer_accel.devices.discovery import DeviceEntry, candidates
+from twinfer_accel.devices.targets import target_of
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.cpu import team
 from twinfer_accel.kernels.program import distinct, program_source
-from twinfer_accel.kernels.target import Target
 
-PHONE = Target(is_cpu=False, lanes=4, units=4, max_group=128, local_bytes=16 * 1024)
 PHONE_ALLOCATION = 256 * 2**20
 
 _KERNELS_PER_PROGRAM = 128
@@ -60,7 +59,7 @@ class Device:
             self.queue = cl.CommandQueue(self.context)
         self.is_emulated = entry.kind == "emulated"
         self.max_allocation = PHONE_ALLOCATION if self.is_emulated else handle.max_mem_alloc_size
-        self.target = _target(entry)
+        self.target = target_of(entry)
         self.shares_host_memory = self.target.is_cpu
         self.epoch = object()
         """Replaced whenever a tensor changes state, so that a launch knows to look again."""
@@ -129,20 +128,6 @@ class Device:
             kept = cache_folder() / f"failed-{hashlib.sha256(source.encode()).hexdigest()[:12]}.cl"
             kept.write_text(source)
             raise DeviceError(f"{self.entry.name} cannot build {kept}: {error}") from error
-
-
-def _target(entry: DeviceEntry) -> Target:
-    handle = entry.handle
-    has_double = "cl_khr_fp64" in handle.extensions
-    if entry.kind in ("emulated", "oclgrind"):
-        return PHONE
-    limits = (handle.max_compute_units, handle.max_work_group_size, handle.local_mem_size)
-    if entry.kind == "gpu" or not entry.is_pocl:
-        return Target(False, 4, *limits, has_double)
-    flags = pocl.cpu_flags()
-    lanes = 16 if "avx512f" in flags else max(handle.native_vector_width_float, 4)
-    registers = 16 if "sse2" in flags and lanes < 16 else 32
-    return Target(True, lanes, *limits, has_double, registers)
 
 
 _open: dict[DeviceEntry, Device] = {}

@@ -9,15 +9,12 @@ from twinfer.graph import ops
 from twinfer.graph.types import Array, TensorType
 from twinfer_accel.kernels import movement, resize, windows
 from twinfer_accel.kernels.code import Kernel
-from twinfer_accel.kernels.contraction import contraction_of
-from twinfer_accel.kernels.cpu import depthwise as cpu_depthwise
-from twinfer_accel.kernels.cpu import gemm as cpu_gemm
 from twinfer_accel.kernels.cpu import loops as cpu_loops
+from twinfer_accel.kernels.cpu import schedule as cpu_schedule
 from twinfer_accel.kernels.fused import Fused, Inliner
-from twinfer_accel.kernels.gpu import gemm as gpu_gemm
 from twinfer_accel.kernels.gpu import loops as gpu_loops
+from twinfer_accel.kernels.gpu import schedule as gpu_schedule
 from twinfer_accel.kernels.index import Point
-from twinfer_accel.kernels.rows import ROW_OPERATORS
 from twinfer_accel.kernels.scalars import C_TYPES, DOUBLE
 from twinfer_accel.kernels.target import Target
 from twinfer_accel.planning.fusion import OpenCLFusion
@@ -59,22 +56,8 @@ def generate(group: KernelComponentGroup, target: Target) -> Iterator[tuple[Kern
         for kernel in _copies(blank, anchor.op):
             yield kernel.code.finish(title)
     elif all(blank.shape(anchor.destinations[0])):
-        _schedule(blank)
+        (cpu_schedule if target.is_cpu else gpu_schedule).write(blank)
         yield blank.code.finish(title)
-
-
-def _schedule(kernel: Fused) -> None:
-    op, is_cpu = kernel.anchor.op, kernel.target.is_cpu
-    loops = cpu_loops if is_cpu else gpu_loops
-    if is_cpu and cpu_depthwise.applies(kernel):
-        cpu_depthwise.write(kernel)
-    elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
-        (cpu_gemm if is_cpu else gpu_gemm).write(contraction_of(kernel))
-    elif isinstance(op, ROW_OPERATORS):
-        loops.rows(kernel)
-    else:
-        shape = kernel.shape(kernel.anchor.destinations[0])
-        loops.pointwise(kernel, shape, lambda k, point: k.finish(point, k.compute(k.anchor, point)))
 
 
 def _copies(blank: Fused, op: ops.Concat | ops.Split) -> Iterator[Fused]:

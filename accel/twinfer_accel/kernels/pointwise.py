@@ -12,6 +12,11 @@ Body: TypeAlias = Callable[[Fused, Point], None]
 """Writes all the work of one point."""
 
 
+def whole_anchor(kernel: Fused, point: Point) -> None:
+    """The body of an anchor that has no schedule of its own."""
+    kernel.finish(point, kernel.compute(kernel.anchor, point))
+
+
 class Space:
     """A shape as `outer` rows of `inner` elements, along which vectors run.
 

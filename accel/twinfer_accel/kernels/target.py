@@ -16,3 +16,7 @@ class Target:
     has_double: bool = False
     registers: int = 0
     """A CPU core's vector registers."""
+    cache_bytes: int = 0
+    """A CPU core's second-level cache."""
+    features: frozenset[str] = frozenset()
+    """Instructions beyond OpenCL C: a CPU's flags, or those that a GPU was seen to run."""

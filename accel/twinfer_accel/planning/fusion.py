@@ -15,6 +15,7 @@ from twinfer.fusion.graph import KernelComponentGraph
 from twinfer.fusion.policy import FusionPolicy
 from twinfer.graph import ops
 from twinfer_accel.kernels.rows import ROW_OPERATORS
+from twinfer_accel.kernels.target import Target
 
 _VIEWS = (ops.Reshape, ops.Reorder)
 _READ_ONCE = (*ops.ELEMENTWISE, *_VIEWS, ops.Slice, ops.Pad, ops.Reduce)
@@ -39,9 +40,10 @@ class OpenCLFusion(FusionPolicy):
     """Partitions the whole graph first, and then walks it group by group."""
 
     def __init__(
-        self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor]
+        self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor], target: Target
     ) -> None:
         super().__init__(graph, mem_map)
+        self.target = target
         self._groups: list[_Group] = []
         self._group_of: dict[int, _Group] = {}
         self._waiting: dict[int, list[KernelComponent]] = {}

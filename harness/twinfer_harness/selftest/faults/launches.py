@@ -11,7 +11,7 @@ from twinfer.tensors.handles import TensorHandle
 from twinfer_accel import workload
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.fused import Fused
-from twinfer_accel.launchers import Place
+from twinfer_accel.launchers.base import Place
 from twinfer_harness.selftest.planting import (
     Effect,
     Family,

@@ -1,0 +1,19 @@
+"""Chooses the schedule of a group on a GPU."""
+
+from twinfer.graph import ops
+from twinfer_accel.kernels import windows
+from twinfer_accel.kernels.contraction import contraction_of
+from twinfer_accel.kernels.fused import Fused
+from twinfer_accel.kernels.gpu import gemm, loops
+from twinfer_accel.kernels.pointwise import whole_anchor
+from twinfer_accel.kernels.rows import ROW_OPERATORS
+
+
+def write(kernel: Fused) -> None:
+    op = kernel.anchor.op
+    if isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
+        gemm.write(contraction_of(kernel))
+    elif isinstance(op, ROW_OPERATORS):
+        loops.rows(kernel)
+    else:
+        loops.pointwise(kernel, kernel.shape(kernel.anchor.destinations[0]), whole_anchor)

@@ -1,0 +1,38 @@
+"""What both ways of launching have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from twinfer_accel.devices.device import Program
+from twinfer_accel.kernels.code import Kernel
+from twinfer_accel.memory.buffer import Buffer
+from twinfer_accel.memory.queue import Queue
+
+
+class Place(NamedTuple):
+    """Where a tensor's first element lies."""
+
+    buffer: Buffer
+    offset: int
+    itemsize: int
+
+
+class Launcher(ABC):
+    """One kernel on one queue."""
+
+    @abstractmethod
+    def set_places(self, places: Sequence[Place]) -> None: ...
+
+    @abstractmethod
+    def enqueue(self) -> None: ...
+
+
+class Compiled(ABC):
+    """A kernel with its constants where the device reads them."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    @abstractmethod
+    def launcher(self, program: Program, queue: Queue) -> Launcher: ...
