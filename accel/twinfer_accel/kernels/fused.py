@@ -1,5 +1,6 @@
 """Evaluates the tensors of a fused group at a point, and runs the epilogue in the store."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -39,10 +40,27 @@ class Fused:
         self._group, self._inliners = group, inliners
         self._makers = {tensor: c for c in group.components for tensor in c.destinations}
         self._pointers: dict[object, Address] = {}
+        self._heads: dict[int, KernelComponent] = {}
+        """The merged convolution from which a tensor follows."""
+        for c in group.components[: group.components.index(anchor)]:
+            heads = [self._heads[x] for x in c.sources if x in self._heads]
+            if heads or isinstance(c.op, ops.Conv):
+                self._heads[c.destinations[0]] = c if isinstance(c.op, ops.Conv) else heads[0]
 
     def scratch(self) -> "Fused":
         """The same group with blank code, for trying a schedule."""
         return Fused(self._group, self.anchor, self.target, self._inliners)
+
+    def merged(self, tensor: int) -> "Fused | None":
+        """If a merged convolution and its epilogue make `tensor`, this kernel with it as anchor.
+
+        Both write to one `code`.
+        """
+        if tensor not in self._heads:
+            return None
+        inner = copy.copy(self)
+        inner.anchor = self._heads[tensor]
+        return inner
 
     def shape(self, tensor: int) -> Shape:
         return self._group.context.infos[tensor].shape
@@ -81,9 +99,11 @@ class Fused:
         return self._argument(tensor, coords, written=False)
 
     def value(self, tensor: int, point: Point) -> str:
-        """Name the elements of an input or an inlined tensor."""
+        """Name the elements of an input, an inlined tensor or a merged convolution's result."""
         if address := self.address(tensor, point.coords):
             return self.load(address, point)
+        if inner := self.merged(tensor):
+            return inner.result(tensor, point, inner.compute(inner.anchor, point))
         return self._rounded(tensor, point, self.compute(self._makers[tensor], point))
 
     def factor(self, slot: int, value: str, width: int) -> str:
@@ -126,10 +146,19 @@ class Fused:
 
     def finish(self, point: Point, value: str) -> None:
         """Run the epilogue on the anchor's value, and store. All loads come before any store."""
+        known = self._epilogue(point, value)
+        for tensor in self._group.outputs:
+            self.store(tensor, *known[tensor])
+
+    def result(self, tensor: int, point: Point, value: str) -> str:
+        """For a merged anchor: run its epilogue on its value, and name `tensor`, which ends it."""
+        return self._rounded(tensor, *self._epilogue(point, value)[tensor])
+
+    def _epilogue(self, point: Point, value: str) -> dict[int, tuple[Point, str]]:
         known = {self.anchor.destinations[0]: (point, value)}
         for component in self._group.components:
             source = next((tensor for tensor in component.sources if tensor in known), None)
-            if source is None:
+            if source is None or isinstance(component.op, ops.Conv):
                 continue
             (result,), (at, held) = component.destinations, known[source]
             if isinstance(component.op, ops.ELEMENTWISE):
@@ -137,8 +166,7 @@ class Fused:
                 known[result] = at, self._elementwise(component, at, values)
             else:
                 known[result] = at.at(after_view(component.op, at.coords, self.shape(source))), held
-        for tensor in self._group.outputs:
-            self.store(tensor, *known[tensor])
+        return known
 
     def store(self, tensor: int, point: Point, value: str) -> None:
         address = self._argument(tensor, point.coords, written=True)

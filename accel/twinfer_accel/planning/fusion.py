@@ -3,6 +3,8 @@
 A group has one *anchor*, whose result is the kernel's iteration space. Elementwise operators
 and views that follow from the anchor's value form its *epilogue*, and run in the store. A light
 operator with one reader is *inlined*: it is evaluated where that reader asks for an element.
+Where the device gains by it, a depthwise convolution and its epilogue are *merged* into the group
+of the pointwise convolution that alone reads them.
 """
 
 import math
@@ -14,6 +16,8 @@ from twinfer.fusion.context import MemoryDescriptor, MemoryType
 from twinfer.fusion.graph import KernelComponentGraph
 from twinfer.fusion.policy import FusionPolicy
 from twinfer.graph import ops
+from twinfer.graph.types import DataLayout
+from twinfer_accel.kernels.cpu import schedule as cpu_schedule
 from twinfer_accel.kernels.rows import ROW_OPERATORS
 from twinfer_accel.kernels.target import Target
 
@@ -145,8 +149,54 @@ class OpenCLFusion(FusionPolicy):
             and self.mem_map[result].memory_type is MemoryType.VIRTUAL
         )
 
+    def _merge_source(self, tree: list[KernelComponent]) -> list[KernelComponent]:
+        """Take over the members of the depthwise group that feeds the last of `tree`, if any."""
+        reader, x = tree[-1], tree[-1].sources[0]
+        producer = self.graph.producers.get(x)
+        group = self._group_of.get(producer.id) if producer else None
+        if group is None or not self._is_separable(group.anchor, reader):
+            return []
+        members = group.members
+        outside = [
+            (tensor, component)
+            for tensor in group.frames
+            for component in self.graph.readers[tensor]
+            if component not in members
+        ]
+        tensors = {t for c in (*members, *tree) for t in (*c.sources, *c.destinations)}
+        if (
+            outside != [(x, reader)]
+            or x in reader.sources[1:]
+            or len(set(group.frames.values())) > 1
+            or any(self.mem_map[t].memory_type is not MemoryType.VIRTUAL for t in group.frames)
+            or reader.stage is not group.anchor.stage
+            or len(tensors) > _MAX_TENSORS // 2
+            or not self._device_merges(group.anchor, reader)
+        ):
+            return []
+        group.members = []
+        return members
+
+    def _is_separable(self, first: KernelComponent, second: KernelComponent) -> bool:
+        """Whether these are a depthwise and a pointwise convolution, with the channels last."""
+        a, b = first.op, second.op
+        return (
+            isinstance(a, ops.Conv)
+            and isinstance(b, ops.Conv)
+            and a.layout is b.layout is DataLayout.NHWC
+            and self._shape(first.sources[1])[:2] == (a.groups, 1)
+            and a.groups > 1 == b.groups
+            and {*b.window.kernel, *b.window.strides} == {1}
+            and not any(map(any, b.window.pads))
+            and all(self._shape(first.destinations[0]))
+        )
+
+    def _device_merges(self, depthwise: KernelComponent, pointwise: KernelComponent) -> bool:
+        context, target = self.graph.context, self.target
+        return target.is_cpu and cpu_schedule.merges(depthwise, pointwise, context, target)
+
     def _start_group(self, tree: list[KernelComponent]) -> None:
-        anchor = tree[-1]
+        anchor, tree = tree[-1], [*self._merge_source(tree), *tree]
         group = _Group(len(self._groups), anchor, tree)
         result = anchor.destinations[0]
         if not isinstance(anchor.op, ops.Concat | ops.Split):

@@ -1,5 +1,7 @@
 """Chooses the schedule of a group on a CPU."""
 
+from twinfer.fusion.components import KernelComponent
+from twinfer.fusion.context import WorkloadContext
 from twinfer.graph import ops
 from twinfer_accel.kernels import windows
 from twinfer_accel.kernels.contraction import contraction_of
@@ -7,6 +9,14 @@ from twinfer_accel.kernels.cpu import depthwise, gemm, loops
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.pointwise import whole_anchor
 from twinfer_accel.kernels.rows import ROW_OPERATORS
+from twinfer_accel.kernels.target import Target
+
+
+def merges(
+    first: KernelComponent, second: KernelComponent, context: WorkloadContext, target: Target
+) -> bool:
+    """Whether a depthwise convolution should run within the pointwise one that reads it."""
+    return False
 
 
 def write(kernel: Fused) -> None:
