@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -12,13 +13,18 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
 
-@pytest.mark.benchmark(group="twinfer check")
+@pytest.mark.section("check")
 @pytest.mark.parametrize("model", ["zoo:mobilenet_v2", "zoo:resnet50"])
-def test_check(model, benchmark):
-    def check():
-        command = [sys.executable, "-c", MEASURED, model]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def test_check(model, bench):
+    peaks = []
 
-    output = benchmark.pedantic(check, rounds=3, warmup_rounds=1)
-    assert output.startswith("agree")
-    benchmark.extra_info["peak_mib"] = int(output.split()[-1]) // 1024
+    def check():
+        start = time.monotonic()
+        output = subprocess.check_output([sys.executable, "-c", MEASURED, model], text=True)
+        assert output.startswith("agree")
+        peaks.append(int(output.split()[-1]) / 1024)
+        return time.monotonic() - start
+
+    check()
+    bench.row(f"{model}, time", "ms", bench.alternate(check, rounds=1)[0])
+    bench.row(f"{model}, its larger process", "MiB", peaks[-1])

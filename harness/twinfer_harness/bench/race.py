@@ -34,6 +34,22 @@ class Timing:
         return statistics.median(self.rounds)
 
 
+class Entrant:
+    """A runtime that has loaded a model and run it once, in a process that `stack` ends."""
+
+    def __init__(
+        self, stack: ExitStack, runtime: str, setup: Setup, inputs: Mapping[str, Array]
+    ) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._worker = stack.enter_context(ProcessPoolExecutor(1, context))
+        self.outputs = self._worker.submit(_enter, runtime, setup, inputs).result()
+
+    def round(self) -> float:
+        """The median seconds of a run."""
+        time.sleep(_SETTLING_SECONDS)
+        return self._worker.submit(_round).result()
+
+
 def race(
     runtimes: Sequence[str],
     setup: Setup,
@@ -41,18 +57,13 @@ def race(
     rounds: int,
     on_round: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Timing]:
-    context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
-        workers = {name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in runtimes}
-        timings = {
-            name: Timing(worker.submit(_enter, name, setup, inputs).result())
-            for name, worker in workers.items()
-        }
+        entrants = {name: Entrant(stack, name, setup, inputs) for name in runtimes}
+        timings = {name: Timing(entrant.outputs) for name, entrant in entrants.items()}
         for done in range(rounds):
             on_round(done, rounds)
-            for name, worker in workers.items():
-                time.sleep(_SETTLING_SECONDS)
-                timings[name].rounds.append(worker.submit(_round).result())
+            for name, entrant in entrants.items():
+                timings[name].rounds.append(entrant.round())
     return timings
 
 
@@ -70,8 +81,8 @@ def _enter(runtime: str, setup: Setup, inputs: Mapping[str, Array]) -> list[Arra
 def _round() -> float:
     ((runner, inputs),) = _entrant
     times: list[float] = []
-    while sum(times) < _ROUND_SECONDS:
-        start = time.perf_counter()
+    end = time.perf_counter() + _ROUND_SECONDS
+    while (start := time.perf_counter()) < end or not times:
         runner(inputs)
         times.append(time.perf_counter() - start)
     return statistics.median(times[len(times) // 2 :])
