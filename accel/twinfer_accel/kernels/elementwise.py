@@ -4,14 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from twinfer.graph.ops import Function, Rounding
+from twinfer.graph.ops import Function
 from twinfer.graph.types import DType
 from twinfer_accel.kernels.code import Code, splat
 from twinfer_accel.kernels.scalars import (
     BOOL,
     FLOAT,
     INT,
-    LONG,
     c_type,
     literal,
     mask_type,
@@ -205,27 +204,3 @@ def batch_norm(m: Math, operands: Sequence[str], epsilon: float) -> str:
     x, gamma, beta, mean, variance = operands
     scale = m.let(f"{gamma} * rsqrt({variance} + {m.number(epsilon)})")
     return f"({x} - {mean}) * {scale} + {beta}"
-
-
-def rescale(m: Math, operands: Sequence[str], rounding: Rounding) -> str:
-    x, multiplier, shift = operands
-    code, width, wide = m.code, m.width, Math(m.code, LONG, m.width)
-    shift, zero, one = m.clamp(shift, -31, 30), m.number(0), m.number(1)
-
-    def product(a: str) -> str:
-        return wide.let(" * ".join(code.convert(v, INT, LONG, width) for v in (a, multiplier)))
-
-    if rounding is Rounding.SINGLE:
-        places = code.convert(f"{m.number(30)} - {shift}", INT, LONG, width)
-        halves = wide.let(f"({product(x)} >> {places}) + {wide.number(1)}")
-        rounded = wide.clamp(wide.let(f"{halves} >> {wide.number(1)}"), -(2**31), 2**31 - 1)
-        return code.convert(rounded, LONG, INT, width)
-    right = m.let(f"{shift} < {zero} ? -{shift} : {zero}")
-    raised = m.let(f"{x} << ({shift} + {right})")
-    nudged = f"({product(raised)} + {wide.number(2**30)}) >> {wide.number(31)}"
-    high = m.let(code.convert(nudged, LONG, INT, width))
-    # Only the square of the lowest value wraps round to it.
-    high = m.let(f"{high} == {m.number(-(2**31))} ? {m.number(2**31 - 1)} : {high}")
-    mask = m.let(f"~({m.number(-1)} << {right})")
-    threshold = m.let(f"({mask} >> {one}) - ({high} >> {m.number(31)})")
-    return f"({high} >> {right}) + (({high} & {mask}) > {threshold} ? {one} : {zero})"

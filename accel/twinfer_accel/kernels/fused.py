@@ -15,6 +15,7 @@ from twinfer_accel.kernels import elementwise
 from twinfer_accel.kernels.addressing import ADDRESS_MAPS, after_view
 from twinfer_accel.kernels.code import Address, Code, splat
 from twinfer_accel.kernels.elementwise import Math
+from twinfer_accel.kernels.fixed_point import rescale
 from twinfer_accel.kernels.index import Coords, Index, Point, dot, flatten
 from twinfer_accel.kernels.scalars import HALF, c_type, in_registers, literal, swizzle
 from twinfer_accel.kernels.target import Target
@@ -211,7 +212,7 @@ class Fused:
         elif isinstance(op, ops.BatchNorm):
             expression = elementwise.batch_norm(m, operands, op.epsilon)
         elif isinstance(op, ops.Rescale):
-            expression = elementwise.rescale(m, operands, op.rounding)
+            expression = rescale(m, operands, op.rounding, *map(self.constant, sources[1:]))
         else:
             expression = elementwise.cast(m, operands[0], self.dtype(component.destinations[0]))
         if expression.isidentifier():

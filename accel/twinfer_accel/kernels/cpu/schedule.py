@@ -5,7 +5,7 @@ from twinfer.fusion.context import WorkloadContext
 from twinfer.graph import ops
 from twinfer_accel.kernels import windows
 from twinfer_accel.kernels.contraction import contraction_of
-from twinfer_accel.kernels.cpu import depthwise, gemm, loops
+from twinfer_accel.kernels.cpu import depthwise, gemm, integer_gemm, loops
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.pointwise import whole_anchor
 from twinfer_accel.kernels.rows import ROW_OPERATORS
@@ -21,7 +21,9 @@ def merges(
 
 def write(kernel: Fused) -> None:
     op = kernel.anchor.op
-    if depthwise.applies(kernel):
+    if integer_gemm.applies(kernel):
+        integer_gemm.write(contraction_of(kernel))
+    elif depthwise.applies(kernel):
         depthwise.write(kernel)
     elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
         gemm.write(contraction_of(kernel))

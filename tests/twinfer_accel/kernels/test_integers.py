@@ -1,0 +1,120 @@
+"""Integer kernels give the reference's bits, whichever instructions a CPU has."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import twinfer
+from support.checking import Sketch
+from twinfer import DataLayout, ops
+from twinfer_accel.kernels.code import Code
+from twinfer_harness.inputs import generate_inputs
+
+LOWEST, HIGHEST = -(2**31), 2**31 - 1
+CPUS = {
+    "avx512_vnni": {"lanes": 16, "registers": 32, "features": frozenset({"avx2", "avx512_vnni"})},
+    "avx_vnni": {"lanes": 8, "registers": 16, "features": frozenset({"avx2", "avx_vnni"})},
+    "no_avx2": {"lanes": 4, "registers": 16, "features": frozenset()},
+}
+
+
+@pytest.fixture(
+    params=["this", "avx512_vnni", *(pytest.param(x, marks=pytest.mark.full) for x in [*CPUS][1:])]
+)
+def cpu(request, monkeypatch):
+    """Another CPU's schedules run here with its instructions spelled in plain C."""
+    if request.param in CPUS:
+        device, helper = twinfer.backend("opencl", "cpu").device, Code.helper
+        monkeypatch.setattr(device, "target", replace(device.target, **CPUS[request.param]))
+        monkeypatch.setattr(device, "_programs", {})
+        monkeypatch.setattr(
+            Code, "helper", lambda code, text: helper(code, text.replace("(__AVX", "(__NO_AVX"))
+        )
+    return "cpu"
+
+
+def assert_exact(network, device, inputs=None):
+    inputs = inputs or generate_inputs(network, 0)
+    expected = twinfer.load(network, "reference").run(inputs)
+    for name, got in twinfer.load(network, device=device).run(inputs).items():
+        np.testing.assert_array_equal(got, expected[name], err_msg=name)
+
+
+def weights(s, dtype, *shape):
+    """Over the whole type, where an instruction that saturates would show."""
+    limits = np.iinfo(dtype)
+    return s.constant(s.random.integers(limits.min, limits.max, shape, dtype, endpoint=True))
+
+
+def conv(s, x, dtype, outputs, kernel, groups=1, layout=DataLayout.NHWC, **window):
+    depth = layout.unpack(s.types[x].shape)[1] // groups
+    op = ops.Conv(ops.Window(kernel, **window), groups, layout, zero_point=77)
+    return s.add(op, x, weights(s, dtype, outputs, depth, *kernel), weights(s, "int32", outputs))
+
+
+def test_convolutions(cpu):
+    s, pads = Sketch(), ((1, 2), (2, 1))
+    image, signed = s.x(2, 9, 11, 3, dtype="uint8"), s.x(1, 7, 13, 34, dtype="int8")
+    results = (
+        conv(s, image, "int16", 21, (3, 3), strides=(2, 2), pads=pads),
+        conv(s, signed, "int8", 67, (1, 1)),
+        conv(s, signed, "int8", 10, (2, 3), groups=2, dilations=(2, 2), pads=pads),
+        conv(s, signed, "int16", 34, (3, 3), groups=34, pads=pads),
+    )
+    assert_exact(s.done(*results), cpu)
+
+
+def test_products(cpu):
+    s = Sketch()
+    row, stack = s.x(1, 131, dtype="uint8"), s.x(2, 11, 7, dtype="int16")
+    results = (
+        s.add(ops.MatMul(255), row, weights(s, "int8", 131, 40)),
+        s.add(ops.MatMul(-300), stack, weights(s, "int16", 2, 7, 16)),
+    )
+    assert_exact(s.done(*results), cpu)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("x_type", ["int8", "uint8", "int16", "uint16"])
+def test_every_mix_of_types(x_type, cpu):
+    s = Sketch()
+    x, types = s.x(1, 5, 6, 17, dtype=x_type), ("int8", "uint8", "int16", "uint16")
+    mixes = itertools.product(types, (1, 17))
+    pads = ((1, 1), (1, 1))
+    assert_exact(s.done(*(conv(s, x, w, 17, (3, 3), n, pads=pads) for w, n in mixes)), cpu)
+
+
+@pytest.mark.full
+def test_sizes_around_every_block(cpu):
+    s = Sketch()
+    sizes = [(1, 1, 1), (5, 2, 7), (7, 3, 9), (97, 5, 15), (13, 1031, 65), (1201, 33, 47)]
+    products = (
+        s.add(ops.MatMul(-128), s.x(rows, depth, dtype="int8"), weights(s, "int8", depth, columns))
+        for rows, depth, columns in sizes
+    )
+    planes = s.x(2, 3, 10, 9, dtype="int8")
+    others = (
+        conv(s, planes, "int8", 8, (3, 3), layout=DataLayout.NCHW, pads=((4, 4), (0, 3))),
+        conv(s, s.x(1, 49, 10, 1, dtype="int8"), "int8", 16, (10, 4), pads=((4, 5), (1, 1))),
+        conv(s, s.x(1, 23, 8, dtype="uint8"), "int8", 8, (5,), 8, strides=(2,), pads=((2, 2),)),
+        conv(s, s.x(1, 4, 5, 6, 5, dtype="uint8"), "int8", 9, (2, 2, 2), pads=((1, 0),) * 3),
+    )
+    assert_exact(s.done(*products, *others), cpu)
+
+
+def test_rescale_at_ties_and_extremes(cpu):
+    """Each range of constants has its own code."""
+    s = Sketch()
+    near = [n + (1 << bits) for bits in range(31) for n in (-1, 0, 1)]
+    values = np.array([*near, *(-n for n in near), *range(-40, 40), LOWEST, HIGHEST], np.int32)
+    multipliers = np.resize(np.int32([2**30, HIGHEST, 0, -(2**30), 1518500250, -HIGHEST, 1]), 28)
+    x, results = s.input("x", (len(values), 1, 1), "int32"), []
+    for rounding, (shifts, lowest) in itertools.product(
+        ops.Rounding, [(range(-31, 0), 1), (range(-2, 1), 1), ([0], LOWEST), (range(-33, 33), 1)]
+    ):
+        constants = np.append(multipliers, lowest), np.array(shifts)[:, None]
+        operands = (s.constant(array.astype(np.int32)) for array in constants)
+        results.append(s.add(ops.Rescale(rounding), x, *operands))
+    assert_exact(s.done(*results), cpu, {"x": values[:, None, None]})
