@@ -24,6 +24,7 @@ from twinfer.errors import ArgumentError, BindingError, DeviceError, ModelError,
 from twinfer.graph.types import Array
 from twinfer.importers.arguments import Arguments, UndeterminedError
 from twinfer.importers.from_onnx.reader import read_onnx
+from twinfer.importers.limits import default_limits
 
 SPECIALISATIONS_KEPT = 8
 
@@ -99,7 +100,8 @@ class PreparedModel(BackendRep):
         for name, x in arrays.items():
             _require_type(name, x, self._inputs[name])
         arguments = Arguments(arrays)
-        network = read_onnx(self._proto, {name: x.shape for name, x in arrays.items()}, arguments)
+        shapes = {name: x.shape for name, x in arrays.items()}
+        network = read_onnx(self._proto, shapes, default_limits(), arguments)
         return _Specialisation(CompiledModel(network, [self._backend]), arguments.consulted)
 
     def _named(self, inputs: Any) -> dict[str, Array]:

@@ -129,7 +129,9 @@ class NetworkBuilder:
         return self.types[name]
 
     def _declare(self, names: Sequence[str], types: Sequence[TensorType]) -> None:
-        for position, name in enumerate(names):
-            if name in self.types or name in names[:position]:
+        seen: set[str] = set()
+        for name in names:
+            if name in self.types or name in seen:
                 raise GraphError(f"there is already a tensor called {name!r}")
+            seen.add(name)
         self.types.update(zip(names, types))

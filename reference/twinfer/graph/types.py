@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from twinfer.errors import GraphError
+
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
@@ -60,6 +62,17 @@ class TensorType:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def read(self, data: bytes | memoryview) -> Array:
+        """The tensor in `data`, which is dense and little-endian. Any byte but 0 is true."""
+        if len(data) != self.nbytes:
+            raise GraphError(f"{self} has {self.nbytes} bytes, but its data has {len(data)}")
+        stored = np.dtype(np.uint8) if self.dtype.kind == "b" else self.dtype.newbyteorder("<")
+        return np.require(np.frombuffer(data, stored).reshape(self.shape), self.dtype, "A")
 
     def with_shape(self, shape: Shape) -> "TensorType":
         return replace(self, shape=tuple(int(extent) for extent in shape))

@@ -5,6 +5,7 @@ A lowering computes with `Value`s, and what both formats need lives in `recipes`
 operator, write its lowering and give it a row in its family's `LOWERINGS`.
 """
 
+from twinfer.importers.limits import Limits
 from twinfer.importers.sources import ModelSource, read_model
 
-__all__ = ["ModelSource", "read_model"]
+__all__ = ["Limits", "ModelSource", "read_model"]

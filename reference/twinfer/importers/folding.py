@@ -1,22 +1,38 @@
 """A builder that evaluates whatever depends only on constants."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from twinfer.graph import ops
 from twinfer.graph.builder import NetworkBuilder
-from twinfer.graph.network import Node
-from twinfer.graph.types import Array
+from twinfer.graph.network import Network, Node
+from twinfer.graph.types import Array, DType, Quantization, TensorType
 from twinfer.importers.arguments import Arguments
+from twinfer.importers.limits import Limits, admit_memory, admit_op, admit_tensor, enforce
 from twinfer.numpy_backend.operators import evaluate
+
+_MOST_TERMS = 2**30
+"""A node with more terms in its sums is left for run time, so that no import takes long."""
 
 
 class FoldingBuilder(NetworkBuilder):
-    """Folds constants with the reference's operators, and keeps `model_names` free."""
+    """Folds constants with the reference's operators, and keeps `model_names` free.
 
-    def __init__(self, model_names: Iterable[str], arguments: Arguments | None = None) -> None:
+    Each tensor and node is held against `limits` before anything is computed for it.
+    """
+
+    def __init__(
+        self, model_names: Iterable[str], limits: Limits, arguments: Arguments | None = None
+    ) -> None:
         super().__init__()
+        self.limits = limits
+        self._constant_bytes = 0
+        self._producers: dict[str, int] = {}
+        """The position of the node that computes each tensor."""
         self._arguments = arguments
         self._model_names = frozenset(model_names)
         self._first_node = 0
@@ -28,25 +44,32 @@ class FoldingBuilder(NetworkBuilder):
         self.origin = origin
         self._first_node = len(self._nodes)
 
-    def claim(self, tensor: str, name: str) -> str:
-        """Call a tensor made since `begin` by the model's `name`; any other keeps its own."""
-        if tensor in self._model_names:
-            return tensor
-        self.types[name] = self.types.pop(tensor)
-        if tensor in self.constants:
-            self.constants[name] = self.constants.pop(tensor)
+    def admit(self, shape: Sequence[int], dtype: DType) -> None:
+        """For a lowering that is about to make such an array itself."""
+        admit_tensor(self.limits, shape, dtype, f"a tensor of node {self.origin!r}")
 
-        def renamed(names: tuple[str, ...]) -> tuple[str, ...]:
-            return tuple(name if other == tensor else other for other in names)
+    def claim(self, tensors: Sequence[str], names: Sequence[str]) -> list[str]:
+        """Call the tensors made since `begin` by the model's `names`; any other keeps its own."""
+        new: dict[str, str] = {}
+        for tensor, name in zip(tensors, names):
+            if tensor not in self._model_names and new.setdefault(tensor, name) == name:
+                self.types[name] = self.types.pop(tensor)
+                if tensor in self.constants:
+                    self.constants[name] = self.constants.pop(tensor)
+                else:
+                    self._producers[name] = self._producers.pop(tensor)
+
+        def renamed(names: Sequence[str]) -> tuple[str, ...]:
+            return tuple(new.get(name, name) for name in names)
 
         self._nodes[self._first_node :] = [
             replace(node, inputs=renamed(node.inputs), outputs=renamed(node.outputs))
             for node in self._nodes[self._first_node :]
         ]
-        return name
+        return list(renamed(tensors))
 
     def producer(self, tensor: str) -> Node | None:
-        return next((node for node in reversed(self._nodes) if tensor in node.outputs), None)
+        return self._nodes[self._producers[tensor]] if tensor in self._producers else None
 
     def elements(self, tensor: str) -> Array | None:
         """The elements of a constant, or of a tensor that follows from the call's arguments."""
@@ -70,10 +93,47 @@ class FoldingBuilder(NetworkBuilder):
             pass
         return name
 
+    def constant(
+        self, value: ArrayLike, name: str | None = None, quantization: Quantization | None = None
+    ) -> str:
+        name = super().constant(value, name, quantization)
+        self._hold([name])
+        return name
+
+    def build(self) -> Network:
+        network = super().build()
+        admit_memory(self.limits, network)
+        return network
+
+    def _declare(self, names: Sequence[str], types: Sequence[TensorType]) -> None:
+        for name, declared in zip(names, types):
+            if name in self._model_names:
+                admit_tensor(self.limits, declared.shape, declared.dtype, f"tensor {name!r}")
+            else:
+                self.admit(declared.shape, declared.dtype)
+        super()._declare(names, types)
+
+    def _hold(self, constants: Sequence[str]) -> None:
+        self._constant_bytes += sum(self.types[name].nbytes for name in constants)
+        enforce(self.limits, "max_total_bytes", self._constant_bytes, "the model")
+
+    def _terms(self, node: Node) -> int:
+        op, operands = node.op, [self.types[name] for name in node.inputs]
+        size = self.types[node.outputs[0]].size
+        if isinstance(op, ops.Filter):
+            return size * math.prod(operands[1].shape[1:])
+        if isinstance(op, ops.Pool):
+            return size * math.prod(op.window.kernel)
+        return size * operands[0].shape[-1] if isinstance(op, ops.MatMul) else 0
+
     def _append(self, node: Node) -> None:
-        if not all(name in self.constants for name in node.inputs):
+        admit_op(self.limits, node.op, self.types[node.inputs[0]], f"node {self.origin!r}")
+        if not all(x in self.constants for x in node.inputs) or self._terms(node) > _MOST_TERMS:
+            enforce(self.limits, "max_nodes", len(self._nodes) + 1, "the model, as primitives,")
+            self._producers.update(dict.fromkeys(node.outputs, len(self._nodes)))
             super()._append(node)
             return
+        self._hold(node.outputs)
         results = evaluate(node.op, [self.constants[name] for name in node.inputs])
         for name, result in zip(node.outputs, results):
             self.constants[name] = np.asarray(result, order="C")

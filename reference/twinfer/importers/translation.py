@@ -1,9 +1,8 @@
 """The walk over a model's nodes, which gathers everything unsupported into one error."""
 
-import struct
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from twinfer.errors import GraphError, ModelError, UnsupportedError
@@ -11,7 +10,9 @@ from twinfer.graph.network import Network
 from twinfer.graph.types import Array, DType, Shape
 from twinfer.importers.arguments import Arguments, UndeterminedError
 from twinfer.importers.folding import FoldingBuilder
+from twinfer.importers.limits import Limits
 from twinfer.importers.value import Value
+from twinfer.importers.wiring import SourceNode
 
 Lowering: TypeAlias = Callable[..., Value | Sequence[Value]]
 """Takes the node, then its operands, with None for one that is left out.
@@ -20,34 +21,21 @@ It refuses a variant with an `UnsupportedError` whose text reads on from the ope
 such as "in training mode", and an invalid node with a `GraphError`.
 """
 
-_SYMPTOMS_OF_DAMAGE = (
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    MemoryError,
-    TypeError,
-    ValueError,
-    struct.error,
-)
+UNFORESEEN = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What malformed content provokes where a check is missing. The fuzzer fails on any of these."""
 
 
 @contextmanager
 def blaming(culprit: str) -> Iterator[None]:
-    """Turn whatever malformed content provokes into a `ModelError` about `culprit`."""
+    """Turn a fault in the model's content into a `ModelError` about `culprit`."""
     try:
         yield
-    except (GraphError, *_SYMPTOMS_OF_DAMAGE) as error:
+    except GraphError as error:
         raise ModelError(f"{culprit}: {error}") from error
-
-
-@dataclass(frozen=True)
-class SourceNode:
-    """A node as the model has it. An empty name is an operand or result that is left out."""
-
-    kind: str
-    name: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
+    except MemoryError as error:
+        raise ModelError(f"there is not enough memory to import the model: {error}") from None
+    except UNFORESEEN as error:
+        raise ModelError(f"{culprit}, or twinfer has a bug: {error!r}") from error
 
 
 class Translation:
@@ -62,10 +50,11 @@ class Translation:
         nodes: Sequence[SourceNode],
         sources: Iterable[str],
         outputs: Sequence[str],
+        limits: Limits,
         arguments: Arguments | None = None,
     ) -> None:
         results = (name for node in nodes for name in node.outputs)
-        self.builder = FoldingBuilder([*sources, *results], arguments)
+        self.builder = FoldingBuilder([*sources, *results], limits, arguments)
         self._outputs = outputs
         self._read = {*outputs, *(name for node in nodes for name in node.inputs)} - {""}
         self._values: dict[str, Value] = {}
@@ -131,11 +120,13 @@ class Translation:
         for name in node.outputs[len(results) :]:
             if name in self._read:
                 raise UnsupportedError(f"with output {node.outputs.index(name)} in use")
-        for name, result in zip(node.outputs, results):
-            if name in self._values:
+        named = [(name, result.name) for name, result in zip(node.outputs, results) if name]
+        for name, count in Counter(name for name, _ in named).items():
+            if name in self._values or count > 1:
                 raise GraphError(f"there is already a tensor called {name!r}")
-            if name:
-                self._values[name] = Value(self.builder, self.builder.claim(result.name, name))
+        names, tensors = [name for name, _ in named], [tensor for _, tensor in named]
+        for name, tensor in zip(names, self.builder.claim(tensors, names)):
+            self._values[name] = Value(self.builder, tensor)
 
     def _lose(self, node: SourceNode) -> None:
         self._lost.update(filter(None, node.outputs))

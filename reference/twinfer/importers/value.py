@@ -1,8 +1,9 @@
 """A tensor under construction, with the arithmetic that lets a lowering read like its formula."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -10,10 +11,14 @@ from numpy.typing import ArrayLike, DTypeLike
 from twinfer.errors import GraphError, UnsupportedError
 from twinfer.graph import ops
 from twinfer.graph.ops import Function
+from twinfer.graph.ops.base import require
 from twinfer.graph.types import Array, DType, Shape
 from twinfer.importers.folding import FoldingBuilder
+from twinfer.importers.limits import enforce
 
 Operand: TypeAlias = "Value | float"
+
+_ON_NUMBERS = (ops.Filter, ops.MatMul, ops.MaxPool, ops.Reduce, ops.CumSum)
 
 
 @dataclass(frozen=True)
@@ -60,9 +65,22 @@ class Value:
 
     def integers(self, role: str) -> tuple[int, ...]:
         array = self.array(role)
-        if array.dtype.kind not in "iu":
-            raise GraphError(f"{role} must be integers, not {array.dtype}")
+        require(array.dtype.kind in "iu", f"{role} must be integers, not {array.dtype}")
+        enforce(self.builder.limits, "max_nodes", array.size, f"{role} of {self.builder.origin!r}")
         return tuple(array.ravel().tolist())
+
+    def scalar(self, role: str) -> Any:
+        array = self.array(role)
+        require(array.size == 1, f"{role} must be one number, not {array.size}")
+        return array.item()
+
+    def integer(self, role: str) -> int:
+        numbers = self.integers(role)
+        require(len(numbers) == 1, f"{role} must be one number, not {len(numbers)}")
+        return numbers[0]
+
+    def require_rank(self, fewest: int, most: float = math.inf) -> None:
+        require(fewest <= self.rank <= most, f"it cannot take a tensor of rank {self.rank}")
 
     def axis(self, axis: int) -> int:
         """An axis counted from either end, as counted from the front."""
@@ -70,7 +88,12 @@ class Value:
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> "Value":
         """A new constant, of this tensor's type unless `dtype` is given."""
-        array = np.asarray(value, self.dtype if dtype is None else dtype)
+        dtype = np.dtype(self.dtype if dtype is None else dtype)
+        try:
+            with np.errstate(over="ignore"):
+                array = np.asarray(value, dtype)
+        except (OverflowError, ValueError):
+            raise GraphError(f"{dtype} cannot hold {value}") from None
         return Value(self.builder, self.builder.constant(array))
 
     def apply(self, op: ops.Op, *others: "Value") -> "Value":
@@ -160,8 +183,7 @@ class Value:
 
 
 def normalize_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise GraphError(f"axis {axis} is outside a tensor of rank {rank}")
+    require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
     return axis % rank
 
 
@@ -173,4 +195,4 @@ def _kinds_taken(op: ops.Op) -> str:
     averages = isinstance(op, ops.Reduce) and op.reduction is ops.Reduction.MEAN
     if interpolates or averages or isinstance(op, ops.AveragePool | ops.Softmax):
         return "f"
-    return "fiu" if isinstance(op, ops.Filter | ops.MatMul | ops.Reduce | ops.CumSum) else "fiub"
+    return "fiu" if isinstance(op, _ON_NUMBERS) else "fiub"

@@ -2,6 +2,7 @@
 
 import enum
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 
@@ -67,11 +68,12 @@ COMPARISONS = frozenset({Function.EQUAL, Function.LESS, Function.LESS_EQUAL})
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
+    """As NumPy's, which cannot say why it refuses a negative or a huge extent."""
+    columns = [{*extents} - {1} for extents in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(column) > 1 or min(column, default=0) < 0 for column in columns):
         listed = " and ".join(str(list(shape)) for shape in shapes)
-        raise GraphError(f"shapes {listed} do not broadcast") from None
+        raise GraphError(f"shapes {listed} do not broadcast")
+    return tuple(max(column, default=1) for column in reversed(columns))
 
 
 @dataclass(frozen=True)

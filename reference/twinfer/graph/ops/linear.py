@@ -71,11 +71,10 @@ class ConvTranspose(Filter):
     """
 
     def _extents(self, extents: Shape) -> Shape:
-        window = self.window
         result = tuple(
-            (n - 1) * stride + span - sum(pad)
-            for n, stride, span, pad in zip(extents, window.strides, window.spans, window.pads)
+            n - sum(pad) for n, pad in zip(self.window.spread(extents), self.window.pads)
         )
+        require(min(extents) > 0, "a spatial axis is empty")
         require(min(result) > 0, "the pads leave no output")
         return result
 

@@ -38,6 +38,10 @@ class Window:
         """The extent that the dilated kernel covers."""
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations))
 
+    def spread(self, extents: Shape) -> Shape:
+        """The extents that the window covers at so many positions along each axis."""
+        return tuple((n - 1) * s + span for n, s, span in zip(extents, self.strides, self.spans))
+
     def positions(self, extents: Shape) -> Shape:
         """How many times the window fits along each padded axis."""
         require(len(extents) == len(self.kernel), f"a {len(self.kernel)}-D window does not fit")

@@ -22,7 +22,7 @@ def literal(builder: FoldingBuilder) -> Lowering:
         if form.startswith("value_string"):
             raise UnsupportedError("of type string")
         if form in ("value", "sparse_value"):
-            return Value(builder, builder.constant(to_array(content)))
+            return Value(builder, builder.constant(to_array(content, builder.limits)))
         dtype = np.float32 if form.startswith("value_float") else np.int64
         return Value(builder, builder.constant(np.array(content, dtype)))
 
@@ -34,16 +34,26 @@ def shape(node: OnnxNode, x: Value) -> Value:
 
 
 def constant_of_shape(node: OnnxNode, extents: Value) -> Value:
-    fill = to_array(node.get("value")) if "value" in node.attributes else np.zeros((), np.float32)
+    fill = np.zeros((), np.float32)
+    if "value" in node.attributes:
+        fill = to_array(node.get("value"), extents.builder.limits)
+    require(fill.size == 1, f"the value has {fill.size} elements, not one")
     return extents.constant(fill.reshape(()), fill.dtype).broadcast(extents.integers("a shape"))
 
 
 def range_(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
-    first, end, step = (x.array("bounds").item() for x in (start, limit, delta))
+    first, end, step = (x.scalar("bounds") for x in (start, limit, delta))
+    require(start.dtype == limit.dtype == delta.dtype != bool, "the bounds differ in type")
     require(step != 0, "delta is 0")
-    if start.dtype.kind != "f":
-        return start.constant(np.arange(first, end, step))
-    return start.constant(first + np.arange(max(math.ceil((end - first) / step), 0)) * step)
+    steps = (end - first) / step if start.dtype.kind == "f" else -((first - end) // step)
+    require(math.isfinite(steps), "the range has no end")
+    count = max(math.ceil(steps), 0)
+    start.builder.admit([count], np.dtype(np.int64))
+    if start.dtype.kind == "f":
+        return start.constant(first + np.arange(count) * step)
+    return start.constant(
+        np.arange(count, dtype=start.dtype) * delta.array("delta").ravel() + first
+    )
 
 
 LOWERINGS: dict[str, Lowering] = {

@@ -1,6 +1,7 @@
 """Einsum, as transposes, sums and matrix products."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from twinfer.graph.ops import Reduction
@@ -12,6 +13,7 @@ from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
 _ELLIPSIS_LABELS = "0123456789"
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def _parse(equation: str, ranks: list[int]) -> tuple[list[str], str]:
     """The labels of each operand and of the result, with digits for the axes of an ellipsis."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = left.split(",")
+    require(all(_TERM.fullmatch(term) for term in (*terms, result)), f"{equation!r} is no equation")
     require(len(terms) == len(ranks), f"{equation!r} does not have {len(ranks)} operands")
     hidden = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks)]
     batch = _ELLIPSIS_LABELS[: max(hidden)]
@@ -67,7 +70,12 @@ def _parse(equation: str, ranks: list[int]) -> tuple[list[str], str]:
     require(list(map(len, terms)) == ranks, f"{equation!r} does not fit ranks {ranks}")
     if not arrow:
         result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
-    return terms, result.replace("...", batch)
+    result = result.replace("...", batch)
+    require(
+        len(set(result)) == len(result) and set(result) <= set("".join(terms)),
+        f"the result of {equation!r} has a new or repeated label",
+    )
+    return terms, result
 
 
 def _contract(a: _Term, b: _Term, needed: str) -> _Term:

@@ -3,8 +3,6 @@
 import functools
 import math
 
-import numpy as np
-
 from twinfer.errors import UnsupportedError
 from twinfer.graph.ops import Function
 from twinfer.importers.from_onnx.node import OnnxNode
@@ -21,8 +19,8 @@ _SELU_GAMMA = 1.05070102214813232421875
 def clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     if all(end is None or end.is_constant for end in (low, high)):
         return x.clamp(
-            node.get("min", -math.inf) if low is None else low.array("min").item(),
-            node.get("max", math.inf) if high is None else high.array("max").item(),
+            node.get("min", -math.inf) if low is None else low.scalar("min"),
+            node.get("max", math.inf) if high is None else high.scalar("max"),
         )
     x = x if low is None else x.map(Function.MAX, low.reshape(()))
     return x if high is None else x.map(Function.MIN, high.reshape(()))
@@ -31,11 +29,12 @@ def clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None 
 def dropout(
     node: OnnxNode, x: Value, ratio: Value | None = None, training: Value | None = None
 ) -> list[Value]:
-    trains = training is not None and training.array("training_mode").item()
-    if trains and (ratio is None or ratio.array("a ratio").item()):
+    trains = training is not None and training.scalar("training_mode")
+    if trains and (ratio is None or ratio.scalar("a ratio")):
         raise UnsupportedError("in training mode")
-    mask = np.broadcast_to(np.ones((), x.dtype if node.opset < 10 else bool), x.shape)
-    return [x, x.constant(mask, mask.dtype)]
+    if not any(node.outputs[1:]):
+        return [x]
+    return [x, x.constant(1, x.dtype if node.opset < 10 else bool).broadcast(x.shape)]
 
 
 def mean(node: OnnxNode, *operands: Value) -> Value:

@@ -23,6 +23,7 @@ def conv(
 
 
 def conv_transpose(node: OnnxNode, x: Value, weights: Value, bias: Value | None = None) -> Value:
+    weights.require_rank(3)
     groups = node.get("group", 1)
     inputs, outputs, *kernel = weights.shape
     require(groups > 0 and inputs % groups == 0, f"{groups} groups do not divide {inputs} channels")

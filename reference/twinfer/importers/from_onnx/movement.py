@@ -1,7 +1,5 @@
 """Operators that move elements without changing them."""
 
-import math
-
 from twinfer.graph import ops
 from twinfer.graph.ops.base import require
 from twinfer.graph.ops.elementwise import broadcast_shapes
@@ -54,6 +52,7 @@ def slice_(
         len(firsts) == len(lasts) == len(chosen) == len(strides),
         "starts, ends, axes and steps differ in length",
     )
+    require(len({*map(x.axis, chosen)}) == len(chosen), f"axes {list(chosen)} repeat")
     # A start before the first element moves up to it, even going backwards, unlike in Python.
     slices = {
         axis: slice(max(first, -x.shape[axis]), last, stride)
@@ -65,7 +64,7 @@ def slice_(
 def split(node: OnnxNode, x: Value, sizes: Value | None = None) -> list[Value]:
     axis, count = x.axis(node.get("axis", 0)), len(node.outputs)
     extent = x.shape[axis]
-    part = math.ceil(extent / count)
+    part = -(-extent // count)
     parts = node.integers("split", sizes) or (*[part] * (count - 1), extent - part * (count - 1))
     require(len(parts) == node.get("num_outputs", count) == count, f"it has {count} outputs")
     return movement.split(x, axis, parts)
@@ -100,7 +99,7 @@ def trilu(node: OnnxNode, x: Value, k: Value | None = None) -> Value:
 
 
 def depth_to_space(node: OnnxNode, x: Value) -> Value:
-    block = node.get("blocksize")
+    block = movement.checked_block(x, node.get("blocksize"))
     if node.choice("mode", "DCR", "CRD") == "DCR":
         return x.apply(ops.DepthToSpace(block, DataLayout.NCHW))
     batch, depth, height, width = x.shape
@@ -110,7 +109,7 @@ def depth_to_space(node: OnnxNode, x: Value) -> Value:
 
 
 def space_to_depth(node: OnnxNode, x: Value) -> Value:
-    block = node.get("blocksize")
+    block = movement.checked_block(x, node.get("blocksize"))
     if node.choice("mode", "DCR", "CRD") == "DCR":
         return movement.space_to_depth(x, block, DataLayout.NCHW)
     batch, channels, height, width = x.shape

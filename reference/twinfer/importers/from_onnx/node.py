@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 
 from twinfer.errors import GraphError
-from twinfer.importers.translation import SourceNode
 from twinfer.importers.value import Value
+from twinfer.importers.wiring import SourceNode
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -47,5 +47,5 @@ class OnnxNode(SourceNode):
 
 def _plain(value: object) -> object:
     if isinstance(value, bytes):
-        return value.decode()
+        return value.decode(errors="replace")
     return tuple(value) if isinstance(value, list) else value

@@ -8,6 +8,7 @@ import numpy as np
 from twinfer.errors import UnsupportedError
 from twinfer.graph import ops
 from twinfer.graph.ops import Function, Reduction
+from twinfer.graph.ops.base import require
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.recipes.linear import halves, reduce
 from twinfer.importers.recipes.movement import flatten
@@ -31,7 +32,9 @@ def instance_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value) 
 
 
 def group_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value) -> Value:
+    x.require_rank(2)
     groups = node.get("num_groups")
+    require(groups > 0, f"there cannot be {groups} groups")
     grouped = x.reshape((x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:])))
     y, _, _ = _standardized(node, grouped, (2, 3))
     if node.opset < 21:
@@ -56,6 +59,7 @@ def rms_normalization(node: OnnxNode, x: Value, scale: Value) -> Value:
 
 def lrn(node: OnnxNode, x: Value) -> Value:
     """The mean of the squares of nearby channels is a pooling, with channels as rows."""
+    x.require_rank(2)
     size = node.get("size")
     window = ops.Window((size, 1), pads=(halves(size - 1), (0, 0)))
     wide = x.widened()
@@ -87,6 +91,7 @@ def _standardized(node: OnnxNode, x: Value, axes: Sequence[int]) -> tuple[Value,
 
 
 def _per_channel(x: Value, scale: Value, bias: Value) -> Value:
+    x.require_rank(2)
     shape = (x.shape[1], *(1,) * (x.rank - 2))
     return x * scale.reshape(shape) + bias.reshape(shape)
 

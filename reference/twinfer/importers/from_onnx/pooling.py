@@ -6,6 +6,7 @@ import numpy as np
 
 from twinfer.errors import UnsupportedError
 from twinfer.graph import ops
+from twinfer.graph.ops.base import require
 from twinfer.graph.types import Array, Shape
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.from_onnx.windows import padded_window, with_ceil_mode
@@ -42,6 +43,9 @@ def _indices_of_maxima(x: Value, window: ops.Window, *, column_major: bool) -> V
     """Positions in the flattened `x`, as [planes, windows, 1]."""
     extents = x.shape[2:]
     planes, area = math.prod(x.shape[:2]), math.prod(extents)
+    require(area > 0, "a spatial axis is empty")
+    table = (len(extents), math.prod(window.positions(extents)), math.prod(window.kernel))
+    x.builder.admit(table, np.dtype(np.int64))
     coordinates = _tap_coordinates(window, extents)
     taps = np.ravel_multi_index(coordinates, extents)
     stored = np.ravel_multi_index(coordinates, extents, order="F" if column_major else "C")

@@ -110,6 +110,7 @@ def _spread(node: OnnxNode, parameter: Value, x: Value) -> Value:
     if not block or parameter.size == 1:
         require(parameter.rank <= 1 or parameter.size == 1, "the scale needs a block_size")
         return _along(parameter, x, node.get("axis", 1))
+    require(block > 0, f"block_size is {block}")
     axis = x.axis(node.get("axis", 1))
     blocks = [*x.shape[:axis], math.ceil(x.shape[axis] / block), *x.shape[axis + 1 :]]
     require(list(parameter.shape) == blocks, f"blocks of {block} need {blocks} parameters")
@@ -119,7 +120,7 @@ def _spread(node: OnnxNode, parameter: Value, x: Value) -> Value:
 def _with_zero_point(x: Value, zero: Value | None) -> tuple[Value, int]:
     """The left factor of a sum of products, and what the sum itself must still take from it."""
     if zero is not None and zero.is_constant and zero.size == 1:
-        return x, zero.integers("a zero point")[0]
+        return x, zero.integer("a zero point")
     return _centred(x, zero), 0
 
 

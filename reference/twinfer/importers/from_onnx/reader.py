@@ -1,17 +1,18 @@
 """Reads an ONNX model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import onnx
-import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from twinfer.errors import ModelError, UnsupportedError
 from twinfer.graph.network import Network
+from twinfer.graph.ops.base import require
 from twinfer.graph.types import Shape
 from twinfer.importers.arguments import Arguments
+from twinfer.importers.files import not_a_model
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_onnx import (
     constants,
@@ -28,16 +29,22 @@ from twinfer.importers.from_onnx import (
     rows,
     softmax,
 )
+from twinfer.importers.from_onnx.external import load_external_data
+from twinfer.importers.from_onnx.local_functions import expanded
 from twinfer.importers.from_onnx.node import STANDARD_DOMAINS, OnnxNode
 from twinfer.importers.from_onnx.tensors import to_array, to_dtype
+from twinfer.importers.limits import Limits, enforce
 from twinfer.importers.shapes import DeclaredShape, Open, Shapes, resolve_shapes
 from twinfer.importers.translation import Lowering, Translation, blaming
+from twinfer.importers.wiring import in_order
 
 FIRST_OPSET = 7
 """An older model may use the operators that had reached their form of this opset."""
 
 DEFAULT_PREFIX = "twinfer.default."
 """A metadata entry under this prefix and a dimension's name gives that dimension a default."""
+
+_VARIADIC = ("Concat", "Einsum", "Max", "Mean", "Min", "Sum")
 
 LOWERINGS: dict[str, Lowering] = {
     **constants.LOWERINGS,
@@ -55,26 +62,23 @@ LOWERINGS: dict[str, Lowering] = {
 }
 
 
-def parse_onnx(content: bytes, folder: Path) -> onnx.ModelProto:
-    """The model in a file's `content`, with the external data that it names in `folder`."""
+def parse_onnx(content: bytes, path: Path, limits: Limits) -> onnx.ModelProto:
+    """The model in the `content` of the file at `path`, with its external data."""
     model = onnx.ModelProto()
     try:
         model.ParseFromString(content)
     except (DecodeError, UnicodeDecodeError):
         model.Clear()
     if not model.HasField("graph"):
-        raise ModelError("this is not an ONNX or TFLite model, or it is truncated or damaged")
-    try:
-        with blaming("the external data is invalid"):
-            onnx.load_external_data_for_model(model, str(folder))
-    except (OSError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"the external data cannot be read: {error}") from None
+        raise not_a_model(content)
+    load_external_data(model, path, limits)
     return model
 
 
 def read_onnx(
     model: onnx.ModelProto,
     shapes: Shapes,
+    limits: Limits,
     arguments: Arguments | None = None,
     every_tensor: bool = False,
 ) -> Network:
@@ -84,8 +88,9 @@ def read_onnx(
     """
     opset = _opset(model)
     with blaming("the model is invalid"):
-        graph = _inlined(model).graph
-        nodes = [OnnxNode.of(node, opset) for node in graph.node]
+        graph = expanded(model, limits).graph
+        enforce(limits, "max_nodes", len(graph.node), "the model")
+        nodes: Sequence[OnnxNode] = [OnnxNode.of(node, opset) for node in graph.node]
         weights: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {
             **{tensor.name: tensor for tensor in graph.initializer},
             **{tensor.values.name: tensor for tensor in graph.sparse_initializer},
@@ -93,12 +98,9 @@ def read_onnx(
         inputs = {entry.name: entry.type for entry in graph.input if entry.name not in weights}
         outputs = [entry.name for entry in graph.output]
         _require_text([*weights, *inputs, *outputs], nodes)
-        defaults = {
-            entry.key.removeprefix(DEFAULT_PREFIX): int(entry.value)
-            for entry in model.metadata_props
-            if str(entry.key).startswith(DEFAULT_PREFIX)
-        }
-    translation = Translation(nodes, [*inputs, *weights], outputs, arguments)
+        defaults = _default_extents(model)
+        nodes = in_order(nodes)
+    translation = Translation(nodes, [*inputs, *weights], outputs, limits, arguments)
     declared = {name: _declared_shape(kind, defaults) for name, kind in inputs.items()}
     if arguments is not None:
         declared = {
@@ -126,18 +128,21 @@ def _opset(model: onnx.ModelProto) -> int:
     return opset
 
 
-def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    try:
-        return onnx.inliner.inline_local_functions(model) if model.functions else model
-    except (RuntimeError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"the model's functions cannot be inlined: {error}") from None
+def _default_extents(model: onnx.ModelProto) -> dict[str, int]:
+    given = {str(entry.key): str(entry.value) for entry in model.metadata_props}
+    own = {key: text for key, text in given.items() if key.startswith(DEFAULT_PREFIX)}
+    for key, text in own.items():
+        require(text.isdecimal() and len(text) < 20, f"{key} is {text!r}, not an extent")
+    return {key.removeprefix(DEFAULT_PREFIX): int(text) for key, text in own.items()}
 
 
-def _require_text(names: list[str], nodes: list[OnnxNode]) -> None:
+def _require_text(names: list[str], nodes: Sequence[OnnxNode]) -> None:
     """Protobuf hands over a string that is not UTF-8 as bytes."""
     for name in [*names, *(text for node in nodes for text in (node.name, *node.outputs))]:
         if not isinstance(name, str):
             raise ModelError(f"the name {name!r} is not text; the model is damaged")
+    if "" in names:
+        raise ModelError("an input, an output or a constant has no name")
 
 
 def _add_inputs(
@@ -169,7 +174,7 @@ def _add_constants(
     for name, tensor in weights.items():
         try:
             with blaming(f"constant {name!r} is invalid"):
-                translation.add_constant(name, to_array(tensor))
+                translation.add_constant(name, to_array(tensor, translation.builder.limits))
         except UnsupportedError as error:
             refused[name] = f"constants {error}"
             translation.refuse_tensor(name, refused[name], is_input=False)
@@ -230,3 +235,7 @@ def _check_against_schema(node: OnnxNode) -> None:
     except (onnx.checker.ValidationError, ValueError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise ModelError(f"{node.kind} node {node.name!r} is invalid: {cause}") from None
+    if node.kind in _VARIADIC and "" in node.inputs:
+        raise ModelError(f"{node.kind} node {node.name!r} is invalid: an operand is left out")
+    if any(attribute.ref_attr_name for attribute in proto.attribute):
+        raise ModelError(f"{node.kind} node {node.name!r} refers to a function's attribute")

@@ -96,17 +96,18 @@ def resize(
     if node.opset < 11:
         return upsample(node, x, scales=roi)
     chosen = [x.axis(axis) for axis in node.get("axes", range(x.rank))]
+    require(len(set(chosen)) == len(chosen) > 0, f"axes {chosen} are missing or repeat")
     extents = [x.shape[axis] for axis in chosen]
     scales, sizes = (given if given and given.size else None for given in (scales, sizes))
     require((scales is None) != (sizes is None), "it needs either scales or sizes")
     if sizes is not None:
         axes = _from_sizes(node, extents, sizes.integers("sizes"))
     elif scales is not None:
-        axes = _from_scales(extents, scales.array("scales").tolist())
+        axes = _from_scales(extents, scales.array("scales").ravel().tolist())
     mode = node.choice("coordinate_transformation_mode", "half_pixel", *_OTHER_MODES)
     if mode == _CROP and roi is not None and roi.size:
-        ends = [resampling.intended_ratio(end) for end in roi.array("a region").tolist()]
-        require(len(ends) == 2 * len(axes), f"roi needs {2 * len(axes)} values")
+        require(roi.size == 2 * len(axes), f"roi needs {2 * len(axes)} values")
+        ends = [resampling.intended_ratio(end) for end in roi.array("a region").ravel().tolist()]
         axes = [
             replace(axis, region=pair) for axis, pair in zip(axes, zip(ends, ends[len(axes) :]))
         ]
@@ -116,7 +117,7 @@ def resize(
 
 def upsample(node: OnnxNode, x: Value, scales: Value | None = None) -> Value:
     """Also Resize at opset 10, whose nearest neighbour rounds up on an axis that shrinks."""
-    factors = node.get("scales") if scales is None else scales.array("scales").tolist()
+    factors = node.get("scales") if scales is None else scales.array("scales").ravel().tolist()
     axes = list(enumerate(_from_scales(x.shape, factors)))
     if _interpolation(node) is Interpolation.NEAREST:
         shrinking = {position: axis for position, axis in axes if axis.scale < 1}
@@ -127,7 +128,7 @@ def upsample(node: OnnxNode, x: Value, scales: Value | None = None) -> Value:
 
 def _from_scales(extents: Sequence[int], scales: Sequence[float]) -> list[_Axis]:
     require(len(scales) == len(extents), f"scales needs {len(extents)} values")
-    require(all(0 < scale < math.inf for scale in scales), "scales must be positive and finite")
+    require(all(2**-64 < scale < 2**64 for scale in scales), "scales must be positive and finite")
     return [
         _Axis(extent, int(np.float32(scale) * np.float32(extent)), resampling.intended_ratio(scale))
         for extent, scale in zip(extents, scales)
@@ -156,6 +157,8 @@ def _resample(
     node: OnnxNode, x: Value, axes: dict[int, _Axis], mode: str, nearest: Nearest
 ) -> Value:
     changed = {i: axis for i, axis in axes.items() if axis.scale != 1 or axis.region != _WHOLE}
+    for position, axis in changed.items():
+        resampling.admit_axis(x, position, axis.size)
     interpolation = _interpolation(node)
     antialias = node.get("antialias") and interpolation is not Interpolation.NEAREST
     samplings = {i: axis.sampling(mode, antialias=antialias) for i, axis in changed.items()}

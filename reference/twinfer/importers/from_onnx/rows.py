@@ -11,7 +11,7 @@ from twinfer.importers.value import Value
 
 
 def cumulative_sum(node: OnnxNode, x: Value, axis: Value) -> Value:
-    (along,) = map(x.axis, axis.integers("an axis"))
+    along = x.axis(axis.integer("an axis"))
     x = flip(x, along) if node.get("reverse") else x
     if node.get("exclusive") and x.size:
         x = pad(x, tuple((1, -1) if other == along else (0, 0) for other in range(x.rank)))
@@ -21,7 +21,7 @@ def cumulative_sum(node: OnnxNode, x: Value, axis: Value) -> Value:
 
 def top_k(node: OnnxNode, x: Value, k: Value | None = None) -> list[Value]:
     axis = x.axis(node.get("axis", -1))
-    (count,) = (node.get("k"),) if k is None else k.integers("k")
+    count = node.get("k") if k is None else k.integer("k")
     indices = x.apply(ops.TopIndices(axis, count, bool(node.get("largest", 1))))
     return [gather_elements(x, indices, axis), indices]
 

@@ -1,35 +1,78 @@
 """ONNX types and tensors as NumPy's."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
-from twinfer.errors import GraphError, UnsupportedError
-from twinfer.graph.types import Array, DType
+from twinfer.errors import UnsupportedError
+from twinfer.graph.ops.base import require
+from twinfer.graph.types import Array, DType, TensorType
+from twinfer.importers.limits import Limits, admit_tensor
 
 _DTYPES = {"FLOAT": "float32", "DOUBLE": "float64", "FLOAT16": "float16", "BOOL": "bool"} | {
     f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)
 }
+_TYPE_NAMES = {code: name for name, code in onnx.TensorProto.DataType.items()}
 
 
 def to_dtype(code: int) -> DType:
-    name = onnx.TensorProto.DataType.Name(code)
-    if name == "UNDEFINED":
-        raise GraphError("the element type is missing")
+    require(code != onnx.TensorProto.UNDEFINED, "the element type is missing")
+    require(code in _TYPE_NAMES, f"there is no element type {code}")
+    name = _TYPE_NAMES[code]
     if name not in _DTYPES:
         raise UnsupportedError(f"of type {name.lower()}")
     return np.dtype(_DTYPES[name])
 
 
-def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+def declared_type(tensor: onnx.TensorProto, limits: Limits) -> TensorType:
+    return _admitted(tensor.dims, tensor, limits)
+
+
+def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, limits: Limits) -> Array:
+    """The elements, read-only."""
     if isinstance(tensor, onnx.SparseTensorProto):
-        values, indices = to_array(tensor.values), to_array(tensor.indices)
-        dense = np.zeros(tuple(tensor.dims), values.dtype)
-        dense[tuple(indices.T) if indices.ndim == 2 else np.unravel_index(indices, dense.shape)] = (
-            values
-        )
-        return dense
-    dtype = to_dtype(tensor.data_type)
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        raise GraphError("its data lies in another file; give the model's path instead")
-    return np.asarray(numpy_helper.to_array(tensor), dtype)
+        array = _scattered(tensor, limits)
+    else:
+        array = _dense(tensor, limits)
+    array.flags.writeable = False
+    return array
+
+
+def _admitted(dims: Sequence[int], holder: onnx.TensorProto, limits: Limits) -> TensorType:
+    declared = TensorType(tuple(dims), to_dtype(holder.data_type))
+    require(min(declared.shape, default=0) >= 0, "an extent is negative")
+    admit_tensor(limits, declared.shape, declared.dtype, f"constant {holder.name!r}")
+    return declared
+
+
+def _dense(tensor: onnx.TensorProto, limits: Limits) -> Array:
+    declared = declared_type(tensor, limits)
+    is_here = tensor.data_location != onnx.TensorProto.EXTERNAL
+    require(is_here, "its data lies in another file; give the model's path instead")
+    require(not tensor.HasField("segment"), "it is only a segment of a tensor")
+    if tensor.HasField("raw_data"):
+        return declared.read(tensor.raw_data)
+    count = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
+    require(count == declared.size, f"{declared} has {declared.size} elements, not {count}")
+    array = numpy_helper.to_array(tensor)
+    return np.asarray(array.view(np.uint8) if array.dtype == bool else array, declared.dtype)
+
+
+def _scattered(tensor: onnx.SparseTensorProto, limits: Limits) -> Array:
+    """Each index is a position in the flattened tensor, or a row of coordinates."""
+    declared = _admitted(tensor.dims, tensor.values, limits)
+    values, indices = _dense(tensor.values, limits), _dense(tensor.indices, limits)
+    extents = declared.shape if indices.ndim == 2 else (declared.size,)
+    require(
+        values.ndim == 1
+        and indices.dtype.kind == "i"
+        and indices.shape in (values.shape, (len(values), declared.rank or -1)),
+        f"indices {list(indices.shape)} of {indices.dtype} do not fit values {list(values.shape)}",
+    )
+    rows = indices.reshape(len(values), len(extents))
+    require(((rows >= 0) & (rows < extents)).all(), f"a sparse index leaves {declared}")
+    dense = np.zeros(extents, declared.dtype)
+    dense[tuple(rows.T)] = values
+    return dense.reshape(declared.shape)

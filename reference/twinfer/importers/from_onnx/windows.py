@@ -7,7 +7,7 @@ from twinfer.graph import ops
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Shape
 from twinfer.importers.from_onnx.node import OnnxNode
-from twinfer.importers.recipes.linear import halves, padded_same, transposed_extents
+from twinfer.importers.recipes.linear import halves, padded_same
 from twinfer.importers.value import Value
 
 
@@ -43,7 +43,7 @@ def transposed_window(node: OnnxNode, x: Value, kernel: Shape) -> ops.Window:
         wanted = tuple(n * stride for n, stride in zip(x.shape[2:], window.strides))
     pads = window.pads
     if wanted:
-        full = transposed_extents(window, x.shape[2:])
+        full = window.spread(x.shape[2:])
         totals = (n + extra - size for n, extra, size in zip(full, extras, wanted))
         pads = tuple(
             halves(total, extra_first=mode != "SAME_UPPER") if total > 0 else (0, total)

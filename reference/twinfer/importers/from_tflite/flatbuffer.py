@@ -1,16 +1,20 @@
 """The main subgraph of a TFLite file, as plain values with unique names."""
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tflite
 
 from twinfer.errors import GraphError
-from twinfer.graph.types import Array, Quantization, Shape
+from twinfer.graph.ops.base import require
+from twinfer.graph.types import Array, Quantization, Shape, TensorType
 from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.from_tflite.sparsity import densified
+from twinfer.importers.limits import Limits, admit_tensor, enforce
 from twinfer.importers.shapes import DeclaredShape, Open
 
 _TYPE_NAMES = {
@@ -20,6 +24,11 @@ _SUPPORTED_TYPES = {"bool", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
 _OMITTED = -1
+_SCHEMA_VERSION = 3
+_ENTRY_BYTES = 64
+"""About what a number of the file takes as a Python value."""
+
+_Entry = TypeVar("_Entry")
 
 
 @dataclass(frozen=True)
@@ -40,35 +49,80 @@ class Subgraph:
     outputs: list[str]
 
 
-def parse(content: bytes) -> Subgraph:
-    """Damage shows as whichever error the generated accessors run into."""
-    model = tflite.Model.GetRootAs(content)
-    if not model.SubgraphsLength():
-        raise GraphError("it has no subgraph")
-    graph = model.Subgraphs(0)
-    buffers = [_buffer(model.Buffers(i), content) for i in range(model.BuffersLength())]
-    kinds = [_kind(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
-    stored = [graph.Tensors(i) for i in range(graph.TensorsLength())]
-    inputs, outputs = vector(graph.InputsAsNumpy()), vector(graph.OutputsAsNumpy())
-    names = _unique_names(stored, inputs + outputs)
-    tensors = {names[i]: _tensor(tensor, buffers) for i, tensor in enumerate(stored)}
-    nodes = []
-    for operator in map(graph.Operators, range(graph.OperatorsLength())):
-        kind = kinds[operator.OpcodeIndex()]
-        operands = tuple(
-            "" if i == _OMITTED else names[i] for i in vector(operator.InputsAsNumpy())
-        )
-        results = tuple(names[i] for i in vector(operator.OutputsAsNumpy()))
-        types = tuple(tensors[name].type_name for name in results)
-        scales = tuple(tensors[name].quantization for name in results)
-        label = next(iter(results), kind)
-        nodes.append(TfliteNode(kind, label, operands, results, operator, types, scales))
+def parse(content: bytes, limits: Limits) -> Subgraph:
+    with _inside_file():
+        model = tflite.Model.GetRootAs(content)
+        require(model.Version() == _SCHEMA_VERSION, f"its schema version is {model.Version()}")
+        require(model.SubgraphsLength(), "it has no subgraph")
+        graph = model.Subgraphs(0)
+        enforce(limits, "max_nodes", graph.OperatorsLength(), "the model")
+        buffers = [_buffer(model.Buffers(i), content) for i in range(model.BuffersLength())]
+        kinds = [_kind(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
+        stored = [graph.Tensors(i) for i in range(graph.TensorsLength())]
+        operators = [graph.Operators(i) for i in range(graph.OperatorsLength())]
+        _admit(stored, operators, buffers, limits)
+        inputs, outputs = vector(graph.InputsAsNumpy), vector(graph.OutputsAsNumpy)
+        names = _unique_names(stored, inputs + outputs)
+        tensors = {name: _tensor(name, tensor, buffers) for name, tensor in zip(names, stored)}
+        nodes = [_node(operator, kinds, names, tensors) for operator in operators]
     return Subgraph(tensors, nodes, [names[i] for i in inputs], [names[i] for i in outputs])
 
 
-def vector(stored: Array | int) -> Shape:
+def vector(accessor: Callable[[], Array | int]) -> Shape:
     """The generated accessors give 0 for a vector that is absent."""
+    with _inside_file():
+        stored = accessor()
     return () if isinstance(stored, int) else tuple(stored.tolist())
+
+
+@contextmanager
+def _inside_file() -> Iterator[None]:
+    """The generated accessors verify nothing, and fail in these ways at a stray offset."""
+    try:
+        yield
+    except (struct.error, TypeError, ValueError) as error:
+        raise GraphError(f"an offset or a length leaves the file ({error})") from None
+
+
+def _entry(entries: Sequence[_Entry], index: int, what: str) -> _Entry:
+    if not 0 <= index < len(entries):
+        raise GraphError(f"there is no {what} {index}")
+    return entries[index]
+
+
+def _admit(
+    tensors: Sequence[Any], operators: Sequence[Any], buffers: Sequence[memoryview], limits: Limits
+) -> None:
+    """Many tables may share one long vector, so a small file can decode to any size."""
+    total = _ENTRY_BYTES * sum(each.InputsLength() + each.OutputsLength() for each in operators)
+    for tensor in tensors:
+        name, quantization = _text(tensor.Name()), tensor.Quantization()
+        size = len(_entry(buffers, tensor.Buffer(), "buffer")) if tensor.Buffer() else 0
+        rank = max(tensor.ShapeLength(), tensor.ShapeSignatureLength())
+        enforce(limits, "max_rank", rank, f"tensor {name!r}")
+        if tensor.Sparsity() is not None and _type_name(tensor) in _SUPPORTED_TYPES:
+            dense = TensorType(vector(tensor.ShapeAsNumpy), np.dtype(_type_name(tensor)))
+            admit_tensor(limits, dense.shape, dense.dtype, f"tensor {name!r}")
+            size = abs(dense.nbytes)
+        total += (
+            len(name) + size + (_ENTRY_BYTES * quantization.ScaleLength() if quantization else 0)
+        )
+        enforce(limits, "max_total_bytes", total, "the model")
+
+
+def _node(
+    operator: Any, kinds: Sequence[str], names: Sequence[str], tensors: dict[str, Tensor]
+) -> TfliteNode:
+    kind = _entry(kinds, operator.OpcodeIndex(), "operator code")
+    operands = tuple(
+        "" if i == _OMITTED else _entry(names, i, "tensor") for i in vector(operator.InputsAsNumpy)
+    )
+    results = tuple(_entry(names, i, "tensor") for i in vector(operator.OutputsAsNumpy))
+    if (options := operator.BuiltinOptions()) is not None:
+        options.Offset(0)  # Lowerings read the fields, but a stray table shows here.
+    types = tuple(tensors[name].type_name for name in results)
+    scales = tuple(tensors[name].quantization for name in results)
+    return TfliteNode(kind, next(iter(results), kind), operands, results, operator, types, scales)
 
 
 def _kind(code: Any) -> str:
@@ -82,31 +136,36 @@ def _text(stored: bytes | None) -> str:
     return (stored or b"").decode(errors="replace")
 
 
-def _unique_names(tensors: Sequence[Any], favoured: Shape) -> dict[int, str]:
+def _unique_names(tensors: Sequence[Any], favoured: Shape) -> list[str]:
     """An empty or repeated name gains the tensor's index. Inputs and outputs choose first."""
-    given = {index: _text(tensor.Name()) for index, tensor in enumerate(tensors)}
+    given = [_text(tensor.Name()) for tensor in tensors]
     owners: dict[str, int] = {}
-    for index in (*favoured, *given):
-        owners.setdefault(given[index], index)
-    names = {}
-    for index, name in given.items():
+    for index in (*favoured, *range(len(given))):
+        owners.setdefault(_entry(given, index, "tensor"), index)
+    names = []
+    for index, name in enumerate(given):
         while not name or owners.setdefault(name, index) != index:
             name = f"{name or 'tensor'}@{index}"
-        names[index] = name
+        names.append(name)
     return names
 
 
-def _buffer(buffer: Any, content: bytes) -> Array:
+def _buffer(buffer: Any, content: bytes) -> memoryview:
     """A large model keeps its weights behind the flatbuffer, at an offset above 1."""
     if buffer.Offset() > 1:
-        return np.frombuffer(content, np.uint8, buffer.Size(), buffer.Offset())
-    return np.asarray(buffer.DataAsNumpy()) if buffer.DataLength() else np.empty(0, np.uint8)
+        end = buffer.Offset() + buffer.Size()
+        require(end <= len(content), f"a buffer ends at byte {end} of {len(content)}")
+        return memoryview(content)[buffer.Offset() : end]
+    return memoryview(buffer.DataAsNumpy() if buffer.DataLength() else b"")
 
 
-def _tensor(tensor: Any, buffers: Sequence[Array]) -> Tensor:
-    type_name = _TYPE_NAMES.get(tensor.Type(), f"type {tensor.Type()}")
-    shape = vector(tensor.ShapeAsNumpy())
-    signature = vector(tensor.ShapeSignatureAsNumpy())
+def _type_name(tensor: Any) -> str:
+    return _TYPE_NAMES.get(tensor.Type(), f"type {tensor.Type()}")
+
+
+def _tensor(name: str, tensor: Any, buffers: Sequence[memoryview]) -> Tensor:
+    type_name = _type_name(tensor)
+    shape, signature = vector(tensor.ShapeAsNumpy), vector(tensor.ShapeSignatureAsNumpy)
     if len(signature) != len(shape):
         signature = shape
     dimensions = tuple(
@@ -114,14 +173,25 @@ def _tensor(tensor: Any, buffers: Sequence[Array]) -> Tensor:
         for extent, declared in zip(shape, signature)
     )
     obstacle = _obstacle(tensor, type_name)
-    raw = buffers[tensor.Buffer()] if tensor.Buffer() else np.empty(0, np.uint8)
-    data = None
-    if obstacle is None and tensor.Sparsity() is not None:
-        data = densified(raw.view(type_name), shape, tensor.Sparsity())
-    elif obstacle is None and (raw.size or 0 in shape):
-        data = np.require(raw.view(type_name).reshape(shape), requirements="A")
-    quantization = _quantization(tensor, shape) if "int" in type_name and not obstacle else None
-    return Tensor(type_name, DeclaredShape(dimensions), data, quantization, obstacle)
+    if obstacle:
+        return Tensor(type_name, DeclaredShape(dimensions), None, None, obstacle)
+    raw = buffers[tensor.Buffer()] if tensor.Buffer() else memoryview(b"")
+    try:
+        data = _data(raw, TensorType(shape, np.dtype(type_name)), tensor.Sparsity())
+        quantization = _quantization(tensor, shape) if "int" in type_name else None
+    except GraphError as error:
+        raise GraphError(f"tensor {name!r}: {error}") from None
+    return Tensor(type_name, DeclaredShape(dimensions), data, quantization, None)
+
+
+def _data(raw: memoryview, declared: TensorType, sparsity: Any) -> Array | None:
+    if sparsity is None and not raw and (declared.size or min(declared.shape) < 0):
+        return None
+    require(min(declared.shape, default=0) >= 0, "an extent is negative")
+    if sparsity is None:
+        return declared.read(raw)
+    values = declared.with_shape((len(raw) // declared.dtype.itemsize,)).read(raw)
+    return densified(values, declared.shape, sparsity)
 
 
 def _quantization(tensor: Any, shape: Shape) -> Quantization | None:
@@ -130,13 +200,12 @@ def _quantization(tensor: Any, shape: Shape) -> Quantization | None:
     if stored is None or not stored.ScaleLength():
         return None
     scales = tuple(stored.ScaleAsNumpy().tolist())
-    zero_points = vector(stored.ZeroPointAsNumpy())
+    zero_points = vector(stored.ZeroPointAsNumpy)
     if len(zero_points) == 1:
         zero_points *= len(scales)
     axis = None if len(scales) == 1 else 0 if len(shape) == 1 else stored.QuantizedDimension()
     fits = axis is None or (axis >= 0 and shape[axis : axis + 1] == (len(scales),))
-    if not fits or len(zero_points) != len(scales):
-        raise GraphError(f"the scales and zero points of {_text(tensor.Name())!r} do not fit it")
+    require(fits and len(zero_points) == len(scales), "its scales and zero points do not fit it")
     return Quantization(scales, zero_points, axis)
 
 

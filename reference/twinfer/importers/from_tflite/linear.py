@@ -10,7 +10,7 @@ from twinfer.graph import ops
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import DataLayout, Shape
 from twinfer.importers.from_tflite.node import TfliteNode, activated
-from twinfer.importers.recipes.linear import matmul, padded_same, transposed_extents
+from twinfer.importers.recipes.linear import matmul, padded_same
 from twinfer.importers.recipes.movement import reshape
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
@@ -50,6 +50,8 @@ def batch_matmul(node: TfliteNode, a: Value, b: Value) -> Value:
 
 
 def convolution(options: Any, x: Value, weights: Value) -> ops.Conv:
+    x.require_rank(4, 4)
+    require(weights.shape[1] > 0, "the weights have no input channel")
     dilations = (options.DilationHFactor(), options.DilationWFactor())
     window = _window(options, x.shape[1:-1], weights.shape[2:], dilations)
     return ops.Conv(window, x.shape[-1] // weights.shape[1], DataLayout.NHWC)
@@ -59,9 +61,11 @@ def transposed_convolution(
     options: Any, x: Value, weights: Value, shape: Value
 ) -> ops.ConvTranspose:
     """The padding is that of the convolution which leads from the output to the input."""
+    x.require_rank(4, 4)
+    require(shape.size == 4, "the output shape needs 4 values")
     wanted = shape.integers("an output shape")[1:3]
     window = _window(options, wanted, weights.shape[2:])
-    full = transposed_extents(window, x.shape[1:3])
+    full = window.spread(x.shape[1:3])
     pads = tuple((a, n - a - size) for (a, _), n, size in zip(window.pads, full, wanted))
     return ops.ConvTranspose(replace(window, pads=pads), layout=DataLayout.NHWC)
 
@@ -69,6 +73,8 @@ def transposed_convolution(
 def dense_rows(options: Any, x: Value, weights: Value) -> Value:
     if options.WeightsFormat() != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
         raise UnsupportedError("with shuffled weights")
+    weights.require_rank(2, 2)
+    x.require_rank(1)
     return x if options.KeepNumDims() else reshape(x, (-1, weights.shape[-1]))
 
 
@@ -92,8 +98,12 @@ def _floats(x: Value) -> Value:
 
 def _window(options: Any, extents: Shape, kernel: Shape, dilations: Shape = ()) -> ops.Window:
     require(len(extents) == len(kernel) == 2, "it needs 4-D tensors")
+    padding = options.Padding()
+    require(
+        padding in (tflite.Padding.SAME, tflite.Padding.VALID), f"there is no padding {padding}"
+    )
     window = ops.Window(kernel, (options.StrideH(), options.StrideW()), dilations)
-    return padded_same(window, extents) if options.Padding() == tflite.Padding.SAME else window
+    return padded_same(window, extents) if padding == tflite.Padding.SAME else window
 
 
 def _convolve(options: Any, x: Value, weights: Value, bias: Value | None) -> Value:

@@ -7,7 +7,7 @@ import tflite
 from twinfer.graph import ops
 from twinfer.graph.ops.base import require
 from twinfer.graph.ops.window import Pads
-from twinfer.graph.types import DataLayout
+from twinfer.graph.types import DataLayout, Shape
 from twinfer.importers.from_tflite.flatbuffer import vector
 from twinfer.importers.from_tflite.node import TfliteNode, activated
 from twinfer.importers.recipes import indexing, movement
@@ -19,12 +19,12 @@ def reshape(node: TfliteNode, x: Value, shape: Value | None = None) -> Value:
     """Old files give the shape as an option, and spell a scalar's as [0]."""
     if shape is not None and shape.rank == 1:
         return movement.reshape(x, shape.integers("a shape"))
-    extents = vector(node.options(tflite.ReshapeOptions).NewShapeAsNumpy())
+    extents = vector(node.options(tflite.ReshapeOptions).NewShapeAsNumpy)
     return movement.reshape(x, () if extents == (0,) else extents)
 
 
 def squeeze(node: TfliteNode, x: Value) -> Value:
-    axes = vector(node.options(tflite.SqueezeOptions).SqueezeDimsAsNumpy())
+    axes = vector(node.options(tflite.SqueezeOptions).SqueezeDimsAsNumpy)
     return movement.squeeze(x, axes or None)
 
 
@@ -45,11 +45,11 @@ def unpack(node: TfliteNode, x: Value) -> list[Value]:
 
 
 def split(node: TfliteNode, axis: Value, x: Value) -> list[Value]:
-    return movement.split_evenly(x, axis.integers("an axis")[0], len(node.outputs))
+    return movement.split_evenly(x, axis.integer("an axis"), len(node.outputs))
 
 
 def split_v(node: TfliteNode, x: Value, sizes: Value, axis: Value) -> list[Value]:
-    along, parts = x.axis(axis.integers("an axis")[0]), sizes.integers("sizes")
+    along, parts = x.axis(axis.integer("an axis")), sizes.integers("sizes")
     rest = x.shape[along] - sum(part for part in parts if part != -1)
     return movement.split(x, along, (rest if part == -1 else part for part in parts))
 
@@ -66,10 +66,12 @@ def slice_(node: TfliteNode, x: Value, begin: Value, size: Value) -> Value:
 def strided_slice(node: TfliteNode, x: Value, begin: Value, end: Value, strides: Value) -> Value:
     """Each entry is one subscript of NumPy indexing: a slice, an index, None or an ellipsis."""
     options = node.options(tflite.StridedSliceOptions)
-    entries = list(zip(*(v.integers("bounds") for v in (begin, end, strides)), strict=True))
+    require(begin.size == end.size == strides.size, "begin, end and strides differ in length")
+    entries = list(zip(*(v.integers("bounds") for v in (begin, end, strides))))
     ellipsis, new_axes = options.EllipsisMask(), options.NewAxisMask()
     named = sum(not (ellipsis | new_axes) >> entry & 1 for entry in range(len(entries)))
     require(named <= x.rank, f"{named} subscripts do not fit {list(x.shape)}")
+    require((ellipsis % 2 ** len(entries)).bit_count() < 2, "there is more than one ellipsis")
     slices: dict[int, slice] = {}
     sources: list[int | None] = []
     axis = 0
@@ -82,6 +84,7 @@ def strided_slice(node: TfliteNode, x: Value, begin: Value, end: Value, strides:
         if new_axes & bit:
             sources.append(None)
             continue
+        require(step != 0, "a step is 0")
         first = None if options.BeginMask() & bit else start
         if options.ShrinkAxisMask() & bit:
             slices[axis] = slice(first, (first or 0) + 1 or None)
@@ -110,6 +113,7 @@ def gather(node: TfliteNode, x: Value, indices: Value) -> Value:
     if not batch_axes:
         return indexing.gather(x, indices, axis)
     batch_axes = normalize_axis(batch_axes, indices.rank + (batch_axes > 0))
+    require(batch_axes <= axis, f"{batch_axes} batch axes reach past axis {axis}")
     spread = movement.unsqueeze(indices, range(batch_axes, axis))
     shape = x.shape[:axis] + indices.shape[batch_axes:]
     leading = [indexing.counting(x, shape, other) for other in range(axis)]
@@ -121,12 +125,13 @@ def depth_to_space(node: TfliteNode, x: Value) -> Value:
 
 
 def space_to_depth(node: TfliteNode, x: Value) -> Value:
-    block = node.options(tflite.SpaceToDepthOptions).BlockSize()
+    block = movement.checked_block(x, node.options(tflite.SpaceToDepthOptions).BlockSize())
     return movement.space_to_depth(x, block, DataLayout.NHWC)
 
 
 def batch_to_space_nd(node: TfliteNode, x: Value, block: Value, crops: Value) -> Value:
     cell, ends = block.integers("a block"), _pairs(crops, "crops")
+    _require_cell(x, cell, ends)
     rows, columns = (*cell, 1)[:2]
     if x.rank == 4:
         return x.apply(ops.BatchToSpace((rows, columns), ends))
@@ -137,14 +142,23 @@ def batch_to_space_nd(node: TfliteNode, x: Value, block: Value, crops: Value) ->
 def space_to_batch_nd(
     node: TfliteNode, x: Value, block: Value, pads: Value, *, fill: Value | None = None
 ) -> Value:
-    cell = block.integers("a block")
-    padded = movement.pad(x, ((0, 0), *_pairs(pads, "pads"), (0, 0)), fill=fill)
+    cell, ends = block.integers("a block"), _pairs(pads, "pads")
+    _require_cell(x, cell, ends)
+    padded = movement.pad(x, ((0, 0), *ends, (0, 0)), fill=fill)
     batch, *extents, channels = padded.shape
-    grid = [extent // size for extent, size in zip(extents, cell, strict=True)]
+    grid = [extent // size for extent, size in zip(extents, cell)]
     cells = padded.reshape((batch, *(n for pair in zip(grid, cell) for n in pair), channels))
     last = cells.rank - 1
     moved = cells.transpose((*range(2, last, 2), 0, *range(1, last, 2), last))
     return moved.reshape((batch * math.prod(cell), *grid, channels))
+
+
+def _require_cell(x: Value, cell: Shape, ends: Pads) -> None:
+    x.require_rank(3, 4)
+    require(
+        len(cell) == len(ends) == x.rank - 2 and min(cell) > 0,
+        f"block {list(cell)} with ends {list(ends)} does not fit {list(x.shape)}",
+    )
 
 
 def _pairs(table: Value, role: str) -> Pads:

@@ -8,8 +8,8 @@ import tflite
 
 from twinfer.errors import UnsupportedError
 from twinfer.graph.types import Quantization
-from twinfer.importers.translation import SourceNode
 from twinfer.importers.value import Value
+from twinfer.importers.wiring import SourceNode
 
 _ACTIVATION = tflite.ActivationFunctionType
 _ACTIVATION_RANGES = {

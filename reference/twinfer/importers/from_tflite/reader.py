@@ -1,7 +1,10 @@
 """Reads a TFLite model."""
 
+import struct
+
 import numpy as np
 
+from twinfer.errors import GraphError
 from twinfer.graph.network import Network
 from twinfer.graph.ops import Function
 from twinfer.importers.from_tflite import (
@@ -14,9 +17,12 @@ from twinfer.importers.from_tflite import (
 )
 from twinfer.importers.from_tflite.flatbuffer import Tensor, parse
 from twinfer.importers.from_tflite.node import TfliteNode
+from twinfer.importers.from_tflite.operands import require_operands
+from twinfer.importers.limits import DEFAULTS, Limits
 from twinfer.importers.shapes import Shapes, resolve_shapes
 from twinfer.importers.translation import Lowering, Translation, blaming
 from twinfer.importers.value import Value
+from twinfer.importers.wiring import in_order
 
 LOWERINGS: dict[str, Lowering] = {
     **elementwise.LOWERINGS,
@@ -27,11 +33,13 @@ LOWERINGS: dict[str, Lowering] = {
 }
 
 
-def read_tflite(content: bytes, shapes: Shapes, every_tensor: bool = False) -> Network:
+def read_tflite(
+    content: bytes, shapes: Shapes, limits: Limits = DEFAULTS, every_tensor: bool = False
+) -> Network:
     with blaming("the TFLite model is truncated or damaged"):
-        graph = parse(content)
+        graph = parse(content, limits)
     tensors = graph.tensors
-    translation = Translation(graph.nodes, tensors, graph.outputs)
+    translation = Translation(graph.nodes, tensors, graph.outputs, limits)
     declared = {name: tensors[name].shape for name in graph.inputs}
     for name, shape in resolve_shapes(declared, shapes).items():
         if obstacle := tensors[name].obstacle:
@@ -44,7 +52,7 @@ def read_tflite(content: bytes, shapes: Shapes, every_tensor: bool = False) -> N
         if tensor.data is not None and name not in computed:
             translation.add_constant(name, tensor.data)
             translation.builder.set_quantization(name, tensor.quantization)
-    for node in graph.nodes:
+    for node in in_order(graph.nodes):
         involved = [tensors[name] for name in node.inputs + node.outputs if name]
         obstacles = (tensor.obstacle for tensor in involved)
         if node.kind not in LOWERINGS and node.kind not in quantized.LOWERINGS:
@@ -69,7 +77,11 @@ def _labelled(lowering: Lowering) -> Lowering:
     """Gives each result the quantisation that the file declares for it."""
 
     def lower(node: TfliteNode, *operands: Value | None) -> list[Value]:
-        lowered = lowering(node, *operands)
+        require_operands(node)
+        try:
+            lowered = lowering(node, *operands)
+        except struct.error:
+            raise GraphError("its options lie outside the file") from None
         results = [lowered] if isinstance(lowered, Value) else list(lowered)
         for position, (y, declared) in enumerate(zip(results, node.result_quantizations)):
             if y.builder.types[y.name].quantization != declared:

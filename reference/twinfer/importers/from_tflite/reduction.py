@@ -37,7 +37,7 @@ def reduced(node: TfliteNode, x: Value, axes: Value, reduction: Reduction) -> Va
 
 
 def extreme_position(node: TfliteNode, x: Value, axis: Value, *, largest: bool) -> Value:
-    along = x.axis(axis.integers("an axis")[0])
+    along = x.axis(axis.integer("an axis"))
     positions = x.apply(ops.TopIndices(along, largest=largest))
     return squeeze(positions, [along]).cast(node.result_types[0])
 

@@ -42,6 +42,8 @@ def steps(options: Any, x: Value, size: Value) -> list[tuple[int, Fraction]]:
         x.rank == 4 and len(sizes) == 2 and min(sizes) > 0,
         f"cannot resize {list(x.shape)} to {list(sizes)}",
     )
+    for axis, count in enumerate(sizes, 1):
+        resampling.admit_axis(x, axis, count)
     aligned = options.AlignCorners()
     return [
         (n, Fraction(extent - 1, n - 1) if aligned and n > 1 else Fraction(extent, n))

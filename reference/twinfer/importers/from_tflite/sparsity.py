@@ -13,6 +13,7 @@ _INDEX_VECTORS = {
     tflite.SparseIndexVector.Uint16Vector: tflite.Uint16Vector,
     tflite.SparseIndexVector.Uint8Vector: tflite.Uint8Vector,
 }
+_UNDESCRIBED = "its sparsity does not describe each of its axes"
 
 
 def densified(values: Array, shape: Shape, sparsity: Any) -> Array:
@@ -20,42 +21,57 @@ def densified(values: Array, shape: Shape, sparsity: Any) -> Array:
 
     An axis that is cut into blocks has two levels: its blocks, and the positions in a block.
     """
+    rank = len(shape)
+    require(0 < rank <= sparsity.TraversalOrderLength() <= 2 * rank, _UNDESCRIBED)
+    require(sparsity.BlockMapLength() <= rank, _UNDESCRIBED)
     order = [sparsity.TraversalOrder(i) for i in range(sparsity.TraversalOrderLength())]
     blocked = [sparsity.BlockMap(i) for i in range(sparsity.BlockMapLength())]
-    require(
-        sorted(order) == list(range(len(shape) + len(blocked)))
-        and sparsity.DimMetadataLength() == len(order),
-        "a sparse tensor does not describe each of its axes",
-    )
+    require(sorted(order) == list(range(rank + len(blocked))), _UNDESCRIBED)
+    require(sparsity.DimMetadataLength() == len(order), _UNDESCRIBED)
+    require(len({*blocked} & {*range(rank)}) == len(blocked), f"it has no axes {blocked} to block")
     levels = {axis: sparsity.DimMetadata(position) for position, axis in enumerate(order)}
+    extents = [*shape, *(levels[inner].DenseSize() for inner in range(rank, len(order)))]
+    for inner, axis in enumerate(blocked, rank):
+        block = extents[inner]
+        require(block > 0 and shape[axis] % block == 0, f"blocks of {block} do not fit it")
+        extents[axis] //= block
     coords: dict[int, Array] = {}
     count = 1
     for axis, level in levels.items():
-        parents, indices = _children(level, count)
+        parents, indices = _children(level, count, extents[axis])
         coords = {outer: coord[parents] for outer, coord in coords.items()} | {axis: indices}
         count = len(indices)
-    require(count == len(values), f"a sparse tensor has {len(values)} values for {count} places")
-    for inner, axis in enumerate(blocked, len(shape)):
-        coords[axis] = coords[axis] * levels[inner].DenseSize() + coords[inner]
+    require(count == len(values), f"it has {len(values)} values for {count} places")
+    for inner, axis in enumerate(blocked, rank):
+        coords[axis] = coords[axis] * extents[inner] + coords[inner]
     dense = np.zeros(shape, values.dtype)
-    dense.flat[np.ravel_multi_index([coords[axis] for axis in range(len(shape))], shape)] = values
+    dense[tuple(coords[axis] for axis in range(rank))] = values
+    dense.flags.writeable = False
     return dense
 
 
-def _children(level: Any, count: int) -> tuple[Array, Array]:
+def _children(level: Any, count: int, extent: int) -> tuple[Array, Array]:
     """For each branch below `count` others, which of those it hangs from, and its index."""
     if level.Format() == tflite.DimensionType.DENSE:
-        return np.divmod(np.arange(count * level.DenseSize()), level.DenseSize())
+        require(
+            level.DenseSize() == extent, f"a level has {level.DenseSize()} places, not {extent}"
+        )
+        return np.divmod(np.arange(count * extent), max(extent, 1))
     segments = _integers(level.ArraySegmentsType(), level.ArraySegments())
     indices = _integers(level.ArrayIndicesType(), level.ArrayIndices())
+    lengths = np.diff(segments)
     require(
-        len(segments) == count + 1 and segments[0] == 0 and segments[-1] == len(indices),
-        "the segments of a sparse tensor do not fit its indices",
+        len(segments) == count + 1
+        and (segments[0], segments[-1]) == (0, len(indices))
+        and ((lengths >= 0) & (lengths <= extent)).all(),
+        "its segments do not fit its indices",
     )
-    return np.repeat(np.arange(count), np.diff(segments)), indices
+    require(((indices >= 0) & (indices < extent)).all(), f"an index leaves {extent} places")
+    return np.repeat(np.arange(count), lengths), indices
 
 
 def _integers(kind: int, table: Any) -> Array:
+    require(kind in _INDEX_VECTORS and table is not None, "a compressed level has no indices")
     vector = _INDEX_VECTORS[kind]()
     vector.Init(table.Bytes, table.Pos)
     return np.array(vector.ValuesAsNumpy() if vector.ValuesLength() else (), np.int64)

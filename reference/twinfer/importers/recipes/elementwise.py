@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from twinfer.graph.ops import Function
+from twinfer.graph.ops.elementwise import broadcast_shapes
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -108,10 +109,10 @@ def gelu(x: Value, *, approximate: bool) -> Value:
 def power(x: Value, exponent: Value) -> Value:
     """The result has the type of `x`, whatever that of the exponent."""
     if exponent.is_constant and exponent.size == 1:
-        count = exponent.array("an exponent").item()
+        count = exponent.scalar("an exponent")
         if count in (1, 2, 3):
             product = functools.reduce(Value.__mul__, [x] * int(count))
-            return product.reshape(np.broadcast_shapes(x.shape, exponent.shape))
+            return product.reshape(broadcast_shapes(x.shape, exponent.shape))
     if x.dtype == exponent.dtype:
         return x.map(Function.POW, exponent)
     if x.dtype.kind == "f":

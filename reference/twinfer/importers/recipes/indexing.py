@@ -31,8 +31,13 @@ def gather_points(x: Value, coordinates: Sequence[Value]) -> Value:
 
 def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
     """The last axis of `indices` holds coordinates, for the axes after the batch axes."""
+    require(0 <= batch_axes < indices.rank, f"indices {list(indices.shape)} lack an axis")
     *shape, depth = indices.shape
-    require(batch_axes + depth <= x.rank, f"{depth} coordinates do not fit {list(x.shape)}")
+    require(indices.dtype.kind == "i", f"indices must be signed integers, not {indices.dtype}")
+    require(
+        depth > 0 and batch_axes + depth <= x.rank,
+        f"{depth} coordinates do not fit {list(x.shape)}",
+    )
     batch = [counting(indices, tuple(shape), axis) for axis in range(batch_axes)]
     given = [part.reshape(shape) for part in split(indices, -1, [1] * depth)]
     return gather_points(x, batch + given)
@@ -40,7 +45,9 @@ def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
 
 def counting(beside: Value, shape: Shape, axis: int) -> Value:
     """Each element's own coordinate along `axis`, ready to broadcast to `shape`."""
-    return beside.constant(np.indices(shape, sparse=True)[axis], np.int64)
+    beside.builder.admit([shape[axis]], np.dtype(np.int64))
+    line = [extent if other == axis else 1 for other, extent in enumerate(shape)]
+    return beside.constant(np.arange(shape[axis]).reshape(line), np.int64)
 
 
 def _indexed(x: Value, indices: Value, op: ops.Gather | ops.GatherElements) -> Value:

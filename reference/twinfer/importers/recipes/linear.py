@@ -45,8 +45,3 @@ def padded_same(window: ops.Window, extents: Shape, *, extra_first: bool = False
         for extent, stride, span in zip(extents, window.strides, window.spans)
     )
     return replace(window, pads=tuple(halves(n, extra_first=extra_first) for n in totals))
-
-
-def transposed_extents(window: ops.Window, extents: Shape) -> Shape:
-    """The extents of a transposed convolution before its pads crop them."""
-    return tuple((n - 1) * s + span for n, s, span in zip(extents, window.strides, window.spans))

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-import numpy as np
-
 from twinfer.errors import GraphError
 from twinfer.graph import ops
 from twinfer.graph.ops.base import require
@@ -44,6 +42,7 @@ def unsqueeze(x: Value, axes: Sequence[int]) -> Value:
 
 def cut(x: Value, slices: Mapping[int, slice]) -> Value:
     """Apply a Python slice to each of the given axes."""
+    require(all(each.step != 0 for each in slices.values()), "a step is 0")
     kept = [range(extent)[slices.get(axis, slice(None))] for axis, extent in enumerate(x.shape)]
     if kept == [range(extent) for extent in x.shape]:
         return x
@@ -83,7 +82,7 @@ def pad(
     if mode is not ops.PadMode.CONSTANT:
         return cut(x, crops).apply(ops.Pad(added, mode))
     if fill is None or fill.is_constant:
-        value = 0 if fill is None else fill.array("a fill").item()
+        value = 0 if fill is None else fill.cast(x.dtype).scalar("a fill")
         return cut(x.apply(ops.Pad(added, value=value)), crops)
     for axis, ends in enumerate(added):
         before, after = (
@@ -96,10 +95,17 @@ def pad(
 
 def tile(x: Value, repeats: Sequence[int]) -> Value:
     require(len(repeats) == x.rank, f"repeats {list(repeats)} do not fit {list(x.shape)}")
+    require(min(repeats, default=0) >= 0, f"repeats {list(repeats)} are negative")
     shape = tuple(extent * count for extent, count in zip(x.shape, repeats))
     if 0 in shape:
-        return x.constant(np.zeros(shape))
+        return x.constant(0).broadcast(shape)
     return pad(x, tuple((0, new - old) for new, old in zip(shape, x.shape)), ops.PadMode.WRAP)
+
+
+def checked_block(x: Value, block: int) -> int:
+    """The side of the cells that move between the channels and the rows and columns of `x`."""
+    require(x.rank == 4 and block > 0, f"block {block} does not fit {list(x.shape)}")
+    return block
 
 
 def space_to_depth(x: Value, block: int, layout: DataLayout) -> Value:

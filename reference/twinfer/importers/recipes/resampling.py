@@ -8,16 +8,26 @@ from fractions import Fraction
 import numpy as np
 
 from twinfer.graph import ops
+from twinfer.graph.ops.base import require
 from twinfer.graph.types import Array
+from twinfer.importers.limits import enforce
 from twinfer.importers.value import Value
 from twinfer.numpy_backend.operators import evaluate
 
 
 def intended_ratio(number: float) -> Fraction:
     """A simple fraction that rounds to the same float32: 3/5 for 0.6."""
+    require(abs(number) <= float(np.finfo(np.float32).max), f"{number} is not finite")
     stored = np.float32(number)
     candidates = (Fraction(float(stored)).limit_denominator(2**bits) for bits in itertools.count())
     return next(ratio for ratio in candidates if np.float32(float(ratio)) == stored)
+
+
+def admit_axis(x: Value, axis: int, size: int) -> None:
+    """Call this before making a table with an entry for each element of a resized axis."""
+    require(x.shape[axis] > 0, f"cannot resize an empty axis to {size}")
+    what = f"a resized axis of node {x.builder.origin!r}"
+    enforce(x.builder.limits, "max_span", max(x.shape[axis], size), what)
 
 
 def resize(x: Value, op: ops.Resize) -> Value:

@@ -52,10 +52,7 @@ def conv_transpose(
 ) -> Array:
     pixels, weights = _factors(channels_last(x, op.layout), weights, op.zero_point)
     window, extents = op.window, pixels.shape[1:-1]
-    full = [
-        (n - 1) * stride + span for n, stride, span in zip(extents, window.strides, window.spans)
-    ]
-    y = np.zeros((len(x), *full, len(weights)), pixels.dtype)
+    y = np.zeros((len(x), *window.spread(extents), len(weights)), pixels.dtype)
     for tap in np.ndindex(*window.kernel):
         y[reach(window, tap, extents)] += _mix_channels(pixels, _at(weights, tap), op.groups)
     y = np.pad(y, ((0, 0), *((max(-a, 0), max(-b, 0)) for a, b in window.pads), (0, 0)))

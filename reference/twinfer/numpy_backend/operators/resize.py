@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from fractions import Fraction
 
 import numpy as np
 
@@ -10,16 +9,20 @@ from twinfer.graph import ops
 from twinfer.graph.ops import Interpolation, Nearest, Sampling
 from twinfer.graph.types import Array
 
-_NEAREST: dict[Nearest, Callable[[Fraction], int]] = {
-    Nearest.FLOOR: math.floor,
-    Nearest.CEIL: math.ceil,
-    Nearest.HALF_DOWN: lambda at: math.ceil(at - Fraction(1, 2)),
-    Nearest.HALF_UP: lambda at: math.floor(at + Fraction(1, 2)),
+_NEAREST: dict[Nearest, Callable[[Array, int], Array]] = {
+    Nearest.FLOOR: lambda n, d: n // d,
+    Nearest.CEIL: lambda n, d: -(-n // d),
+    Nearest.HALF_DOWN: lambda n, d: -((d - 2 * n) // (2 * d)),
+    Nearest.HALF_UP: lambda n, d: (2 * n + d) // (2 * d),
 }
+"""The index for the coordinate n / d."""
 
 
-def coordinates(sampling: Sampling) -> list[Fraction]:
-    return [sampling.start + output * sampling.step for output in range(sampling.size)]
+def _coordinates(sampling: Sampling) -> tuple[Array, int]:
+    """Numerators, as Python's unbounded integers, and their denominator."""
+    d = sampling.start.denominator * sampling.step.denominator
+    outputs = np.arange(sampling.size, dtype=object)
+    return int(sampling.start * d) + outputs * int(sampling.step * d), d
 
 
 def _cubic(distance: Array, a: float) -> Array:
@@ -32,10 +35,10 @@ def filter_taps(op: ops.Resize, sampling: Sampling, extent: int) -> tuple[Array,
     """Source indices and weights of a linear or cubic filter, each [taps, outputs]."""
     linear = op.interpolation is Interpolation.LINEAR
     radius = math.ceil(sampling.stretch * (1 if linear else 2))
-    at = coordinates(sampling)
+    n, d = _coordinates(sampling)
     offsets = np.arange(1 - radius, radius + 1)[:, None]
-    indices = np.array([math.floor(c) for c in at], np.int64) + offsets
-    distance = np.abs(offsets - np.array([float(c % 1) for c in at])) / float(sampling.stretch)
+    indices = (n // d).clip(-radius - 1, extent + radius).astype(np.int64) + offsets
+    distance = np.abs(offsets - (n % d / d).astype(np.float64)) / float(sampling.stretch)
     weights = np.maximum(1 - distance, 0) if linear else _cubic(distance, op.cubic_coefficient)
     if op.exclude_outside:
         weights = np.where((indices >= 0) & (indices < extent), weights, 0)
@@ -58,12 +61,11 @@ def resize(op: ops.Resize, x: Array) -> Array:
     for axis, sampling in enumerate(op.axes):
         if sampling is None:
             continue
-        extent, at = x.shape[axis], coordinates(sampling)
-        beyond = np.array([not 0 <= c <= extent - 1 for c in at], bool)
+        extent, (n, d) = x.shape[axis], _coordinates(sampling)
+        beyond = (n < 0) | (n > (extent - 1) * d)
         outside = outside | beyond.reshape(sampling.size, *(1,) * (x.ndim - axis - 1))
         if op.interpolation is Interpolation.NEAREST:
-            indices = np.array([_NEAREST[op.nearest](c) for c in at], np.int64)
-            x = x.take(indices, axis, mode="clip")
+            x = x.take(_NEAREST[op.nearest](n, d).clip(0, extent - 1).astype(np.int64), axis)
         else:
             x = apply_taps(x, axis, *filter_taps(op, sampling, extent))
     return x if op.extrapolation is None else np.where(outside, x.dtype.type(op.extrapolation), x)

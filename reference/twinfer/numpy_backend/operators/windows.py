@@ -1,8 +1,10 @@
 """The taps of a sliding window, over channels-last arrays."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from twinfer.graph.ops import Window
 from twinfer.graph.types import Array, DataLayout, Shape
@@ -29,7 +31,10 @@ def reach(window: Window, tap: Shape, positions: Shape) -> tuple[slice, ...]:
 
 def taps(window: Window, x: Array, fill: float = 0) -> Iterator[tuple[Shape, Array]]:
     """Each tap, with the elements of `x` that lie under it at every output position."""
-    positions = window.positions(x.shape[1:-1])
     padded = np.pad(x, ((0, 0), *window.pads, (0, 0)), constant_values=x.dtype.type(fill))
-    for tap in np.ndindex(*window.kernel):
-        yield tap, padded[reach(window, tap, positions)]
+    spatial = tuple(range(1, x.ndim - 1))
+    every = sliding_window_view(padded, window.spans, spatial)
+    steps = (1, *window.strides, 1, *window.dilations)
+    under = every[tuple(slice(None, None, step) for step in steps)]
+    for tap in itertools.product(*map(range, window.kernel)):
+        yield tap, under[..., *tap]

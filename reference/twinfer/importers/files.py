@@ -1,0 +1,81 @@
+"""Reads the files of a model, and says what one is if it is no model."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from twinfer.errors import ModelError
+from twinfer.importers.limits import Limits, enforce
+
+_LFS_POINTER = b"version https://git-lfs"
+_PICKLE = "twinfer never unpickles, so export the model to ONNX"
+_SIGNATURES: dict[tuple[bytes, ...], str] = {
+    (_LFS_POINTER,): "a Git LFS pointer; fetch the model with `git lfs pull`",
+    (b"/annex/objects/",): "a git-annex pointer; fetch the model with `git annex get`",
+    (b"<!doctype html", b"<html", b"<head", b"<body", b"<!--"): (
+        "an HTML page; download the raw file, not the page that shows it"
+    ),
+    (b"<?xml",): "an XML document, perhaps a server's answer to a failed download",
+    (b'{"', b"{\n", b"{\r", b'{ "'): "JSON text, perhaps a server's answer to a failed download",
+    (b"pk\x03\x04",): f"a zip archive; unpack it, or if it is a PyTorch checkpoint: {_PICKLE}",
+    (b"\x1f\x8b",): "a gzip archive; unpack it",
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): f"a Python pickle; {_PICKLE}",
+    (b"\x89hdf",): "an HDF5 file; convert a Keras model to TFLite or ONNX",
+    (b"\x93numpy",): "a NumPy array",
+}
+"""How other files begin, in lower case."""
+_HEAD = 1024
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise ModelError("there is no such file") from None
+    except MemoryError:
+        raise ModelError("there is not enough memory to read the file") from None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"the file cannot be read: {error}") from None
+
+
+def regular_size(path: Path) -> int:
+    """A device or a pipe may never end, so it is not opened."""
+    with reading():
+        status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        raise ModelError("this is a directory; give a .onnx or .tflite file")
+    if not stat.S_ISREG(status.st_mode):
+        raise ModelError("this is a device, a pipe or a socket, not a regular file")
+    return status.st_size
+
+
+def read_content(path: Path, limits: Limits) -> bytes:
+    size = regular_size(path)
+    if not size:
+        raise ModelError("the file is empty")
+    enforce(limits, "max_total_bytes", size, "the file")
+    with reading():
+        return path.read_bytes()
+
+
+def read_part(path: Path, offset: int, length: int) -> bytes:
+    size = regular_size(path)
+    with reading(), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ModelError(f"this is {_SIGNATURES[(_LFS_POINTER,)]}")
+        if offset + length > size:
+            raise ModelError(f"it is truncated: it has {size} bytes, not {offset + length}")
+        file.seek(offset)
+        return file.read(length)
+
+
+def not_a_model(content: bytes) -> ModelError:
+    """The error for `content` that neither reader takes."""
+    head = content[:_HEAD].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    for signatures, what in _SIGNATURES.items():
+        if head.startswith(signatures):
+            return ModelError(f"this is not an ONNX or TFLite model but {what}")
+    return ModelError("this is not an ONNX or TFLite model, or it is truncated or damaged")

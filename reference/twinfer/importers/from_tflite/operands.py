@@ -1,0 +1,34 @@
+"""How many operands and results each operator has. Lowerings rely on it."""
+
+import math
+
+from twinfer.graph.ops.base import require
+from twinfer.importers.from_tflite.node import TfliteNode
+
+_KINDS: dict[tuple[int, float], str] = {
+    (1, 2): "RESHAPE",
+    (1, math.inf): "ADD_N CONCATENATION PACK",
+    (2, 2): """
+        ADD ARG_MAX ARG_MIN BATCH_MATMUL BROADCAST_TO DIV EXPAND_DIMS FILL GATHER GATHER_ND MAXIMUM
+        MEAN MINIMUM MIRROR_PAD MUL POW PRELU REDUCE_MAX REDUCE_MIN REDUCE_PROD RESIZE_BILINEAR
+        RESIZE_NEAREST_NEIGHBOR SPLIT SQUARED_DIFFERENCE SUB SUM TILE TRANSPOSE
+    """,
+    (2, 3): "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED PAD PADV2",
+    (3, 3): "BATCH_TO_SPACE_ND Convolution2DTransposeBias SLICE SPACE_TO_BATCH_ND SPLIT_V",
+    (3, 4): "TRANSPOSE_CONV",
+    (4, 4): "STRIDED_SLICE",
+}
+"""By the fewest and the most operands. The others take one."""
+_OPERANDS = {kind: counts for counts, kinds in _KINDS.items() for kind in kinds.split()}
+_SPLITTING = ("SPLIT", "SPLIT_V", "UNPACK")
+
+
+def require_operands(node: TfliteNode) -> None:
+    fewest, most = _OPERANDS.get(node.kind.removeprefix("custom operator "), (1, 1))
+    needed = node.inputs if most == math.inf else node.inputs[:fewest]
+    require(fewest <= len(node.inputs) <= most, f"it cannot take {len(node.inputs)} operands")
+    require("" not in needed, "an operand is left out")
+    results = len(node.outputs)
+    require(
+        results == 1 or (results and node.kind in _SPLITTING), f"it cannot have {results} results"
+    )
