@@ -20,6 +20,8 @@ class OpenDimensionError(ArgumentError):
 
     trial_shapes: Shapes = MappingProxyType({})
     """Arbitrary shapes that the inputs in question accept."""
+    declared: Mapping[str, "DeclaredShape"] = MappingProxyType({})
+    """What the model declares for each input."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,7 @@ def resolve_shapes(declared: Mapping[str, DeclaredShape], given: Shapes) -> dict
             name: [_TRIAL_EXTENT if isinstance(d, Open) else d for d in shape.dimensions or ()]
             for name, shape in unsettled.items()
         }
+        error.declared = declared
         raise error
     return {name: shape for name, shape in shapes.items() if shape is not None}
 
