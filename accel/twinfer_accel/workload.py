@@ -13,8 +13,10 @@ from twinfer_accel.launchers.base import Compiled, Place
 from twinfer_accel.launchers.grid import GridKernel
 from twinfer_accel.launchers.team import TeamKernel
 from twinfer_accel.memory.queue import Queue
-from twinfer_accel.memory.storage import buffer_of
+from twinfer_accel.memory.storage import buffer_of, storage_of
 from twinfer_accel.memory.stream import OpenCLStream
+from twinfer_accel.memory.watch import Watch
+from twinfer_accel.replay import BoundKernel, Repeatable
 
 
 def build_workloads(
@@ -45,10 +47,10 @@ class OpenCLWorkload(Workload):
 
     def bind(self, descriptor: WorkingMemDescriptor, stream: Stream) -> Callable[[], None]:
         assert isinstance(stream, OpenCLStream)
-        return Launch(self, descriptor, stream.queue).run
+        return Launch(self, descriptor, stream.queue)
 
 
-class Launch:
+class Launch(Repeatable):
     """A workload's kernels with their arguments set, for one working memory."""
 
     def __init__(
@@ -58,30 +60,44 @@ class Launch:
         self._device, self._backend = workload.device, workload.group.context.backend
         self._launchers = [part.launcher(program, queue) for part, program in workload.parts]
         self._checked = WorkingMemDescriptor()
-        self._epoch: object = None
+        self._watch: Watch | None = None
+        self._is_steady = False
 
-    def run(self) -> None:
-        descriptor, checked = self._descriptor, self._checked
-        if (
-            self._epoch is self._device.epoch
+    def __call__(self) -> None:
+        watch, descriptor, checked = self._watch, self._descriptor, self._checked
+        self._is_steady = (
+            watch is not None
             and descriptor.inputs == checked.inputs
             and descriptor.outputs == checked.outputs
             and self._backend.log is None
-        ):
+            and watch.holds()
+        )
+        if self._is_steady:
             self._enqueue()
         else:
             self._bind_and_enqueue()
+
+    def steady_kernels(self) -> list[BoundKernel] | None:
+        if not self._is_steady:
+            return None
+        workload, checked = self._workload, self._checked
+        handles = dict(zip(workload.inputs + workload.outputs, checked.inputs + checked.outputs))
+        return [
+            BoundKernel(launcher, [storage_of(handles[tensor]) for tensor in part.kernel.tensors])
+            for (part, _), launcher in zip(workload.parts, self._launchers)
+        ]
 
     def _enqueue(self) -> None:
         for launcher in self._launchers:
             launcher.enqueue()
 
     def _bind_and_enqueue(self) -> None:
-        workload, descriptor, epoch = self._workload, self._descriptor, self._device.epoch
-        self._epoch = None
+        workload, descriptor = self._workload, self._descriptor
+        self._watch = None
         workload.require_layouts(descriptor)
         tensors = (*workload.inputs, *workload.outputs)
-        places = dict(zip(tensors, map(self._place, (*descriptor.inputs, *descriptor.outputs))))
+        handles = (*descriptor.inputs, *descriptor.outputs)
+        places = dict(zip(tensors, map(self._place, handles)))
         for (part, _), launcher in zip(workload.parts, self._launchers):
             launcher.set_places([places[tensor] for tensor in part.kernel.tensors])
         written = {places[tensor].buffer for tensor in workload.outputs}
@@ -93,9 +109,9 @@ class Launch:
         if self._device.reports:
             self._queue.finish()
             self._device.reports.require_none()
-        elif all(buffer.is_ready for buffer in buffers):
+        else:
             self._checked = WorkingMemDescriptor([*descriptor.inputs], [*descriptor.outputs])
-            self._epoch = epoch
+            self._watch = Watch(self._device, map(storage_of, handles))
 
     def _place(self, handle: TensorHandle) -> Place:
         tensor = handle.get_tensor()

@@ -5,7 +5,13 @@ from types import ModuleType
 
 from twinfer.backends.base import Backend
 from twinfer.backends.registry import backend
-from twinfer.backends.workload import Stream, WorkingMemDescriptor, Workload, WorkloadFactory
+from twinfer.backends.workload import (
+    Replay,
+    Stream,
+    WorkingMemDescriptor,
+    Workload,
+    WorkloadFactory,
+)
 from twinfer.compiled import CompiledModel
 from twinfer.errors import (
     ArgumentError,
@@ -52,6 +58,7 @@ from twinfer.memory.strategies import (
 )
 from twinfer.memory.validator import StrategyValidator
 from twinfer.model import Model, load
+from twinfer.resident import ResidentRun
 from twinfer.runtime.optimize import Options, optimize
 from twinfer.runtime.runtime import Runtime
 from twinfer.runtime.threadpool import Priority, Status, Threadpool
@@ -117,6 +124,8 @@ __all__ = [
     "Priority",
     "Quantization",
     "Region",
+    "Replay",
+    "ResidentRun",
     "Runtime",
     "SearchStrategy",
     "SingleAxisPriorityList",

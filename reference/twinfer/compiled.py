@@ -1,21 +1,27 @@
 """A thin convenience over the runtime: arrays in and out by name."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from twinfer.arrays import as_input, require_input_names
 from twinfer.backends.base import Backend
-from twinfer.errors import BindingError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer.memory.blocks import MemoryStrategy
 from twinfer.passes import PASSES, ROUNDING_PASSES
+from twinfer.resident import ResidentRun
 from twinfer.runtime.execution import Observer
 from twinfer.runtime.optimize import Options, optimize
 from twinfer.runtime.plan import Plan
 from twinfer.runtime.working_memory import WorkingMemHandle
+from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.info import TensorInfo
+from twinfer.tensors.storage import MemorySource
+
+__all__ = ["CompiledModel", "options_for", "require_input_names"]
 
 
 def options_for(backends: Sequence[Backend], precision: str = "float32") -> Options:
@@ -41,7 +47,9 @@ class CompiledModel:
         self.outputs = {
             name: TensorInfo.of(network.types[tensor]) for name, tensor in network.outputs.items()
         }
-        self._results = [network.types[tensor] for tensor in network.outputs.values()]
+        self._sources = {name: network.types[name] for name in network.inputs}
+        self._results = {name: network.types[tensor] for name, tensor in network.outputs.items()}
+        self._strategy = strategy
         self._runtime = backends[0].create_runtime()
         self._id = self._runtime.load_network(self.optimized, strategy=strategy)
         self._idle = [self.create_working_mem_handle()]
@@ -52,6 +60,15 @@ class CompiledModel:
 
     def create_working_mem_handle(self) -> WorkingMemHandle:
         return self._runtime.create_working_mem_handle(self._id)
+
+    def takes(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether each input has an array of its shape."""
+        if type(inputs) is not dict:
+            return False
+        for name, source in self._sources.items():
+            if getattr(inputs.get(name), "shape", None) != source.shape:
+                return False
+        return True
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, as new arrays."""
@@ -68,25 +85,27 @@ class CompiledModel:
         self, memory: WorkingMemHandle, inputs: Mapping[str, Any], observer: Observer | None = None
     ) -> dict[str, Array]:
         """`run`, in a working memory of the caller's choice."""
-        names = self.network.inputs
-        require_input_names(inputs, names)
-        results = [np.empty(result.shape, result.dtype) for result in self._results]
-        arrays = [as_array(name, inputs[name]) for name in names]
-        self._runtime.execute(memory, enumerate(arrays), enumerate(results), observer=observer)
-        return dict(zip(self.network.outputs, results))
+        if type(inputs) is not dict or inputs.keys() != self._sources.keys():
+            require_input_names(inputs, self.network.inputs)
+        arrays: dict[int, Array] = {}
+        for name, source in self._sources.items():
+            arrays[len(arrays)] = as_input(name, inputs[name], source)
+        results: dict[str, Array] = {}
+        targets: dict[int, Array] = {}
+        for name, result in self._results.items():
+            results[name] = targets[len(targets)] = np.empty(result.shape, result.dtype)
+        self._runtime.execute(memory, arrays, targets, observer=observer)
+        return results
 
+    def on_device(self, inputs: Mapping[str, TensorHandle] | None = None) -> ResidentRun:
+        """A run whose inputs and outputs stay on the device, with a working memory of its own.
 
-def as_array(name: str, value: Any) -> Array:
-    try:
-        return np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise BindingError(f"input {name!r} is not an array: {error}") from None
+        `inputs` may supply handles, such as another run's outputs. The rest are allocated.
+        """
+        return ResidentRun(self._runtime, self._resident_id, self.optimized, inputs or {})
 
-
-def require_input_names(inputs: Mapping[str, Any], names: Sequence[str]) -> None:
-    if not isinstance(inputs, Mapping):
-        raise BindingError(f"inputs are a dictionary of arrays under the names {list(names)}")
-    if inputs.keys() != set(names):
-        problems = [f"there is no input called {name!r}" for name in inputs if name not in names]
-        problems += [f"input {name!r} is missing" for name in names if name not in inputs]
-        raise BindingError(f"{'; '.join(problems)} (the model's inputs are {list(names)})")
+    @cached_property
+    def _resident_id(self) -> int:
+        """Caller memory changes the plan, so the network is loaded a second time."""
+        device = MemorySource.DEVICE
+        return self._runtime.load_network(self.optimized, device, device, self._strategy)

@@ -8,15 +8,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from twinfer.arrays import as_array, shape_advice
 from twinfer.backends import registry
 from twinfer.backends.base import Backend
-from twinfer.compiled import CompiledModel, as_array, options_for
+from twinfer.compiled import CompiledModel, options_for
 from twinfer.errors import ArgumentError, BindingError, ModelError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array, Shape
 from twinfer.importers import ModelSource, read_model
 from twinfer.importers.shapes import OpenDimensionError, Shapes
 from twinfer.importers.sources import is_zoo_name
+from twinfer.resident import ResidentRun
+from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.info import TensorInfo
 
 _KEPT_SHAPES = 4
@@ -32,7 +35,13 @@ class Model:
         backends: Sequence[str | Backend],
         device: str | int | None,
         precision: str,
+        threads: int | None = None,
     ) -> None:
+        _require_backends(backends, threads)
+        if not isinstance(shapes, Mapping | None):
+            raise ArgumentError(
+                f"shapes are a dictionary from input names to shapes, not {shapes!r}"
+            )
         self._stamp = _stamp(source)
         self._recent: dict[frozenset[tuple[str, Shape]], CompiledModel] = {}
         self._compiling = threading.Lock()
@@ -49,7 +58,7 @@ class Model:
                 read_model(source, error.trial_shapes)
         self._source = None if shapes or isinstance(source, Network) else _pinned(source)
         self._backends = [
-            registry.backend(b, device) if isinstance(b, str) else b for b in backends
+            registry.backend(b, device, threads) if isinstance(b, str) else b for b in backends
         ]
         self._options = options_for(self._backends, precision)
         if network:
@@ -72,8 +81,9 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, as new arrays. Any number of threads may call this at once."""
-        if self._source is None:
-            return self.compiled.run(inputs)
+        latest = self._latest
+        if isinstance(latest, CompiledModel) and (self._source is None or latest.takes(inputs)):
+            return latest.run(inputs)
         if not isinstance(inputs, Mapping):
             raise BindingError("inputs are a dictionary of arrays under the model's names")
         shapes = {name: as_array(name, array).shape for name, array in inputs.items()}
@@ -81,10 +91,14 @@ class Model:
         with self._compiling:
             if key in self._recent:
                 self._latest = self._recent[key] = self._recent.pop(key)
-            else:
+            elif self._source is not None:
                 self._compile(self._read(self._source, shapes))
             compiled = self.compiled
         return compiled.run(inputs)
+
+    def on_device(self, inputs: Mapping[str, TensorHandle] | None = None) -> ResidentRun:
+        """A run, at the shapes last used, whose inputs and outputs stay on the device."""
+        return self.compiled.on_device(inputs)
 
     def _read(self, source: ModelSource, shapes: Shapes) -> Network:
         if _stamp(source) != self._stamp:
@@ -92,7 +106,15 @@ class Model:
         try:
             return read_model(source, shapes)
         except ArgumentError as error:
-            raise BindingError(f"the arrays do not fit the model: {error}") from None
+            latest = self._latest
+            known: Mapping[str, Sequence[int]] = (
+                latest.trial_shapes
+                if isinstance(latest, OpenDimensionError)
+                else {name: info.shape for name, info in latest.inputs.items()}
+            )
+            advice = (shape_advice(tuple(shapes[x]), tuple(known[x])) for x in known if x in shapes)
+            cause = f"{error}{next(filter(None, advice), '')}"
+            raise BindingError(f"the arrays do not fit the model: {cause}") from None
 
     def _compile(self, network: Network) -> None:
         key = frozenset((name, network.types[name].shape) for name in network.inputs)
@@ -101,6 +123,16 @@ class Model:
         self._latest = self._recent[key]
         if len(self._recent) > _KEPT_SHAPES:
             del self._recent[next(iter(self._recent))]
+
+
+def _require_backends(backends: Sequence[str | Backend], threads: int | None) -> None:
+    if not backends:
+        raise ArgumentError("the list of backends is empty")
+    for backend in backends:
+        if not isinstance(backend, str | Backend):
+            raise ArgumentError(f"a backend is a name or a Backend, not {backend!r}")
+        if threads is not None and isinstance(backend, Backend):
+            raise ArgumentError("give threads to twinfer.backend(), which made this backend")
 
 
 def _pinned(source: ModelSource) -> ModelSource:
@@ -125,11 +157,15 @@ def load(
     device: str | int | None = None,
     shapes: Shapes | None = None,
     precision: str = "float32",
+    threads: int | None = None,
 ) -> Model:
     """Load a `.tflite` or `.onnx` file, `zoo:NAME`, an ONNX model or a network.
 
     `shapes` fixes the open input dimensions. With a list of backends, each layer runs on the
     first that supports it. `precision="float16"` stores a float32 model's tensors as half.
+    `threads` limits the threads that one run takes on a CPU device.
     """
-    backends = [backend] if isinstance(backend, str | Backend) else backend
-    return Model(source, shapes, backends, device, precision)
+    backends = (
+        backend if isinstance(backend, Sequence) and not isinstance(backend, str) else [backend]
+    )
+    return Model(source, shapes, backends, device, precision, threads)

@@ -4,9 +4,8 @@ import hashlib
 import shutil
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pyopencl as cl
@@ -15,36 +14,20 @@ from twinfer.errors import DeviceError
 from twinfer_accel.devices import advice, oclgrind
 from twinfer_accel.devices.cache import cache_folder
 from twinfer_accel.devices.discovery import DeviceEntry, candidates
+from twinfer_accel.devices.driver import driver_errors
+from twinfer_accel.devices.jobs import Crew
+from twinfer_accel.devices.program import Program, TeamProgram
 from twinfer_accel.devices.targets import target_of
 from twinfer_accel.kernels.code import Kernel
-from twinfer_accel.kernels.cpu import team
 from twinfer_accel.kernels.program import distinct, program_source
+
+__all__ = ["Device", "Program", "driver_errors", "open_device", "open_entry"]
 
 PHONE_ALLOCATION = 256 * 2**20
 
 _KERNELS_PER_PROGRAM = 128
 """A program costs PoCL 0.3 s before its first kernel, and each kernel more as it grows."""
 _KEPT_PROGRAMS = 256
-
-
-@contextmanager
-def driver_errors(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except cl.Error as error:
-        raise DeviceError(f"the device failed while {doing}: {error}") from error
-
-
-@dataclass(frozen=True, eq=False)
-class Program:
-    built: cl.Program
-    numbers: Mapping[str, int]
-    """The position of each kernel in the source."""
-
-    def kernel(self, name: str) -> cl.Kernel:
-        """A kernel object with arguments of its own."""
-        with driver_errors("creating a kernel"):
-            return cl.Kernel(self.built, name)
 
 
 class Device:
@@ -72,6 +55,10 @@ class Device:
         self._programs: dict[tuple[str, ...], Program] = {}
         self._building = threading.Lock()
 
+    @cached_property
+    def crew(self) -> Crew:
+        return Crew(self.context)
+
     def build(self, kernels: Sequence[Kernel]) -> dict[str, Program]:
         """The program of each kernel, by name. Equal kernels compile once."""
         unique, programs = distinct(kernels), {}
@@ -86,21 +73,14 @@ class Device:
             program = self._programs.pop(names, None)
             if program is None:
                 built = self._compile(program_source(kernels, self.target))
-                program = Program(built, {name: number for number, name in enumerate(names)})
-                if self.target.is_cpu:
-                    self._finish_building(program)
+                is_team = self.target.is_cpu
+                program = (
+                    TeamProgram(built, names, self.queue) if is_team else Program(built, names)
+                )
             self._programs[names] = program
             if len(self._programs) > _KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
         return program
-
-    def _finish_building(self, program: Program) -> None:
-        """PoCL generates machine code at the first launch, so launch the team with no steps."""
-        zeros, groups = np.zeros(team.LINE, np.int32), self.target.units * team.GROUPS_PER_WORKER
-        with driver_errors("generating code"):
-            memory = cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=zeros)
-            arguments = (memory, memory, np.int32(0), np.int32(1))
-            program.kernel(team.NAME)(self.queue, (groups,), (1,), *arguments).wait()
 
     def try_a_kernel(self) -> None:
         """Raise `DeviceError` unless the device can compile and run."""

@@ -9,6 +9,7 @@ import pyopencl as cl
 
 from twinfer.errors import DeviceError
 from twinfer_accel.devices import advice, pocl
+from twinfer_accel.devices.driver import Process
 
 KINDS = ("gpu", "cpu", "emulated", "oclgrind")
 
@@ -40,6 +41,7 @@ _listing = threading.Lock()
 
 def list_devices() -> tuple[DeviceEntry, ...]:
     """GPUs, then CPUs with the wheel's PoCL first, then the two checking devices."""
+    Process.require_unforked()
     with _listing:
         return _list_once()
 
@@ -47,6 +49,7 @@ def list_devices() -> tuple[DeviceEntry, ...]:
 @functools.cache
 def _list_once() -> tuple[DeviceEntry, ...]:
     pocl.configure()
+    Process.has_driver = True
     try:
         platforms = cl.get_platforms()
     except cl.Error:

@@ -45,14 +45,8 @@ def configure() -> None:
     """
     folder = cache_folder() / f"pocl-{substitute_cpu(cpu_flags())}"
     os.environ.setdefault("POCL_CACHE_DIR", str(folder))
-    if sys.platform != "linux":
-        return
-    cores = os.sched_getaffinity(0)
-    threads = os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", str(len(cores)))
-    # Unpinned, threads that wake together often start on one core. PoCL pins thread i to core i,
-    # which is right only if there is a thread for each of the first cores.
-    if threads == str(len(cores)) and cores == set(range(len(cores))):
-        os.environ.setdefault("POCL_AFFINITY", "1")
+    if sys.platform == "linux":
+        os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", str(len(os.sched_getaffinity(0))))
 
 
 def cpu_name_slot(device: cl.Device) -> ctypes.c_char_p | None:

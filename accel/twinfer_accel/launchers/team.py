@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from twinfer.graph.types import Array
 from twinfer_accel.devices.device import Device, Program
+from twinfer_accel.devices.jobs import TeamStep
+from twinfer_accel.devices.program import TeamProgram
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.launchers.base import Compiled, Launcher, Place
-from twinfer_accel.memory.queue import Queue, TeamStep
+from twinfer_accel.memory.queue import Queue
 
 
 class TeamKernel(Compiled):
@@ -15,22 +17,25 @@ class TeamKernel(Compiled):
         self._constants = packed
 
     def launcher(self, program: Program, queue: Queue) -> Launcher:
-        return _TeamLauncher(self.kernel, program, self._constants, queue)
+        assert isinstance(program, TeamProgram)
+        return TeamLauncher(self.kernel, program, self._constants, queue)
 
 
-class _TeamLauncher(Launcher):
-    def __init__(self, kernel: Kernel, program: Program, constants: Array, queue: Queue) -> None:
-        self._head = program.numbers[kernel.name], kernel.items
-        self._step = TeamStep(program, (), constants)
+class TeamLauncher(Launcher):
+    def __init__(
+        self, kernel: Kernel, program: TeamProgram, constants: Array, queue: Queue
+    ) -> None:
+        self._head = program.run_item, program.numbers[kernel.name], kernel.items
+        self.step = TeamStep(program, (), constants)
         self._gather = queue.gathered.append
 
     def set_places(self, places: Sequence[Place]) -> None:
-        step = self._step
+        step = self.step
         addresses = [step.constants.ctypes.data] if step.constants.size else []
         addresses += [place.buffer.host.ctypes.data + place.offset for place in places]
         words = (*self._head, len(self._head) + 1 + len(addresses), *addresses)
         if words != step.words:
-            self._step = TeamStep(step.program, words, step.constants)
+            self.step = TeamStep(step.program, words, step.constants)
 
     def enqueue(self) -> None:
-        self._gather(self._step)
+        self._gather(self.step)

@@ -2,8 +2,10 @@
 
 from twinfer.errors import StateError
 from twinfer.graph.types import Array
+from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.storage import BufferSlice, Claim, State, Storage
 from twinfer_accel.devices.device import Device
+from twinfer_accel.devices.driver import Process
 from twinfer_accel.memory.buffer import Buffer
 from twinfer_accel.memory.emulated import create_buffer
 
@@ -23,6 +25,12 @@ def buffer_of(memory: BufferSlice) -> Buffer:
     return memory.buffer
 
 
+def storage_of(handle: TensorHandle) -> "OpenCLStorage":
+    storage = handle.get_tensor().storage
+    assert isinstance(storage, OpenCLStorage)
+    return storage
+
+
 def _disjoint(a: Claim, b: Claim) -> bool:
     if not (a.region and b.region):
         return False
@@ -36,6 +44,8 @@ class OpenCLStorage(Storage):
     def __init__(self, device: Device) -> None:
         self._device = device
         self._phase = State.CREATED
+        self.version = object()
+        """Replaced whenever the tensor gains or loses its bytes."""
         self._pending: set[Claim] = set()
         self._mapped: set[Claim] = set()
 
@@ -113,7 +123,7 @@ class OpenCLStorage(Storage):
         return self._unmapped(claim, "run a kernel on")
 
     def __del__(self) -> None:
-        if self.memory:
+        if self.memory and not Process.is_forked:
             for claim in (*self._pending, *self._mapped):
                 self.unmap(claim)
             if buffer_of(self.memory).is_mirror:
@@ -137,4 +147,4 @@ class OpenCLStorage(Storage):
         if self.memory:
             buffer_of(self.memory).settle()
         self._phase, self.memory = phase, memory
-        self._device.epoch = object()
+        self.version = self._device.epoch = object()

@@ -1,22 +1,24 @@
 """A command queue, with copies that need no map and no wait of their own."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from twinfer.backends.workload import Stream
+from twinfer.backends.workload import Replay, Stream
 from twinfer.errors import ExecutionError
 from twinfer.graph.types import Array
 from twinfer.tensors.handles import TensorHandle
+from twinfer_accel import replay
 from twinfer_accel.devices.device import Device
 from twinfer_accel.memory.queue import Queue
 from twinfer_accel.memory.storage import buffer_of
 
 
 class OpenCLStream(Stream):
-    def __init__(self, device: Device) -> None:
-        self.queue = Queue(device)
+    def __init__(self, device: Device, threads: int | None = None) -> None:
+        self.queue = Queue(device, threads)
         self._copies: list[cl.Event] = []
         """Dropping the event of a copy would wait for it."""
 
@@ -33,6 +35,14 @@ class OpenCLStream(Stream):
             self.queue.finish()
         finally:
             self._copies.clear()
+
+    def record(
+        self,
+        launches: Sequence[Callable[[], None]],
+        inputs: Sequence[TensorHandle],
+        outputs: Sequence[TensorHandle],
+    ) -> Replay | None:
+        return replay.record(self, self.queue, launches, inputs, outputs)
 
     def _copy(self, handle: TensorHandle, array: Array, to_device: bool) -> bool:
         """Queue a copy of the tensor's bytes, if they hold its elements and nothing else."""

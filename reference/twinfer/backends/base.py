@@ -29,6 +29,9 @@ class Backend(ABC):
     is_exact = False
     """Whether `load` leaves out the passes that change rounding."""
 
+    threads: int | None = None
+    """The most CPU threads for one run. None leaves it to the backend."""
+
     def __init__(self) -> None:
         self.tensor_handle_factory = TensorHandleFactory(self)
         self.workload_factory = WorkloadFactory(self)

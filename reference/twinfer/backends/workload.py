@@ -21,6 +21,17 @@ class WorkingMemDescriptor:
     outputs: list[TensorHandle] = field(default_factory=list)
 
 
+class Replay(ABC):
+    """A run that a stream has recorded."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
+        """Upload, launch, download and finish, with the same result as the separate calls.
+
+        If a tensor has been mapped or has moved since, do nothing and return False.
+        """
+
+
 class Stream:
     """An in-order queue of work. Each working-memory handle has its own.
 
@@ -39,6 +50,18 @@ class Stream:
 
     def finish(self) -> None:
         """Wait for all queued work."""
+
+    def record(
+        self,
+        launches: Sequence[Callable[[], None]],
+        inputs: Sequence[TensorHandle],
+        outputs: Sequence[TensorHandle],
+    ) -> Replay | None:
+        """A quicker way to repeat the run that has just finished, if there is one.
+
+        The runtime uses it only while every descriptor holds the handles that it holds now.
+        """
+        return None
 
 
 class Workload(ABC):

@@ -3,9 +3,7 @@
 import itertools
 import operator
 import threading
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -57,8 +55,9 @@ class PreImported:
         self._tensors = loaded.input_tensors if is_input else loaded.output_tensors
         self._ids = itertools.count()
         self._entries: dict[int, Imported] = {}
-        self._in_use: Counter[int] = Counter()
-        self._lock = threading.Lock()
+        self._held: dict[object, Sequence[int]] = {}
+        self._lock = threading.RLock()
+        """Re-entrant, since a collection may clear ids at any time."""
 
     def add(self, bindings: Bindings) -> list[int]:
         if not self._source:
@@ -75,7 +74,7 @@ class PreImported:
             entries = self._find(ids)
             if len(set(ids)) < len(ids):
                 raise BindingError(f"ids {ids} repeat")
-            if any(self._in_use[imported] for imported in ids):
+            if any(imported in held for held in self._held.values() for imported in ids):
                 raise StateError(f"cannot clear an imported {self._side} while a run uses it")
             for entry in entries:
                 entry.handle.get_tensor().storage.require("unimport")
@@ -83,17 +82,15 @@ class PreImported:
                 entry.handle.unimport()
                 del self._entries[imported]
 
-    @contextmanager
-    def using(self, ids: Sequence[int]) -> Iterator[list[Imported]]:
-        """The entry behind each id, which cannot be cleared meanwhile."""
+    def hold(self, ids: Sequence[int], holder: object) -> list[Imported]:
+        """The entry behind each id, which cannot be cleared until `release(holder)`."""
         with self._lock:
-            entries = self._find(ids)
-            self._in_use.update(ids)
-        try:
-            yield entries
-        finally:
-            with self._lock:
-                self._in_use -= Counter(ids)
+            self._held[holder] = ids
+            return self._find(ids)
+
+    def release(self, holder: object) -> None:
+        with self._lock:
+            self._held.pop(holder, None)
 
     def _find(self, ids: Sequence[int]) -> list[Imported]:
         for imported in ids:

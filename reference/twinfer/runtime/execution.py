@@ -1,13 +1,14 @@
 """The workloads of a network, bound to the handles of one working memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
-from twinfer.backends.workload import Stream, WorkingMemDescriptor
-from twinfer.errors import ExecutionError
+from twinfer.backends.workload import Replay, Stream, WorkingMemDescriptor
+from twinfer.errors import ExecutionError, TwinferError
 from twinfer.graph.ops import Transfer
+from twinfer.graph.types import Array
 from twinfer.runtime.loaded import LoadedNetwork
 from twinfer.runtime.plan import Step, StepKind
 from twinfer.runtime.working_memory import WorkingMemHandle
@@ -15,6 +16,30 @@ from twinfer.tensors.handles import TensorHandle
 
 Observer = Callable[[Step, list[TensorHandle]], None]
 """Called after each step other than the outputs, with the handles that the step wrote."""
+
+
+class Recording:
+    """A stream's replay of a run, and the descriptors that it is true to."""
+
+    def __init__(
+        self, loaded: LoadedNetwork, descriptors: Sequence[WorkingMemDescriptor], replay: Replay
+    ) -> None:
+        self._loaded, self._backend, self._replay = loaded, loaded.optimized.backends[0], replay
+        # As plain dictionaries of lists, all descriptors compare in one step of the interpreter.
+        self._slots = [vars(descriptor) for descriptor in descriptors]
+        self._recorded = [{side: [*x] for side, x in slots.items()} for slots in self._slots]
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
+        """Repeat the run with these arrays, unless anything has changed or is watching."""
+        backend = self._backend
+        if backend.log is not None or backend.uses_shifting or self._loaded.debug_callback:
+            return False
+        try:
+            return self._slots == self._recorded and self._replay.run(inputs, outputs)
+        except TwinferError:
+            raise
+        except Exception as error:
+            raise ExecutionError(f"a repeated run failed: {error}") from error
 
 
 class Execution:
@@ -57,6 +82,23 @@ class Execution:
                     callback(step.guid, slot, handle)
             if observer:
                 observer(step, descriptor.outputs)
+
+    def record(self, memory: WorkingMemHandle) -> Recording | None:
+        """Of the run that has just finished, with its copies of inputs and outputs."""
+        loaded = self._loaded
+        if len(self._streams) > 1 or loaded.optimized.options.wait_after_each_step:
+            return None
+        (stream,) = self._streams.values()
+        launches = [launch for step, _, launch in self._steps if step.kind is not StepKind.VIEW]
+        uploads = range(0 if loaded.input_source else len(loaded.input_tensors))
+        downloads = range(0 if loaded.output_source else len(loaded.output_tensors))
+        replay = stream.record(
+            launches,
+            [memory.get_input_handle(binding_id) for binding_id in uploads],
+            [memory.get_output_connection(binding_id)[0].handle for binding_id in downloads],
+        )
+        descriptors = map(memory.get_working_mem_descriptor_at, range(len(loaded.layers)))
+        return replay and Recording(loaded, list(descriptors), replay)
 
     def _bind(self, step: Step, descriptor: WorkingMemDescriptor) -> Callable[[], None]:
         if step.kind is StepKind.KERNEL:

@@ -4,12 +4,14 @@ import itertools
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from twinfer.errors import BindingError
+from twinfer.graph.types import Array, DType, Shape
 from twinfer.runtime.bindings import Bindings, Imported, PreImported, as_pairs, require_array
 from twinfer.runtime.execution import Execution, Observer, copy_between
 from twinfer.runtime.loaded import LoadedNetwork
@@ -30,7 +32,6 @@ class NetworkRunner:
         self.loaded = loaded
         self.imported_inputs = PreImported(loaded, "input")
         self.imported_outputs = PreImported(loaded, "output")
-        self.built_in_memory = loaded.create_working_mem_handle()
         self._executions: WeakKeyDictionary[WorkingMemHandle, Execution] = WeakKeyDictionary()
         self._output_names = tuple(loaded.network.outputs)
         copied = (StepKind.TRANSFER, StepKind.OUTPUT)
@@ -38,7 +39,19 @@ class NetworkRunner:
         self._maps_inputs = not mapped.isdisjoint(loaded.input_tensors)
         self._mapping_inputs = threading.RLock()
         """Runs may share a pre-imported input, but only one at a time can map it."""
-        self._execution(self.built_in_memory)
+        self._imports = bool(loaded.input_source or loaded.output_source)
+        types = loaded.network.types
+        self._input_types = [(types[x].shape, types[x].dtype) for x in loaded.input_tensors]
+        self._output_types = [(types[x].shape, types[x].dtype) for x in loaded.output_tensors]
+        self._is_recordable = loaded.network.constants.keys().isdisjoint(loaded.output_tensors)
+
+    @cached_property
+    def built_in_memory(self) -> WorkingMemHandle:
+        return self.loaded.create_working_mem_handle()
+
+    def unload(self) -> None:
+        if "built_in_memory" in vars(self):
+            self.built_in_memory.free()
 
     def execute(
         self,
@@ -49,30 +62,68 @@ class NetworkRunner:
         pre_imported_outputs: Sequence[int],
         observer: Observer | None,
     ) -> None:
-        inputs, outputs = as_pairs(inputs), as_pairs(outputs)
-        ready_inputs: _Ready = ()
-        ready_outputs: _Ready = ()
-        with memory.lock, ExitStack() as undo:
-            if len(pre_imported_inputs) or len(pre_imported_outputs):
-                ready_inputs = undo.enter_context(self.imported_inputs.using(pre_imported_inputs))
-                ready_outputs = undo.enter_context(
-                    self.imported_outputs.using(pre_imported_outputs)
-                )
-                if ready_inputs and self._maps_inputs:
-                    undo.enter_context(self._mapping_inputs)
-                inputs += [entry[:2] for entry in ready_inputs]
-                outputs += [entry[:2] for entry in ready_outputs]
-            self._validate_ids(memory, inputs, outputs)
-            self._validate_arrays(inputs, outputs)
-            memory.allocate()
-            execution = self._execution(memory)
-            try:
-                self._bind_inputs(memory, execution, inputs, ready_inputs, undo, observer)
-                copies = self._bind_outputs(memory, outputs, ready_outputs, undo)
-                execution.run(observer)
-                self._deliver(memory, execution, copies)
-            finally:
-                execution.finish()
+        with memory.lock:
+            if self._imports or len(pre_imported_inputs) or len(pre_imported_outputs):
+                try:
+                    ready_inputs = self.imported_inputs.hold(pre_imported_inputs, memory)
+                    ready_outputs = self.imported_outputs.hold(pre_imported_outputs, memory)
+                    self._run(memory, inputs, outputs, ready_inputs, ready_outputs, observer)
+                finally:
+                    self.imported_inputs.release(memory)
+                    self.imported_outputs.release(memory)
+            elif observer or not self._repeat(memory, inputs, outputs):
+                self._run(memory, inputs, outputs, (), (), observer)
+
+    def _repeat(self, memory: WorkingMemHandle, inputs: Bindings, outputs: Bindings) -> bool:
+        """The usual call, dictionaries of fitting arrays, goes straight to the recording."""
+        if not (memory.recording and type(inputs) is type(outputs) is dict):
+            return False
+        sources = _in_order(inputs, self._input_types)
+        targets = _in_order(outputs, self._output_types)
+        if sources is None or targets is None:
+            return False
+        for array in targets:
+            if not array.flags.writeable:
+                return False
+        memory.get_binding_id_vector()[:] = [*inputs, *outputs]
+        return memory.recording.run(sources, targets)
+
+    def _run(
+        self,
+        memory: WorkingMemHandle,
+        inputs: Bindings,
+        outputs: Bindings,
+        ready_inputs: _Ready,
+        ready_outputs: _Ready,
+        observer: Observer | None,
+    ) -> None:
+        inputs = as_pairs(inputs) + [entry[:2] for entry in ready_inputs]
+        outputs = as_pairs(outputs) + [entry[:2] for entry in ready_outputs]
+        self._validate_ids(memory, inputs, outputs)
+        self._validate_arrays(inputs, outputs)
+        memory.allocate()
+        execution, loaded = self._execution(memory), self.loaded
+        inputs.sort()
+        with ExitStack() as undo:
+            if ready_inputs and self._maps_inputs:
+                undo.enter_context(self._mapping_inputs)
+            if loaded.input_source:
+                self._import_inputs(memory, inputs, ready_inputs, undo)
+            copies = self._bind_outputs(memory, outputs, ready_outputs, undo)
+            repeats = self._is_recordable and not (observer or (loaded.output_source and copies))
+            uploads = [] if loaded.input_source else [array for _, array in inputs]
+            recording = memory.recording if repeats else None
+            if not (recording and recording.run(uploads, [x for _, x in sorted(copies)])):
+                memory.recording = None
+                try:
+                    self._start(memory, execution, inputs, ready_inputs, observer)
+                    execution.run(observer)
+                    self._deliver(memory, execution, copies)
+                finally:
+                    execution.finish()
+                memory.recording = execution.record(memory) if repeats else None
+            if loaded.output_source is MemorySource.MALLOC:
+                memory.mem_sync_outputs()
 
     def _execution(self, memory: WorkingMemHandle) -> Execution:
         if memory not in self._executions:
@@ -111,25 +162,30 @@ class NetworkRunner:
                     name = self._output_names[binding_id]
                     raise BindingError(f"output {name!r} shares memory with another binding")
 
-    def _bind_inputs(
+    def _import_inputs(
+        self, memory: WorkingMemHandle, inputs: _Pairs, ready: _Ready, undo: ExitStack
+    ) -> None:
+        swapped = {entry.binding_id: entry.handle for entry in ready}
+        for binding_id, array in inputs:
+            if binding_id in swapped:
+                _swap(memory.get_input_connections(binding_id), swapped[binding_id], undo)
+            else:
+                handle = memory.get_input_handle(binding_id)
+                _import_for_run(handle, array, self.loaded.input_source, undo)
+
+    def _start(
         self,
         memory: WorkingMemHandle,
         execution: Execution,
         inputs: _Pairs,
         ready: _Ready,
-        undo: ExitStack,
         observer: Observer | None,
     ) -> None:
         """In the plan's order, since a later input may take the bytes of one that nothing reads."""
-        source = self.loaded.input_source
         swapped = {entry.binding_id: entry.handle for entry in ready}
-        for binding_id, array in sorted(inputs):
+        for binding_id, array in inputs:
             handle = swapped.get(binding_id) or memory.get_input_handle(binding_id)
-            if binding_id in swapped:
-                _swap(memory.get_input_connections(binding_id), handle, undo)
-            elif source:
-                _import_for_run(handle, array, source, undo)
-            else:
+            if not self.loaded.input_source:
                 execution.stream(handle).upload(handle, array)
             if observer:
                 observer(self.loaded.plan.steps[binding_id], [handle])
@@ -171,8 +227,17 @@ class NetworkRunner:
             else:
                 with target.mapped() as elements:
                     np.copyto(elements, constant)
-        if loaded.output_source:
-            memory.mem_sync_outputs()
+
+
+def _in_order(arrays: dict[int, Any], types: Sequence[tuple[Shape, DType]]) -> list[Array] | None:
+    """The arrays by binding id, if there is just one of the right type for each."""
+    ordered = []
+    for binding_id, (shape, dtype) in enumerate(types):
+        array = arrays.get(binding_id)
+        if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
+            return None
+        ordered.append(array)
+    return ordered if len(ordered) == len(arrays) else None
 
 
 def _import_for_run(handle: TensorHandle, data: Any, source: MemorySource, undo: ExitStack) -> None:

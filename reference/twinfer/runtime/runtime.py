@@ -49,7 +49,7 @@ class Runtime:
         return loaded.id
 
     def unload_network(self, network_id: int) -> None:
-        self._runner(network_id).built_in_memory.free()
+        self._runner(network_id).unload()
         del self._runners[network_id]
 
     def get_plan(self, network_id: int) -> Plan:

@@ -15,6 +15,7 @@ from twinfer.uncopyable import Uncopyable
 
 if TYPE_CHECKING:
     from twinfer.backends.base import Backend
+    from twinfer.runtime.execution import Recording
 
 Coordinate: TypeAlias = tuple[int, int]
 """A descriptor's index, and a slot in it."""
@@ -93,6 +94,8 @@ class WorkingMemHandle(Uncopyable):
         self.lock = threading.RLock()
         self.buffers: list[DeviceBuffer] = []
         """One for each bin, while allocated."""
+        self.recording: Recording | None = None
+        """The runtime's way to repeat the latest run."""
         self._network_id = network_id
         self._descriptors = list(descriptors)
         self._descriptor_map = dict(descriptor_map or {})
@@ -142,7 +145,7 @@ class WorkingMemHandle(Uncopyable):
                 handle.get_tensor().storage.require("free")
             for handle, _ in self._managed:
                 handle.free()
-            self.buffers, self._is_allocated = [], False
+            self.buffers, self.recording, self._is_allocated = [], None, False
 
     def __enter__(self) -> Self:
         return self

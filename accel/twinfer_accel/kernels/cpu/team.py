@@ -1,79 +1,219 @@
 """The one OpenCL kernel of a CPU program: a team of threads that works through a list of steps.
 
-PoCL spends about 8 µs between two launches, more than many a step takes. So each step is a
-plain function, and one launch runs many. A worker takes the items of its own share first, which
-keeps its data in its own cache from step to step, and then helps the others. It waits only for
-items that a running worker has taken, so the team needs no promise that groups run at once.
+A launch costs PoCL 10 to 50 µs, more than many a step takes. So each step is a plain function,
+and one job runs many. A worker takes the items of its own share first, which keeps its data in
+its own cache from step to step, and then helps the others. It waits only for items that a running
+worker has taken, so the team needs no promise that its members run at once.
 
-A step is a row of words: its function, its items, the row's length, then addresses.
+On x86-64 Linux the thread that submits a job is its first worker, and calls `lead` directly. The
+kernel's work-groups are the other workers, and stay a moment for the next job. Elsewhere the
+work-groups are the whole team, and leave with the job.
+
+A step is a row of words: its program's `run_item`, its function's number there, its items, the
+row's length, then addresses.
 """
 
+import enum
+import platform
+import sys
 from collections.abc import Sequence
 
 from twinfer_accel.kernels.code import Kernel
 
 NAME = "run_steps"
-GROUPS_PER_WORKER = 4
-"""PoCL deals out groups in shrinking runs. With this many, every thread gets some."""
+CALLER_LEADS = sys.platform == "linux" and platform.machine() == "x86_64"
+HEAD_WORDS = 4
 LINE = 16
 """Counters lie a cache line apart."""
 
-_TEAM = """\
+
+class Task(enum.IntEnum):
+    """What a launch does with the words that it is given."""
+
+    INTRODUCE = 0
+    """Write the addresses of `lead` and `run_item` there."""
+    HELP = 1
+    """They are a crew's counters: take a seat in each job that offers one."""
+    WORK = 2
+    """They are a job: do it."""
+
+
+class Crew(enum.IntEnum):
+    """Positions among a crew's 32-bit counters."""
+
+    SEATS = 0
+    JOB = 2
+    IS_TAKEN = LINE
+    DEPARTED = 2 * LINE
+    SIZE = 3 * LINE
+
+
+_COMMON = """\
 #define TAKE(counter, count) __atomic_fetch_add(counter, count, __ATOMIC_ACQ_REL)
 #define PEEK(counter) __atomic_load_n(counter, __ATOMIC_ACQUIRE)
+#define POST(counter, value) __atomic_store_n(counter, value, __ATOMIC_RELEASE)
+#define SWAP(counter, value) __atomic_exchange_n(counter, value, __ATOMIC_ACQ_REL)
+#define APART static __attribute__((noinline))
 
-// The worker that is waited for may have lost its core, so a long wait gives this one away.
-static void wait_for(__global int *done, int items)
+typedef struct {{ ulong table, counters, steps, workers, crew; }} Job;
+
+APART void run_item(__global const ulong *step, int item)
 {{
-    for (uint spins = 1; PEEK(done) < items; spins++) {{
-#if defined(__x86_64__)
-        __asm__ volatile("pause");
-        long sched_yield = 24;
-        if ({on_linux} && spins % 256 == 0)
-            __asm__ volatile("syscall" : "+a"(sched_yield) : : "rcx", "r11", "memory");
-#endif
+    switch (step[1]) {{
+{cases}
     }}
 }}
 
-__kernel __attribute__((reqd_work_group_size(1, 1, 1)))
-void {name}(__global const ulong *step, __global int *counters, int steps, int workers)
+{dispatch}
+
+static void wait_for(__global int *counter, int count)
 {{
-    __global int *shares = counters + {line};
-    const int worker = TAKE(counters, 1);
-    for (int left = worker < workers ? steps : 0; left > 0; left--) {{
-        const long items = step[1];
+    for (uint spins = 1; PEEK(counter) < count; spins++) relax(spins);
+}}
+
+APART void work(__global const Job *job, int worker, int workers)
+{{
+    __global const ulong *step = (__global const ulong *)job->table;
+    __global int *shares = (__global int *)job->counters + {line};
+    const uint mode = swap_float_mode(0x1F80);
+    for (int left = job->steps; left > 0; left--, step += step[3]) {{
+        const long items = step[2];
+        if (workers == 1) {{
+            for (int item = 0; item < items; item++) dispatch(step, item);
+            continue;
+        }}
         __global int *done = shares + {line} * workers;
         int finished = 0;
-        for (int turn = 0; turn < workers; turn++) {{
+        for (int turn = 0; turn < workers && PEEK(done) + finished < items; turn++) {{
             const int owner = (worker + turn) % workers;
             const int first = (items * owner + workers - 1) / workers;
             const int stop = (items * (owner + 1) + workers - 1) / workers;
             __global int *taken = shares + {line} * owner;
             int item;
             while (first + PEEK(taken) < stop && (item = first + TAKE(taken, 1)) < stop) {{
-                switch (step[0]) {{
-{cases}
-                }}
+                dispatch(step, item);
                 finished++;
             }}
         }}
         if (finished) TAKE(done, finished);
         wait_for(done, items);
         shares = done + {line};
-        step += step[2];
     }}
-    // The last to leave clears the counters for the next launch.
-    if (TAKE(counters + 1, 1) == get_global_size(0) - 1) {{
-        counters[1] = 0;
-        for (int line = 0; line <= steps * (workers + 1); line++) counters[{line} * line] = 0;
+    swap_float_mode(mode);
+}}
+
+static void clear_counters(__global const Job *job)
+{{
+    __global int *counters = (__global int *)job->counters;
+    counters[1] = 0;
+    for (int line = 0; line <= job->steps * (job->workers + 1); line++) counters[{line} * line] = 0;
+}}
+
+{entries}"""
+
+_PORTABLE_DISPATCH = """\
+#define dispatch run_item
+static void relax(uint spins) {}
+static uint swap_float_mode(uint mode) { return mode; }"""
+
+_PORTABLE_ENTRIES = f"""\
+__kernel __attribute__((reqd_work_group_size(1, 1, 1)))
+void {NAME}(__global ulong *words, int task)
+{{
+    if (task != {Task.WORK}) return;
+    __global const Job *job = (__global const Job *)words;
+    __global int *counters = (__global int *)job->counters;
+    const int worker = TAKE(counters, 1);
+    if (worker < job->workers) work(job, worker, job->workers);
+    if (TAKE(counters + 1, 1) == get_global_size(0) - 1) clear_counters(job);
+}}"""
+
+_X86_DISPATCH = """\
+// OpenCL C has no function pointers, and a job's steps may lie in several programs.
+APART __attribute__((naked)) void dispatch(__global const ulong *step, int item)
+{
+    __asm__ volatile("jmp *(%rdi)");
+}
+
+// The thread that is waited for may have lost its core, so a long wait gives this one away.
+static void relax(uint spins)
+{
+    __asm__ volatile("pause");
+    long sched_yield = 24;
+    if (spins % 256 == 0)
+        __asm__ volatile("syscall" : "+a"(sched_yield) : : "rcx", "r11", "memory");
+}
+
+// Every worker rounds alike, whatever mode another library has left the caller's thread in.
+static uint swap_float_mode(uint mode)
+{
+    uint former;
+    __asm__ volatile("stmxcsr %0; ldmxcsr %1" : "=m"(former) : "m"(mode) : "memory");
+    return former;
+}"""
+
+_X86_ENTRIES = f"""\
+#define PATIENCE 1000000  // Clock ticks: about a third of a millisecond.
+
+// The crew serves one job at a time. Another that comes meanwhile is its caller's alone.
+APART void lead(__global const Job *job)
+{{
+    __global int *crew = (__global int *)job->crew;
+    const int seats = job->workers - 1;
+    if (!seats || SWAP(crew + {Crew.IS_TAKEN}, 1)) {{
+        work(job, 0, 1);
+        return;
+    }}
+    *(__global ulong *)(crew + {Crew.JOB}) = (ulong)job;
+    POST(crew + {Crew.SEATS}, seats);
+    work(job, 0, job->workers);
+    wait_for((__global int *)job->counters, seats - SWAP(crew + {Crew.SEATS}, 0));
+    POST(crew + {Crew.IS_TAKEN}, 0);
+    clear_counters(job);
+}}
+
+static void help(__global int *crew)
+{{
+    ulong idle_since = __builtin_ia32_rdtsc();
+    for (uint spins = 1; (ulong)__builtin_ia32_rdtsc() - idle_since < PATIENCE; spins++) {{
+        const int seat = PEEK(crew + {Crew.SEATS});
+        if (seat && __sync_bool_compare_and_swap(crew + {Crew.SEATS}, seat, seat - 1)) {{
+            __global const Job *job = (__global const Job *)*(__global ulong *)(crew + {Crew.JOB});
+            work(job, seat, job->workers);
+            TAKE((__global int *)job->counters, 1);
+            idle_since = __builtin_ia32_rdtsc();
+        }}
+        relax(spins);
+    }}
+    TAKE(crew + {Crew.DEPARTED}, 1);
+}}
+
+// Second names for two functions, under which their addresses may be taken.
+extern __constant uchar lead_code __asm__("lead"), run_item_code __asm__("run_item");
+
+__kernel __attribute__((reqd_work_group_size(1, 1, 1)))
+void {NAME}(__global ulong *words, int task)
+{{
+    if (task == {Task.INTRODUCE}) {{
+        words[0] = (ulong)&lead_code;
+        words[1] = (ulong)&run_item_code;
+    }} else if (task == {Task.HELP}) {{
+        help((__global int *)words);
+    }} else {{
+        // No launch comes here. Without these calls the compiler would drop both functions.
+        lead((__global const Job *)words);
+        run_item(words, task);
     }}
 }}"""
 
 
 def team_source(kernels: Sequence[Kernel], on_linux: bool) -> str:
-    """A step's function is the position of its kernel in `kernels`."""
+    """A step's number is the position of its kernel in `kernels`."""
     cases = (
-        f"{' ' * 16}case {number}: {kernel.name}(step + 3, item); break;"
+        f"    case {number}: {kernel.name}(step + {HEAD_WORDS}, item); break;"
         for number, kernel in enumerate(kernels)
     )
-    return _TEAM.format(name=NAME, line=LINE, on_linux=int(on_linux), cases="\n".join(cases))
+    parts = {"dispatch": _PORTABLE_DISPATCH, "entries": _PORTABLE_ENTRIES}
+    if on_linux and CALLER_LEADS:
+        parts = {"dispatch": _X86_DISPATCH, "entries": _X86_ENTRIES}
+    return _COMMON.format(line=LINE, cases="\n".join(cases), **parts)

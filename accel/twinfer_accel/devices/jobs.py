@@ -1,0 +1,118 @@
+"""The host's side of a CPU's team: lists of steps, and the threads that do them."""
+
+import atexit
+import ctypes
+import itertools
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyopencl as cl
+
+from twinfer.graph.types import Array
+from twinfer_accel.devices.driver import Process, driver_errors
+from twinfer_accel.devices.program import TeamProgram
+from twinfer_accel.host_memory import aligned_bytes
+from twinfer_accel.kernels.cpu import team
+
+_GROUPS_PER_WORKER = 4
+"""PoCL deals out groups in shrinking runs. With this many, every thread gets some."""
+
+
+@dataclass(frozen=True, eq=False)
+class TeamStep:
+    program: TeamProgram
+    words: tuple[int, ...]
+    constants: Array
+    """Held here because `words` has only their address."""
+
+
+class Crew:
+    """The work-groups that help callers with their jobs, and leave when none has come lately."""
+
+    def __init__(self, context: cl.Context) -> None:
+        counters = aligned_bytes(4 * team.Crew.SIZE)
+        self.address = counters.ctypes.data
+        self._counters = counters.data.cast("I")
+        self._departed = int(team.Crew.DEPARTED)
+        self._hired = 0
+        self._hiring = threading.Lock()
+        self._kernel: cl.Kernel | None = None
+        with driver_errors("starting threads"):
+            unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+            self._queue = cl.CommandQueue(context, properties=unordered)
+            self._memory = cl.Buffer(context, cl.mem_flags.USE_HOST_PTR, hostbuf=counters)
+        atexit.register(self._wait)
+
+    def muster(self, helpers: int, program: TeamProgram) -> None:
+        """Launch as many helpers as are missing, without waiting for them. Any program will do."""
+        if (self._hired - self._counters[self._departed]) % 2**32 >= helpers:
+            return
+        with self._hiring, driver_errors("starting threads"):
+            if self._kernel is None:
+                kernel = program.kernel(team.NAME)
+                kernel.set_arg(0, self._memory)
+                kernel.set_arg(1, np.int32(team.Task.HELP))
+                self._kernel = kernel
+            missing = helpers - (self._hired - self._counters[self._departed]) % 2**32
+            if missing > 0:
+                # An interrupt is raised after a call, so here it cannot part the count and launch.
+                self._hired += missing
+                cl.enqueue_nd_range_kernel(self._queue, self._kernel, (missing,), (1,))
+                self._queue.flush()
+
+    def _wait(self) -> None:
+        """Helpers must be gone before the interpreter frees their counters."""
+        with self._hiring:
+            if not Process.is_forked:
+                self._queue.finish()
+
+
+class Job:
+    """Steps that `workers` threads do in order. `table` holds their words, end to end."""
+
+    def __init__(
+        self, steps: Sequence[TeamStep], workers: int, crew: Crew, queue: cl.CommandQueue
+    ) -> None:
+        self.table = np.array([word for step in steps for word in step.words], np.uint64)
+        self._steps, self._crew, self._queue = steps, crew, queue
+        workers = min(workers, max((step.words[2] for step in steps), default=1))
+        self._helpers = workers - 1
+        self._counters = aligned_bytes(4 * team.LINE * (1 + len(steps) * (workers + 1)))
+        self._parts: list[tuple[TeamProgram, Array, ctypes.c_void_p]] = []
+        """A launch runs the steps of one program, but a caller those of any."""
+        start = self.table.ctypes.data
+        for _, run in itertools.groupby(steps, lambda x: bool(x.program.lead) or x.program):
+            part = list(run)
+            fields = (start, self._counters.ctypes.data, len(part), workers, crew.address)
+            words = np.array(fields, np.uint64)
+            self._parts.append((part[0].program, words, ctypes.c_void_p(words.ctypes.data)))
+            start += self.table.itemsize * sum(len(step.words) for step in part)
+        self._launches: dict[int, tuple[cl.Kernel, cl.Buffer]] = {}
+
+    def run(self) -> None:
+        """Do every step, and return when they are done."""
+        if Process.is_forked:
+            Process.require_unforked()
+        for program, words, address in self._parts:
+            if program.lead is None:
+                self._launch(program, words)
+                continue
+            if self._helpers:
+                self._crew.muster(self._helpers, program)
+            program.lead(address)
+
+    def _launch(self, program: TeamProgram, words: Array) -> None:
+        with driver_errors("running a job"):
+            if id(words) not in self._launches:
+                kernel = program.kernel(team.NAME)
+                memory = cl.Buffer(self._queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=words)
+                kernel.set_arg(0, memory)
+                kernel.set_arg(1, np.int32(team.Task.WORK))
+                self._launches[id(words)] = kernel, memory
+            groups = (1 + self._helpers * _GROUPS_PER_WORKER,)
+            try:
+                cl.enqueue_nd_range_kernel(self._queue, self._launches[id(words)][0], groups, (1,))
+            finally:
+                self._queue.finish()
