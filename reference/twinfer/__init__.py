@@ -41,7 +41,7 @@ from twinfer.graph import ops
 from twinfer.graph.builder import NetworkBuilder
 from twinfer.graph.network import Network
 from twinfer.graph.types import DataLayout, Quantization
-from twinfer.importers import read_model
+from twinfer.importers import Limits, read_model
 from twinfer.memory.blocks import MemBin, MemBlock, MemoryStrategy, min_possible_memory
 from twinfer.memory.groups import MemoryGroup
 from twinfer.memory.pools import (
@@ -99,6 +99,7 @@ __all__ = [
     "KernelComponentGraph",
     "KernelComponentGroup",
     "KernelComponentStream",
+    "Limits",
     "MemBin",
     "MemBlock",
     "MemoryDescriptor",

@@ -8,6 +8,7 @@ import numpy as np
 
 from twinfer.arrays import as_input, require_input_names
 from twinfer.backends.base import Backend
+from twinfer.errors import DeviceError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer.memory.blocks import MemoryStrategy
@@ -21,13 +22,17 @@ from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.info import TensorInfo
 from twinfer.tensors.storage import MemorySource
 
-__all__ = ["CompiledModel", "options_for", "require_input_names"]
+__all__ = ["CompiledModel", "options_for", "out_of_memory", "require_input_names"]
 
 
 def options_for(backends: Sequence[Backend], precision: str = "float32") -> Options:
     """What `load` uses: an exact backend gets no pass that changes rounding."""
     left_out = ROUNDING_PASSES if all(backend.is_exact for backend in backends) else ()
     return Options(precision=precision, passes=[name for name in PASSES if name not in left_out])
+
+
+def out_of_memory(doing: str, error: MemoryError) -> DeviceError:
+    return DeviceError(f"the host ran out of memory while {doing}: {error}".removesuffix(": "))
 
 
 class CompiledModel:
@@ -78,6 +83,8 @@ class CompiledModel:
             memory = self.create_working_mem_handle()
         try:
             return self.run_in(memory, inputs)
+        except MemoryError as error:
+            raise out_of_memory("running the model", error) from None
         finally:
             self._idle.append(memory)
 

@@ -11,11 +11,11 @@ from typing import Any
 from twinfer.arrays import as_array, shape_advice
 from twinfer.backends import registry
 from twinfer.backends.base import Backend
-from twinfer.compiled import CompiledModel, options_for
+from twinfer.compiled import CompiledModel, options_for, out_of_memory
 from twinfer.errors import ArgumentError, BindingError, ModelError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array, Shape
-from twinfer.importers import ModelSource, read_model
+from twinfer.importers import Limits, ModelSource, read_model
 from twinfer.importers.shapes import OpenDimensionError, Shapes
 from twinfer.importers.sources import is_zoo_name
 from twinfer.resident import ResidentRun
@@ -36,26 +36,29 @@ class Model:
         device: str | int | None,
         precision: str,
         threads: int | None = None,
+        limits: Limits | None = None,
     ) -> None:
         _require_backends(backends, threads)
         if not isinstance(shapes, Mapping | None):
             raise ArgumentError(
                 f"shapes are a dictionary from input names to shapes, not {shapes!r}"
             )
-        self._stamp = _stamp(source)
+        if not isinstance(limits, Limits | None):
+            raise ArgumentError(f"limits are a twinfer.Limits, not {limits!r}")
+        self._stamp, self._limits = _stamp(source), limits
         self._recent: dict[frozenset[tuple[str, Shape]], CompiledModel] = {}
         self._compiling = threading.Lock()
         self._latest: CompiledModel | OpenDimensionError
         network = None
         try:
-            network = read_model(source, shapes)
+            network = read_model(source, shapes, limits=limits)
         except OpenDimensionError as error:
             if shapes:
                 raise
             self._latest = error
             # Missing operators are refused now. Any other fault may come from the trial shapes.
             with contextlib.suppress(ModelError, ArgumentError):
-                read_model(source, error.trial_shapes)
+                read_model(source, error.trial_shapes, limits=limits)
         self._source = None if shapes or isinstance(source, Network) else _pinned(source)
         self._backends = [
             registry.backend(b, device, threads) if isinstance(b, str) else b for b in backends
@@ -92,7 +95,10 @@ class Model:
             if key in self._recent:
                 self._latest = self._recent[key] = self._recent.pop(key)
             elif self._source is not None:
-                self._compile(self._read(self._source, shapes))
+                try:
+                    self._compile(self._read(self._source, shapes))
+                except MemoryError as error:
+                    raise out_of_memory("loading the model for new shapes", error) from None
             compiled = self.compiled
         return compiled.run(inputs)
 
@@ -104,7 +110,7 @@ class Model:
         if _stamp(source) != self._stamp:
             raise ModelError(f"{source} has changed or gone since it was loaded, so load it again")
         try:
-            return read_model(source, shapes)
+            return read_model(source, shapes, limits=self._limits)
         except ArgumentError as error:
             latest = self._latest
             known: Mapping[str, Sequence[int]] = (
@@ -158,14 +164,19 @@ def load(
     shapes: Shapes | None = None,
     precision: str = "float32",
     threads: int | None = None,
+    limits: Limits | None = None,
 ) -> Model:
     """Load a `.tflite` or `.onnx` file, `zoo:NAME`, an ONNX model or a network.
 
     `shapes` fixes the open input dimensions. With a list of backends, each layer runs on the
     first that supports it. `precision="float16"` stores a float32 model's tensors as half.
-    `threads` limits the threads that one run takes on a CPU device.
+    `threads` limits the threads that one run takes on a CPU device, and `limits` the models that
+    are accepted.
     """
     backends = (
         backend if isinstance(backend, Sequence) and not isinstance(backend, str) else [backend]
     )
-    return Model(source, shapes, backends, device, precision, threads)
+    try:
+        return Model(source, shapes, backends, device, precision, threads, limits)
+    except MemoryError as error:
+        raise out_of_memory("loading the model", error) from None

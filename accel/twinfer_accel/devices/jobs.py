@@ -18,6 +18,25 @@ from twinfer_accel.kernels.cpu import team
 
 _GROUPS_PER_WORKER = 4
 """PoCL deals out groups in shrinking runs. With this many, every thread gets some."""
+_STACK_BYTES = 2 * 2**20
+"""Twice what a step's private arrays may take."""
+
+
+class _Stack(threading.local):
+    """A thread with a small stack leaves its jobs to the driver's threads."""
+
+    def __init__(self) -> None:
+        self.is_large = False
+        if team.CALLER_LEADS:
+            libc, size = ctypes.CDLL(None), ctypes.c_size_t()
+            attributes = ctypes.create_string_buffer(128)
+            if not libc.pthread_getattr_np(ctypes.c_ulong(threading.get_ident()), attributes):
+                libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+                libc.pthread_attr_destroy(attributes)
+            self.is_large = size.value >= _STACK_BYTES
+
+
+_stack = _Stack()
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +115,7 @@ class Job:
         if Process.is_forked:
             Process.require_unforked()
         for program, words, address in self._parts:
-            if program.lead is None:
+            if program.lead is None or not _stack.is_large:
                 self._launch(program, words)
                 continue
             if self._helpers:

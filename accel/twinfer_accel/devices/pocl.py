@@ -66,9 +66,10 @@ def repair(device: cl.Device) -> str | None:
     No build flag has that effect. Returns the name substituted.
     """
     slot = cpu_name_slot(device)
-    if slot is None or slot.value != b"generic":
-        return None
     name = substitute_cpu(cpu_flags())
+    # LLVM 14 takes a Zen 4 for a Zen 3, which has no AVX-512.
+    if slot is None or slot.value not in (b"generic", b"znver3" if cpu_flags() >= _AVX512 else b""):
+        return None
     strdup = ctypes.CDLL(None).strdup
     strdup.restype = ctypes.c_void_p
     # The C heap keeps the string alive for as long as PoCL may read or free it.

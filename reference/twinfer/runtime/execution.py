@@ -98,7 +98,7 @@ class Execution:
             [memory.get_output_connection(binding_id)[0].handle for binding_id in downloads],
         )
         descriptors = map(memory.get_working_mem_descriptor_at, range(len(loaded.layers)))
-        return replay and Recording(loaded, list(descriptors), replay)
+        return Recording(loaded, list(descriptors), replay) if replay else None
 
     def _bind(self, step: Step, descriptor: WorkingMemDescriptor) -> Callable[[], None]:
         if step.kind is StepKind.KERNEL:

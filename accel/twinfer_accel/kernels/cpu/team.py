@@ -199,9 +199,10 @@ void {NAME}(__global ulong *words, int task)
         words[1] = (ulong)&run_item_code;
     }} else if (task == {Task.HELP}) {{
         help((__global int *)words);
+    }} else if (task == {Task.WORK}) {{
+        if (!get_global_id(0)) lead((__global const Job *)words);
     }} else {{
-        // No launch comes here. Without these calls the compiler would drop both functions.
-        lead((__global const Job *)words);
+        // No launch comes here, but PoCL drops a function that nothing calls.
         run_item(words, task);
     }}
 }}"""
