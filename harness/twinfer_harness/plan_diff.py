@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from twinfer.graph import ops
 from twinfer.memory.blocks import ALIGNMENT
 from twinfer.numpy_backend.lifetimes import derive_lifetimes
@@ -101,32 +103,28 @@ class _PlanJudge:
         read = [x for x in step.inputs if x in plan.tensors and plan.tensors[x].root == old]
         if read != [old] or new not in step.outputs:
             return "the step does not map the whole of one to the whole of the other"
-        if (a.shape, a.data_type, a.strides, a.padding) != (
-            b.shape,
-            b.data_type,
-            b.strides,
-            b.padding,
-        ):
+        if len({(x.shape, x.data_type, x.strides, x.padding) for x in (a, b)}) > 1:
             return "their layouts differ"
         if self._lives[old].last > position:
             return f"step {self._lives[old].last} still reads it"
         return None
 
     def overlaps(self) -> Iterator[Finding]:
-        placements, live = self._plan.placements, list[str]()
-        for root, life in self._lives.items():
-            if root not in placements:
-                continue
-            live = [other for other in live if self._lives[other].last >= life.first]
-            ours = self._extent(root)
-            for other in live:
-                theirs = self._extent(other)
-                start, stop = max(ours.start, theirs.start), min(ours.stop, theirs.stop)
-                same_bin = placements[root].bin == placements[other].bin
-                if same_bin and start < stop and (other, root) not in self._pairs:
+        placements = self._plan.placements
+        roots = [root for root in self._lives if root in placements]
+        rows = [
+            (placements[root].bin, extent.start, extent.stop, self._lives[root].last)
+            for root, extent in zip(roots, map(self._extent, roots))
+        ]
+        bins, starts, stops, lasts = np.array(rows).reshape(-1, 4).T.copy()
+        for at, root in enumerate(roots):
+            first = self._lives[root].first
+            shared = np.minimum(stops[:at], stops[at]) > np.maximum(starts[:at], starts[at])
+            for before in np.flatnonzero(shared & (lasts[:at] >= first) & (bins[:at] == bins[at])):
+                other, pair = roots[before], [before, at]
+                if (other, root) not in self._pairs:
                     message = (
-                        f"it shares bytes {start} to {stop} with {self._name(other)}, "
-                        f"which is live until step {self._lives[other].last}"
+                        f"it shares bytes {starts[pair].max()} to {stops[pair].min()} with "
+                        f"{self._name(other)}, which is live until step {lasts[before]}"
                     )
-                    yield self._finding(life.first, root, message)
-            live.append(root)
+                    yield self._finding(first, root, message)

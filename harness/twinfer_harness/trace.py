@@ -33,6 +33,8 @@ class Trace:
         self._model, self._inputs, self._log, self._on_step = model, inputs, log, on_step
         self._naming = Naming(model.plan, model.optimized.network)
         self._judge = ValueJudge(model.network, inputs)
+        first_output = len(model.plan.steps) - len(model.outputs)
+        self._output_positions = {name: at for at, name in enumerate(model.outputs, first_output)}
         self._log_ends: list[int] = []
         """The length of the log after each step seen."""
         self._checksums: dict[str, tuple[int, int]] = {}
@@ -111,11 +113,7 @@ class Trace:
 
     def _judge_returned(self, outputs: Mapping[str, Array]) -> None:
         for name, array in outputs.items():
-            self._record(self._output_position(name), self._judge.returned(name, array))
-
-    def _output_position(self, name: str) -> int:
-        names = list(self._model.outputs)
-        return len(self._model.plan.steps) - len(names) + names.index(name)
+            self._record(self._output_positions[name], self._judge.returned(name, array))
 
     def _replay_states(self, ended_by: TwinferError | None = None) -> None:
         for backend in self._model.optimized.backends:
@@ -139,7 +137,7 @@ class Trace:
             if array.tobytes() != self.outputs[name].tobytes():
                 message = f"{which} gives other bits than the traced run"
                 self.findings.append(
-                    Finding(Kind.VALUE, self._output_position(name), (), name, message)
+                    Finding(Kind.VALUE, self._output_positions[name], (), name, message)
                 )
         if self.findings and not had_findings:
             prepare()

@@ -1,7 +1,7 @@
 """An order of steps that lowers the peak of live bytes, by beam search."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple, Optional
 
 from twinfer.runtime.plan import PlannedTensor, Step
@@ -9,7 +9,9 @@ from twinfer.runtime.plan import PlannedTensor, Step
 _BEAM = 12
 """Partial orders kept at each length."""
 _CHOICES = 6
-"""Ready steps tried from each. Both limits keep the work linear in the steps."""
+"""Ready steps tried from each."""
+_STRETCH = 512
+"""Steps are reordered within stretches of this many. The three limits keep the work linear."""
 
 
 class _Partial(NamedTuple):
@@ -23,7 +25,11 @@ class _Partial(NamedTuple):
 
 
 class _Search:
-    def __init__(self, steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]) -> None:
+    """`kept` holds the roots that outlive `steps`."""
+
+    def __init__(
+        self, steps: Sequence[Step], tensors: Mapping[str, PlannedTensor], kept: Container[str]
+    ) -> None:
         makers = {name: index for index, step in enumerate(steps) for name in step.outputs}
         self._followers: list[list[int]] = [[] for _ in steps]
         self._needs = [0] * len(steps)
@@ -39,8 +45,7 @@ class _Search:
                 self._users[root] |= 1 << index
         self._sizes = {root: tensors[root].info.total_size for root in self._users}
         self._inputs = self._users.keys() - makers.keys()
-        read = {name for step in steps for name in step.inputs}
-        self._results = {tensors[name].root for name in makers.keys() - read}
+        self._kept = kept
         ready = tuple(index for index, needs in enumerate(self._needs) if not needs)
         held = sum(self._sizes[root] for root in self._inputs)
         self.start = _Partial(held, held, 0, ready, -1, None)
@@ -52,7 +57,7 @@ class _Search:
                 live += self._sizes[root]
         peak = max(state.peak, live)
         for root in self._roots[step]:
-            if root not in self._results and not self._users[root] & ~done:
+            if root not in self._kept and not self._users[root] & ~done:
                 live -= self._sizes[root]
         freed = tuple(index for index in self._followers[step] if not self._needs[index] & ~done)
         at = state.ready.index(step)
@@ -62,8 +67,18 @@ class _Search:
 
 
 def lowest_peak_order(steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]) -> list[Step]:
+    read = {name for step in steps for name in step.inputs}
+    kept = {tensors[name].root for step in steps for name in step.outputs if name not in read}
+    backwards: list[Step] = []
+    for start in reversed(range(0, len(steps), _STRETCH)):
+        stretch = steps[start : start + _STRETCH]
+        backwards += _last_first(stretch, _Search(stretch, tensors, kept))
+        kept.update(tensors[x].root for step in stretch for x in step.inputs if x in tensors)
+    return backwards[::-1]
+
+
+def _last_first(steps: Sequence[Step], search: _Search) -> list[Step]:
     """The given order keeps a reader near its producer, so it stands unless another is lower."""
-    search = _Search(steps, tensors)
     given, beam = search.start, [search.start]
     for index in range(len(steps)):
         given = search.take(given, index)
@@ -76,4 +91,4 @@ def lowest_peak_order(steps: Sequence[Step], tensors: Mapping[str, PlannedTensor
     while last.before is not None:
         order.append(steps[last.step])
         last = last.before
-    return order[::-1]
+    return order

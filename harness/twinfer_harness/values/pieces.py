@@ -44,9 +44,8 @@ class Piece:
                 needed |= fresh
                 pending += fresh
         sources = frozenset(name for name in needed if name in known)
-        computed = needed - sources
-        nodes = tuple(node for node in network.nodes if not computed.isdisjoint(node.outputs))
-        return cls(network, target, nodes, sources)
+        positions = sorted({network.positions[name] for name in needed - sources})
+        return cls(network, target, tuple(network.nodes[at] for at in positions), sources)
 
     def shortened(self, known: Iterable[str]) -> "Piece":
         """This piece, with the values of more tensors known."""

@@ -16,6 +16,10 @@ class Node:
     origin: tuple[str, ...]
     """The model's nodes that this one stands for, in the model's names."""
 
+    def __hash__(self) -> int:
+        """The first result tells a network's nodes apart, however many operands one has."""
+        return hash(self.outputs[:1])
+
     @property
     def output(self) -> str:
         """The result of a node that has only one."""
@@ -57,6 +61,15 @@ class Network:
     @cached_property
     def producers(self) -> Mapping[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs}
+
+    @cached_property
+    def positions(self) -> Mapping[str, int]:
+        """For every computed tensor, where its producer stands in `nodes`."""
+        return {name: at for at, node in enumerate(self.nodes) for name in node.outputs}
+
+    @cached_property
+    def output_tensors(self) -> frozenset[str]:
+        return frozenset(self.outputs.values())
 
     @cached_property
     def readers(self) -> Mapping[str, tuple[Node, ...]]:

@@ -48,6 +48,9 @@ class FoldingBuilder(NetworkBuilder):
         """For a lowering that is about to make such an array itself."""
         admit_tensor(self.limits, shape, dtype, f"a tensor of node {self.origin!r}")
 
+    def admit_op(self, op: ops.Op, operand: str) -> None:
+        admit_op(self.limits, op, self.types[operand], f"node {self.origin!r}")
+
     def claim(self, tensors: Sequence[str], names: Sequence[str]) -> list[str]:
         """Call the tensors made since `begin` by the model's `names`; any other keeps its own."""
         new: dict[str, str] = {}
@@ -127,7 +130,7 @@ class FoldingBuilder(NetworkBuilder):
         return size * operands[0].shape[-1] if isinstance(op, ops.MatMul) else 0
 
     def _append(self, node: Node) -> None:
-        admit_op(self.limits, node.op, self.types[node.inputs[0]], f"node {self.origin!r}")
+        self.admit_op(node.op, node.inputs[0])
         if not all(x in self.constants for x in node.inputs) or self._terms(node) > _MOST_TERMS:
             enforce(self.limits, "max_nodes", len(self._nodes) + 1, "the model, as primitives,")
             self._producers.update(dict.fromkeys(node.outputs, len(self._nodes)))

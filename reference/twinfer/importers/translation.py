@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
 
+import numpy as np
+
 from twinfer.errors import GraphError, ModelError, UnsupportedError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array, DType, Shape
@@ -89,7 +91,7 @@ class Translation:
             return
         self.builder.begin(node.name)
         try:
-            with blaming(f"{node.kind} node {node.name!r} is invalid"):
+            with blaming(f"{node.kind} node {node.name!r} is invalid"), np.errstate(all="ignore"):
                 results = lowering(node, *(self._value(x) if x else None for x in node.inputs))
                 self._bind(node, [results] if isinstance(results, Value) else results)
         except UnsupportedError as error:

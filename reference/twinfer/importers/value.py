@@ -90,8 +90,7 @@ class Value:
         """A new constant, of this tensor's type unless `dtype` is given."""
         dtype = np.dtype(self.dtype if dtype is None else dtype)
         try:
-            with np.errstate(over="ignore"):
-                array = np.asarray(value, dtype)
+            array = np.asarray(value, dtype)
         except (OverflowError, ValueError):
             raise GraphError(f"{dtype} cannot hold {value}") from None
         return Value(self.builder, self.builder.constant(array))

@@ -34,7 +34,6 @@ class Grouping:
     def __post_init__(self) -> None:
         network, owners = self.optimized.network, self.optimized.owners
         self._guids = {node: len(network.inputs) + i for i, node in enumerate(network.nodes)}
-        self._outputs = set(network.outputs.values())
 
         def runner(node: Node) -> "Backend | None":
             return None if isinstance(node.op, Transfer) else owners[node.outputs[0]]
@@ -60,7 +59,7 @@ class Grouping:
             if name in network.constants:
                 context.create_constant(network.constants[name])
                 continue
-            private = network.producers.get(name) in inside and name not in self._outputs
+            private = network.producers.get(name) in inside and name not in network.output_tensors
             private = private and inside.issuperset(network.readers[name])
             memory_type = MemoryType.VIRTUAL if private else MemoryType.USER
             context.create_tensor(TensorInfo.of(network.types[name]), memory_type)

@@ -17,6 +17,9 @@ from twinfer.runtime.precision import stored_as_half
 from twinfer.runtime.views import View, windows_of
 from twinfer.tensors.info import Padding, Region, TensorInfo, WindowInfo
 
+_MAX_NESTING = 16
+"""A window finds its bytes through each of its parents, so a deeper one is copied instead."""
+
 
 class Planner:
     """`plan` is the result; the infos of each step's group are brought in line with it."""
@@ -34,6 +37,8 @@ class Planner:
         self._homes = self._caller_tensors(imports_inputs, imports_outputs)
         self._paddings = self._wanted_paddings()
         self._views: dict[str, View] = {}
+        self._depths: dict[str, int] = {}
+        """How many levels of windows each parent has."""
         steps = [self._settle_transfer(step) for step in self.grouping.steps]
         steps = self._settle_views(steps)
         tensors = self._tensors(steps)
@@ -89,6 +94,10 @@ class Planner:
         if not self._optimized.options.sub_tensors or len(step.nodes) > 1:
             return step
         views = windows_of(step.nodes[0], self._optimized, self._paddings, self._homes)
+        depth = 1 + max((self._depths.get(name, 0) for name in views), default=0)
+        if depth > _MAX_NESTING:
+            return step
+        self._depths.update({view.parent: depth for view in views.values()})
         self._views.update(views)
         for name, view in views.items():
             if wanted := self._paddings.get(name):

@@ -62,5 +62,5 @@ def _may_be_written_in_place(part: str, optimized: OptimizedNetwork) -> bool:
         producer is not None
         and not isinstance(producer.op, Split)
         and len(network.readers[part]) == 1
-        and part not in network.outputs.values()
+        and part not in network.output_tensors
     )

@@ -1,6 +1,7 @@
 """Files that are not models, models that are invalid, and models that are not supported."""
 
 import contextlib
+import pickle
 
 import numpy as np
 import onnx
@@ -9,11 +10,13 @@ from ai_edge_litert.schema_py_generated import QuantizationParametersT
 from onnx import TensorProto, helper
 from onnx.helper import make_node
 
+import twinfer
 from support.onnx_models import make_model, single_node
 from support.operands import Input, data, floats, noise
 from support.tflite_models import TfliteWriter, options, single_operator
 from twinfer.errors import ArgumentError, ModelError, TwinferError, UnsupportedError
 from twinfer.importers import read_model
+from twinfer.runtime.planner import Planner
 
 IMAGE = data(1, 2, 4, 2)
 SMALL_FILES = {
@@ -62,6 +65,11 @@ def test_a_source_of_another_type():
         (b"\x08\x07", "not an ONNX or TFLite model"),
         (b"\xff\xff\xff\x7fTFL3", "truncated or damaged"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"\xef\xbb\xbf\n\n<!DOCTYPE html>\n<html>", "an HTML page"),
+        (b"<html><title>Sign in</title>", "an HTML page"),
+        (b'{"error": "not found"}', "JSON text"),
+        (b"PK\x03\x04" + bytes(30), "a zip archive"),
+        (pickle.dumps(print), "never unpickles"),
     ],
 )
 def test_a_foreign_file(read_bytes, content, cause):
@@ -125,12 +133,34 @@ def test_an_invalid_node_is_named(kind, operands, attributes, cause):
         ([("x", "y")], ["z"], "no input, constant or earlier node gives 'z'"),
         ([("x", "y"), ("x", "y")], ["y"], "already a tensor called 'y'"),
         ([("x", "y")], [], "no output"),
+        ([("b", "a"), ("a", "b")], ["a"], "a cycle: '[ab]' -> '[ab]'"),
+        ([("a", "a")], ["a"], "a cycle: 'a' -> 'a'"),
     ],
 )
 def test_a_miswired_graph(wiring, outputs, cause):
     nodes = [make_node("Relu", [source], [result]) for source, result in wiring]
     with pytest.raises(ModelError, match=cause):
         read_model(make_model(nodes, {"x": [2]}, outputs))
+
+
+def test_nodes_out_of_order_are_sorted():
+    wiring = [("b", "c"), ("x", "a"), ("x", "d"), ("a", "b")]
+    nodes = [make_node("Neg", [source], [result]) for source, result in wiring]
+    network = read_model(make_model(nodes, {"x": [2]}, ["c", "d"]))
+    assert [node.output for node in network.nodes] == ["a", "d", "b", "c"]
+
+
+def test_names_never_reach_a_kernel(device):
+    name = '*/ "quoted" \n#error planted\n'
+    nodes = [make_node("Conv", [f"{name}x", f"{name}w"], [f"{name}y"], name)]
+    model = make_model(
+        nodes, {f"{name}x": [1, 2, 3, 3]}, [f"{name}y"], {f"{name}w": noise(2, 2, 1, 1)}
+    )
+    backend = twinfer.backend("opencl", device=device)
+    steps = Planner(twinfer.optimize(read_model(model), [backend])).plan.steps
+    source = "".join(backend.write_code(step.group) for step in steps if step.group)
+    assert "Conv" in source
+    assert "planted" not in source
 
 
 def test_all_that_an_onnx_model_lacks_is_listed_at_once():

@@ -87,7 +87,9 @@ def matrices(node: TfliteNode, a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def pool_window(options: Any, x: Value) -> ops.Window:
-    return _window(options, x.shape[1:-1], (options.FilterHeight(), options.FilterWidth()))
+    window = _window(options, x.shape[1:-1], (options.FilterHeight(), options.FilterWidth()))
+    x.builder.admit_op(ops.MaxPool(window, DataLayout.NHWC), x.name)
+    return window
 
 
 def _floats(x: Value) -> Value:

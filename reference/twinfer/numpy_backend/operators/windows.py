@@ -36,5 +36,6 @@ def taps(window: Window, x: Array, fill: float = 0) -> Iterator[tuple[Shape, Arr
     every = sliding_window_view(padded, window.spans, spatial)
     steps = (1, *window.strides, 1, *window.dilations)
     under = every[tuple(slice(None, None, step) for step in steps)]
+    by_tap = np.moveaxis(under, range(x.ndim, under.ndim), range(len(spatial)))
     for tap in itertools.product(*map(range, window.kernel)):
-        yield tap, under[..., *tap]
+        yield tap, by_tap[tap]

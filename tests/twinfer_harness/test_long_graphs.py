@@ -1,0 +1,37 @@
+"""No walk recurses along a graph. `benchmarks/test_scaling.py` shows that none is quadratic."""
+
+import inspect
+import sys
+
+import pytest
+
+import twinfer
+from support.long_graphs import GRAPHS, nested_joins
+from twinfer_harness.check import check
+from twinfer_harness.verdict import Verdict
+
+FRAMES = 150
+"""Several times fewer than the graphs have nodes."""
+
+
+@pytest.fixture
+def shallow_stack():
+    usual = sys.getrecursionlimit()
+    yield lambda: sys.setrecursionlimit(len(inspect.stack(0)) + FRAMES)
+    sys.setrecursionlimit(usual)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("graph", GRAPHS)
+def test_a_long_graph_is_checked_on_a_shallow_stack(graph, main_device, shallow_stack):
+    backend = twinfer.backend("opencl", device=main_device)
+    check(twinfer.read_model(graph(4)), backend)  # Imports nest deeply.
+    shallow_stack()
+    assert check(twinfer.read_model(graph(600)), backend).verdict is Verdict.AGREE
+
+
+def test_windows_nest_only_so_deep(shallow_stack):
+    network = twinfer.read_model(nested_joins(400))
+    backend = twinfer.backend("reference")
+    shallow_stack()
+    assert check(network, backend).verdict is Verdict.AGREE
