@@ -89,7 +89,8 @@ class Trace:
             for name, copy in zip(step.outputs, copies):
                 self._checksums[name] = position, _checksum(copy)
             stored = list(zip(map(network.derivation, step.outputs), copies))
-            for judgement in self._judge.step(stored, self._half_weights(step)):
+            declared = self._half_weights(step), self._winograd_sizes(step)
+            for judgement in self._judge.step(stored, *declared):
                 self._record(position, judgement)
         written = network.inputs if step.kind is StepKind.INPUT else step.outputs
         for count, victim in self._watch.stray_writes(written, position):
@@ -103,6 +104,12 @@ class Trace:
         rounded = self._model.optimized.half_weights
         nodes = (node for node in step.nodes if not rounded.isdisjoint(node.inputs[1:2]))
         return [self._naming.tensor(node.output) for node in nodes]
+
+    def _winograd_sizes(self, step: Step) -> dict[str, int]:
+        if step.group is None:
+            return {}
+        sizes = map(step.group.policy.winograd_size, step.group.components)
+        return {self._naming.tensor(n.output): size for n, size in zip(step.nodes, sizes) if size}
 
     def _record(self, position: int, judgement: Judgement) -> None:
         self.judgements.append((position, judgement))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from twinfer.graph.ops import Function
 from twinfer.graph.types import DType
 from twinfer_accel.kernels.code import Code, splat
+from twinfer_accel.kernels.cpu import functions
 from twinfer_accel.kernels.scalars import (
     BOOL,
     FLOAT,
@@ -16,29 +17,6 @@ from twinfer_accel.kernels.scalars import (
     mask_type,
     swizzle,
 )
-
-_EXP = """\
-static inline __attribute__((always_inline)) {f} exp_{f}({f} x)
-{{
-    x = x < -104.0f ? ({f})(-104.0f) : x;
-    x = x > 89.0f ? ({f})(89.0f) : x;
-    // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
-    {f} shifted = x * 1.44269504f + 12582912.0f;
-    {f} n = shifted - 12582912.0f;
-    {f} r = x - n * 0.693359375f;
-    r = r + n * 2.12194440e-4f;
-    {f} p = r * (1.0f / 5040) + (1.0f / 720);
-    p = p * r + (1.0f / 120);
-    p = p * r + (1.0f / 24);
-    p = p * r + (1.0f / 6);
-    p = p * r + 0.5f;
-    p = p * (r * r) + r;
-    p = p + 1.0f;
-    // Two factors make 2^n, so that neither leaves the normal range.
-    {i} k = as_{i}(shifted) - 0x4B400000;
-    {i} low = k >> 1;
-    return p * as_{f}((low + 127) << 23) * as_{f}((k - low + 127) << 23);
-}}"""
 
 
 @dataclass(frozen=True)
@@ -101,6 +79,8 @@ class Math:
         """A built-in function. A CPU has other code for narrow vectors, which may round otherwise,
         so there a result would depend on where a row ends."""
         target = self.code.target
+        if target.is_cpu and self.dtype == FLOAT and function in functions.INLINED:
+            return functions.call(self.code, function, operands[0], self.width)
         if not target.is_cpu or self.width >= target.lanes:
             return f"{function}({', '.join(operands)})"
         vector, copies = c_type(self.dtype, target.lanes), target.lanes // self.width
@@ -141,11 +121,7 @@ class Math:
         return f"{x} < {self.number(0)} ? {self.negate(x)} : {x}"
 
     def exp(self, x: str) -> str:
-        if not self.code.target.is_cpu or self.dtype != FLOAT:
-            return self.call("exp", x)
-        vector = c_type(FLOAT, self.width)
-        self.code.helper(_EXP.format(f=vector, i=c_type(INT, self.width)))
-        return f"exp_{vector}({x})"
+        return self.call("exp", x)
 
     def sigmoid(self, x: str) -> str:
         decay, one = self.let(self.exp(f"-({self.absolute(x)})")), self.number(1)

@@ -10,6 +10,7 @@ import numpy as np
 from twinfer.fusion.components import KernelComponent
 from twinfer.fusion.stream import KernelComponentGroup
 from twinfer.graph import ops
+from twinfer.graph.ops.elementwise import COMPARISONS
 from twinfer.graph.types import Array, DType, Shape
 from twinfer_accel.kernels import elementwise
 from twinfer_accel.kernels.addressing import ADDRESS_MAPS, after_view
@@ -17,11 +18,14 @@ from twinfer_accel.kernels.code import Address, Code, splat
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fixed_point import rescale
 from twinfer_accel.kernels.index import Coords, Index, Point, dot, flatten
-from twinfer_accel.kernels.scalars import HALF, c_type, in_registers, literal, swizzle
+from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type, in_registers, literal, swizzle
 from twinfer_accel.kernels.target import Target
 
 Inliner = Callable[["Fused", Any, KernelComponent, Point], str]
 """Writes the value of a component, whose op is the second argument, at a point."""
+
+_DECISIONS = {ops.Function.FLOOR, ops.Function.ROUND, *COMPARISONS}
+"""These would turn a last bit into another result."""
 
 
 class Fused:
@@ -38,7 +42,7 @@ class Fused:
         self.code = Code(target)
         self.split_vectors = 0
         """How many vectors had to be handled lane by lane."""
-        self._group, self._inliners = group, inliners
+        self.group, self._inliners = group, inliners
         self._makers = {tensor: c for c in group.components for tensor in c.destinations}
         self._pointers: dict[object, Address] = {}
         self._heads: dict[int, KernelComponent] = {}
@@ -50,7 +54,7 @@ class Fused:
 
     def scratch(self) -> "Fused":
         """The same group with blank code, for trying a schedule."""
-        return Fused(self._group, self.anchor, self.target, self._inliners)
+        return Fused(self.group, self.anchor, self.target, self._inliners)
 
     def merged(self, tensor: int) -> "Fused | None":
         """If a merged convolution and its epilogue make `tensor`, this kernel with it as anchor.
@@ -64,17 +68,17 @@ class Fused:
         return inner
 
     def shape(self, tensor: int) -> Shape:
-        return self._group.context.infos[tensor].shape
+        return self.group.context.infos[tensor].shape
 
     def dtype(self, tensor: int) -> DType:
         """The type in which a tensor's values are computed."""
-        return in_registers(self._group.context.types[tensor].dtype)
+        return in_registers(self.group.context.types[tensor].dtype)
 
     def stores_half(self) -> bool:
-        return any(self._group.context.infos[y].data_type == HALF for y in self._group.outputs)
+        return any(self.group.context.infos[y].data_type == HALF for y in self.group.outputs)
 
     def constant(self, tensor: int) -> Array | None:
-        return self._group.context.constants.get(tensor)
+        return self.group.context.constants.get(tensor)
 
     def math(self, tensor: int, point: Point) -> Math:
         return Math(self.code, self.dtype(tensor), point.width)
@@ -148,7 +152,7 @@ class Fused:
     def finish(self, point: Point, value: str) -> None:
         """Run the epilogue on the anchor's value, and store. All loads come before any store."""
         known = self._epilogue(point, value)
-        for tensor in self._group.outputs:
+        for tensor in self.group.outputs:
             self.store(tensor, *known[tensor])
 
     def result(self, tensor: int, point: Point, value: str) -> str:
@@ -157,7 +161,7 @@ class Fused:
 
     def _epilogue(self, point: Point, value: str) -> dict[int, tuple[Point, str]]:
         known = {self.anchor.destinations[0]: (point, value)}
-        for component in self._group.components:
+        for component in self.group.components:
             source = next((tensor for tensor in component.sources if tensor in known), None)
             if source is None or isinstance(component.op, ops.Conv):
                 continue
@@ -179,7 +183,7 @@ class Fused:
 
     def _rounded(self, tensor: int, point: Point, value: str) -> str:
         """A fused operator still rounds to the type of its result."""
-        is_half = self._group.context.types[tensor].dtype == HALF
+        is_half = self.group.context.types[tensor].dtype == HALF
         return self.code.round_to_half(value, point.width) if is_half else value
 
     def _lanes(self, address: Address, point: Point) -> list[Address]:
@@ -188,11 +192,24 @@ class Fused:
         return [replace(address, offset=flat.part(lane).coords[0]) for lane in range(point.width)]
 
     def _argument(self, tensor: int, coords: Coords, written: bool) -> Address:
-        info = self._group.context.infos[tensor]
+        info = self.group.context.infos[tensor]
         if tensor not in self._pointers:
             self._pointers[tensor] = self.code.parameter(tensor, info.data_type, written)
         strides = [stride // info.data_type.itemsize for stride in info.strides]
         return self._pointers[tensor] + dot(coords, strides)
+
+    def _reciprocal(self, component: KernelComponent) -> float | None:
+        """A factor that may stand for a division by one number, after a sum that rounds anyway."""
+        op, divisor = component.op, self.constant(component.sources[-1])
+        if not isinstance(op, ops.Elementwise) or op.function is not ops.Function.DIV:
+            return None
+        if divisor is None or divisor.dtype != FLOAT or divisor.size != 1:
+            return None
+        is_rounded = isinstance(self.anchor.op, ops.Filter | ops.MatMul) and not any(
+            isinstance(c.op, ops.Cast) or getattr(c.op, "function", None) in _DECISIONS
+            for c in self.group.components
+        )
+        return 1 / divisor.item() if is_rounded and 2**-64 < abs(divisor.item()) < 2**64 else None
 
     def _elementwise(
         self, component: KernelComponent, point: Point, known: Mapping[int, str]
@@ -207,7 +224,9 @@ class Fused:
                 coords = (c if n > 1 else Index() for c, n in zip(point.coords[first:], shape))
                 values[tensor] = self.value(tensor, point.at(coords))
         m, operands = self.math(sources[-1], point), [values[tensor] for tensor in sources]
-        if isinstance(op, ops.Elementwise):
+        if reciprocal := self._reciprocal(component):
+            expression = f"{operands[0]} * {m.number(reciprocal)}"
+        elif isinstance(op, ops.Elementwise):
             expression = elementwise.FUNCTIONS[op.function](m, *operands, *op.parameters)
         elif isinstance(op, ops.BatchNorm):
             expression = elementwise.batch_norm(m, operands, op.epsilon)

@@ -79,11 +79,17 @@ class Sweep(ABC):
         return self.math_at(point).let(f"{self.element(point)} - {self.spread(folded, point)}")
 
     def finish_each(self, term: Term, divisor: str) -> None:
+        reciprocal = self.math.let(f"{self.math.number(1)} / {divisor}")
+
         def visit(point: Point) -> None:
-            quotient = f"{term(point)} / {self.spread(divisor, point)}"
+            quotient = f"{term(point)} * {self.spread(reciprocal, point)}"
             self.kernel.finish(point, self.math_at(point).let(quotient))
 
         self.each(visit)
+
+    def keep(self, term: Term) -> tuple[Term, Term]:
+        """`term` for one pass over the row, and for a later one, which may recall its values."""
+        return term, term
 
     def once(self) -> list[str]:
         """The conditions under which this work-item stores the row's result."""
@@ -116,13 +122,15 @@ def _reduce(sweep: Sweep, op: ops.Reduce) -> None:
 
 
 def _softmax(sweep: Sweep, op: ops.Softmax) -> None:
-    peak = sweep.fold(*_FOLDS[Reduction.MAX], sweep.element)
+    # The peak may pass over a NaN, which still reaches every result through the sum.
+    peak = sweep.fold(-math.inf, lambda m, a, b: f"{b} > {a} ? {b} : {a}", sweep.element)
 
     def power(point: Point) -> str:
         m = sweep.math_at(point)
         return m.let(m.exp(sweep.less(peak, point)))
 
-    sweep.finish_each(power, sweep.fold(*_FOLDS[Reduction.SUM], power))
+    first, again = sweep.keep(power)
+    sweep.finish_each(again, sweep.fold(*_FOLDS[Reduction.SUM], first))
 
 
 def _normalize(sweep: Sweep, op: ops.Normalize) -> None:

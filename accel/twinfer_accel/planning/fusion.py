@@ -18,6 +18,7 @@ from twinfer.fusion.policy import FusionPolicy
 from twinfer.graph import ops
 from twinfer.graph.types import DataLayout
 from twinfer_accel.kernels.cpu import schedule as cpu_schedule
+from twinfer_accel.kernels.cpu import winograd
 from twinfer_accel.kernels.rows import ROW_OPERATORS
 from twinfer_accel.kernels.target import Target
 
@@ -69,6 +70,10 @@ class OpenCLFusion(FusionPolicy):
 
     def anchor(self, member: KernelComponent) -> KernelComponent:
         return self._group_of[member.id].anchor
+
+    def winograd_size(self, component: KernelComponent) -> int | None:
+        plan = self.target.is_cpu and winograd.schedule(component, self.graph.context, self.target)
+        return plan.size if plan else None
 
     def _shape(self, tensor: int) -> tuple[int, ...]:
         return self.graph.context.infos[tensor].shape

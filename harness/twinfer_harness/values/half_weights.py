@@ -21,7 +21,7 @@ def rounded_weights(network: Network, tensor: str) -> tuple[Node, Estimate]:
 
     They are the rounded ones with the fold undone, so that the nodes after it still apply.
     """
-    node, gain = _folded_gain(network, tensor)
+    node, gain = folded_gain(network, tensor, "with half weights")
     weights = _constant(network, node.inputs[1])
     if weights is None or weights.dtype != np.float32:
         raise NoBoundError(f"{tensor!r} is declared with half weights, but has no float32 weights")
@@ -41,7 +41,7 @@ def rounded_weights(network: Network, tensor: str) -> tuple[Node, Estimate]:
     return node, Estimate(centre, Error(step / 2, np.square(step)))
 
 
-def _folded_gain(network: Network, tensor: str) -> tuple[Node, Array]:
+def folded_gain(network: Network, tensor: str, declared: str) -> tuple[Node, Array]:
     """Walk back to a sum of products, collecting the factor on each of its results."""
     name, gain = tensor, np.ones(())
     while node := network.producers.get(name):
@@ -58,7 +58,7 @@ def _folded_gain(network: Network, tensor: str) -> tuple[Node, Array]:
             name, gain = step[0], gain * step[1]
         else:
             break
-    raise NoBoundError(f"{tensor!r} is declared with half weights, but is no foldable sum")
+    raise NoBoundError(f"{tensor!r} is declared {declared}, but is no foldable sum")
 
 
 def _factor(network: Network, node: Node) -> tuple[str, Array] | None:

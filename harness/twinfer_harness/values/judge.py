@@ -14,7 +14,7 @@ from twinfer.graph.types import Array, TensorType
 from twinfer_harness.values.diagnosis import diagnosed
 from twinfer_harness.values.estimate import Estimate, NoBoundError
 from twinfer_harness.values.float32 import peak
-from twinfer_harness.values.half_weights import rounded_weights
+from twinfer_harness.values.half_weights import folded_gain, rounded_weights
 from twinfer_harness.values.judgement import Judgement
 from twinfer_harness.values.pieces import Piece
 from twinfer_harness.values.rule import judge_piece, unjudged
@@ -44,15 +44,19 @@ class ValueJudge:
         self._returned: dict[str, Array] = {}
 
     def step(
-        self, stored: Sequence[tuple[Derivation, Array]], half_weights: Collection[str] = ()
+        self,
+        stored: Sequence[tuple[Derivation, Array]],
+        half_weights: Collection[str] = (),
+        winograd: Mapping[str, int] | None = None,
     ) -> list[Judgement]:
         """Judge one step's outputs from earlier steps, then adopt them as the basis for later.
 
         A float16 array for a float32 tensor declares half storage. Each of `half_weights` is the
         result of a sum of products and the affine nodes folded into it, and declares that the
-        folded weights were rounded to half.
+        folded weights were rounded to half. `winograd` names convolutions in the same way, each
+        with the m of its F(m×m, 3×3).
         """
-        weights, complaint = self._weights(half_weights)
+        weights, sizes, complaint = self._declared(half_weights, winograd or {})
         fresh: dict[str, Array] = {}
         half_copies: dict[str, Array] = {}
         judgements: dict[int, Judgement] = {}
@@ -67,7 +71,7 @@ class ValueJudge:
             got = _in_model_layout(array, derivation, self._network.types[name])
             known = {name: fresh[name]} if name in fresh else self._known
             piece = Piece.cut(self._network, name, known)
-            piece = replace(piece, stored_in_half=halved, half_weights=weights)
+            piece = replace(piece, stored_in_half=halved, half_weights=weights, winograd=sizes)
             judgements[position] = (
                 unjudged(piece, complaint, got.size)
                 if complaint
@@ -110,13 +114,19 @@ class ValueJudge:
             array = _undone(node.op, array, self._network.types[name])
             yield name, array
 
-    def _weights(self, tensors: Collection[str]) -> tuple[dict[str, Estimate], str]:
-        """The declared half weights, by the sum that reads them, or why there can be none."""
+    def _declared(
+        self, halved: Collection[str], winograd: Mapping[str, int]
+    ) -> tuple[dict[str, Estimate], dict[str, int], str]:
+        """Half weights and Winograd sizes, by the sum that has them, or why there can be none."""
         try:
-            found = [rounded_weights(self._network, name) for name in tensors]
+            found = [rounded_weights(self._network, name) for name in halved]
+            sizes = {
+                folded_gain(self._network, name, "as Winograd's")[0].output: size
+                for name, size in winograd.items()
+            }
         except NoBoundError as error:
-            return {}, str(error)
-        return {node.output: weights for node, weights in found}, ""
+            return {}, {}, str(error)
+        return {node.output: weights for node, weights in found}, sizes, ""
 
     def _judge(self, piece: Piece, known: Mapping[str, Array], got: Array) -> Judgement:
         """The best judgement over the copies that the step may have read."""

@@ -36,7 +36,7 @@ class Judgement:
     rms_ratio: float = 0.0
     """RMS(error / √variance) over the elements that have a variance."""
     arithmetic: tuple[str, ...] = ()
-    """What the step declared for this piece: `HALF_STORAGE`, `HALF_WEIGHTS`, both or neither."""
+    """What the step declared for this piece: `HALF_STORAGE`, `HALF_WEIGHTS` or a Winograd size."""
     peak: float = 0.0
     """The largest finite magnitude in the device's tensor."""
     pattern: str = ""

@@ -11,6 +11,7 @@ from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array, DType
 from twinfer_harness.values import bounds
 from twinfer_harness.values.approximation import approximated
+from twinfer_harness.values.bounds import winograd
 from twinfer_harness.values.bounds.movement import only_moves
 from twinfer_harness.values.estimate import Context, Estimate
 from twinfer_harness.values.float32 import SMALL
@@ -31,6 +32,8 @@ class Piece:
     """The target is float32 in the model, and half on the device."""
     half_weights: Mapping[str, Estimate] = field(default_factory=dict)
     """By the name of its result, the weights that a sum of products has in place of its own."""
+    winograd: Mapping[str, int] = field(default_factory=dict)
+    """By the name of its result, the m of a convolution that is Winograd's F(m×m, 3×3)."""
     approximates: bool = False
     """The device is another runtime, whose transcendental functions have an absolute error."""
 
@@ -62,6 +65,9 @@ class Piece:
             HALF_STORAGE: self.stored_in_half,
             HALF_WEIGHTS: any(node.outputs[0] in self.half_weights for node in self.nodes),
         }
+        for node in self.nodes:
+            if size := self.winograd.get(node.outputs[0]):
+                declared[winograd.name(size)] = True
         return tuple(name for name, holds in declared.items() if holds)
 
     def evaluate(self, known: Mapping[str, Array], context: Context) -> Estimate:
@@ -78,6 +84,8 @@ class Piece:
             if node.outputs[0] in self.half_weights:
                 operands[1] = self.half_weights[node.output]
             results = bounds.apply(node.op, operands, self._dtype(node), context)
+            if size := self.winograd.get(node.outputs[0]):
+                results = [winograd.reordered(results[0], node.op, size, context, *operands[:2])]
             if self.approximates:
                 results = [
                     approximated(node.op, y, context, node in computing[-1:]) for y in results

@@ -23,6 +23,10 @@ class FusionPolicy:
         """The order in which components are offered to the newest group."""
         return self.graph.depth_first()
 
+    def winograd_size(self, component: KernelComponent) -> int | None:
+        """m, if the backend computes this convolution by Winograd's F(m×m, 3×3)."""
+        return None
+
     def accepts(self, members: Sequence[KernelComponent], joiner: KernelComponent) -> bool:
         """Whether `joiner` may join a group that is not empty."""
         root = members[0]

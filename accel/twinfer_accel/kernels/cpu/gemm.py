@@ -1,13 +1,25 @@
 """A contraction on a CPU, as a BLAS would: a register tile over packed weights."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from twinfer_accel.kernels.code import Address, splat
+from twinfer.graph import ops
+from twinfer_accel.kernels.code import Address, Code
 from twinfer_accel.kernels.contraction import Contraction
-from twinfer_accel.kernels.cpu.loops import ITEMS_PER_CORE
+from twinfer_accel.kernels.cpu.loops import between, run_of
+from twinfer_accel.kernels.cpu.tiles import (
+    Sums,
+    Tile,
+    along_depth,
+    choose_tile,
+    on_stack,
+    pointer,
+    prefetch,
+)
 from twinfer_accel.kernels.index import (
     Coords,
     Index,
@@ -18,117 +30,175 @@ from twinfer_accel.kernels.index import (
     unflatten,
     vector_pieces,
 )
-from twinfer_accel.kernels.scalars import c_type, literal, swizzle
-from twinfer_accel.kernels.target import Target
+from twinfer_accel.kernels.scalars import literal, swizzle
 
-_CHUNK_BYTES = 96 * 1024
-"""The input rows of one chunk stay in the second-level cache while all panels pass."""
+_ITEMS_PER_CORE = 8
 _DEEP = 8
 """From this depth on, choosing a pointer for each row and tap costs next to nothing."""
-_MAX_ROWS = 8
-"""Each row of a tile may need a general register for its pointer."""
+_LOCATING_CYCLES = 8
+"""What it costs to find a pixel from the number of its row."""
+_MANY_TILES = 64
+"""Over more tiles than this, the first one's wait for the weights is of no account."""
 
 
 @dataclass(frozen=True)
-class Tile:
-    rows: int
-    vectors: int
-    lanes: int
+class Tiling:
+    """Tiles laid along `lines` of `length` rows. The last of each line moves back to fit.
+
+    It repeats a few rows, to the same bits.
+    """
+
+    tile: Tile
+    lines: int
+    length: int
 
     @property
-    def columns(self) -> int:
-        return self.vectors * self.lanes
+    def count(self) -> int:
+        return self.lines * ceil_div(self.length, self.tile.rows)
 
-    def fits(self, target: Target) -> bool:
-        """The sums, one factor's values, and one of the other's."""
-        return self.rows * self.vectors + min(self.rows, self.vectors) + 1 <= target.registers
-
-    def cycles(self, rows: int, columns: int) -> float:
-        """For each term: two FMAs or two loads a cycle, and an FMA's latency of four."""
-
-        def panel(vectors: int) -> float:
-            loads = self.rows + vectors
-            return max(self.rows * vectors / 2, loads / 2, 4) + loads / 8
-
-        full, rest = divmod(ceil_div(columns, self.lanes), self.vectors)
-        return ceil_div(rows, self.rows) * (full * panel(self.vectors) + (rest and panel(rest)))
+    def first_row(self, code: Code, number: Index) -> Index:
+        height, last = self.tile.rows, self.length - self.tile.rows
+        line, within = unflatten(number, (self.lines, self.count // self.lines))
+        start = within * height
+        fitted = f"{start} < {last} ? {start} : {last}" if start.high > last else start
+        line = code.index("line", line, self.lines)
+        return line * self.length + code.index("row", fitted, last + 1)
 
 
-def choose_tile(rows: int, columns: int, target: Target) -> Tile:
-    lanes = min(target.lanes, max(4, 1 << (columns - 1).bit_length()))
-    tiles = [
-        Tile(height, vectors, lanes)
-        for height in range(1, min(rows, _MAX_ROWS) + 1)
-        for vectors in range(1, min(ceil_div(columns, lanes), 8) + 1)
-    ]
-    return min((t for t in tiles if t.fits(target)), key=lambda t: t.cycles(rows, columns))
+def _choose_tiling(product: Contraction) -> Tiling:
+    """Within a line of an image, a tile's pixels lie at fixed distances."""
+    kernel, op, lengths = product.kernel, product.kernel.anchor.op, [product.rows]
+    if isinstance(op, ops.Filter):
+        width = op.layout.unpack(kernel.shape(product.y))[2][-1]
+        lengths += [width if isinstance(op, ops.Conv) else ceil_div(width, op.window.strides[-1])]
+
+    def cycles(tiling: Tiling) -> float:
+        tile = tiling.tile
+        total = tiling.lines * tile.cycles(tiling.length, product.columns) * product.terms
+        if tiling.length != lengths[-1] and not is_dense:
+            panels = ceil_div(product.columns, tile.columns)
+            total += product.rows * panels * (1 + math.prod(product.taps)) * _LOCATING_CYCLES
+        return total
+
+    is_dense = not isinstance(op, ops.Filter) or {*op.window.kernel, *op.window.strides} == {1}
+    tilings = (
+        Tiling(choose_tile(length, product.columns, kernel.target), product.rows // length, length)
+        for length in lengths
+    )
+    return min(tilings, key=cycles)
+
+
+def _block_depth(product: Contraction, tile: Tile) -> int:
+    """The part of the depth over which a panel stays in the cache. It divides the depth."""
+    size = product.terms * tile.columns * product.dtype.itemsize
+    fewest = ceil_div(size, product.kernel.target.cache_bytes // 8)
+    counts = (n for n in range(max(fewest, 1), 2 * fewest) if product.depth % n == 0)
+    depth = product.depth // next(counts, 1)
+    return depth if depth >= 4 * _DEEP else product.depth
+
+
+def _share_out(product: Contraction, tiling: Tiling) -> tuple[int, Coords]:
+    """The number of chunks, and this item's chunk, batch and panel."""
+    code, target = product.kernel.code, product.kernel.target
+    panels = ceil_div(product.columns, tiling.tile.columns)
+    # A chunk's input stays in the cache while all panels pass, and its sums fit on the stack.
+    row_bytes = max(product.depth, 2 * tiling.tile.columns) * product.dtype.itemsize
+    cached = ceil_div(product.rows * row_bytes, min(target.cache_bytes, target.local_bytes) // 2)
+    wanted = ceil_div(_ITEMS_PER_CORE * target.units, panels * product.batches)
+    # Each core takes a run of the items, so the larger factor is the one that they share out.
+    by_panels = cached == 1 and product.columns * math.prod(product.taps) > product.rows
+    unit = 1 if by_panels else target.units
+    chunks = min(ceil_div(max(wanted, cached), unit) * unit, tiling.count)
+    item = code.work_item(chunks * product.batches * panels)
+    if by_panels:
+        batch, panel, chunk = unflatten(item, (product.batches, panels, chunks))
+        return chunks, (chunk, batch, panel)
+    return chunks, unflatten(item, (chunks, product.batches, panels))
 
 
 def write(product: Contraction) -> None:
-    """An item takes one panel of columns through one chunk of rows."""
-    code, target = product.kernel.code, product.kernel.target
-    tile = choose_tile(product.rows, product.columns, target)
-    panels = ceil_div(product.columns, tile.columns)
-    wanted = ceil_div(ITEMS_PER_CORE * target.units, panels * product.batches)
-    cached = ceil_div(product.rows * product.depth * product.dtype.itemsize, _CHUNK_BYTES)
-    tiles = product.rows // tile.rows
-    chunks = min(max(wanted, cached), tiles)
-    shape = (chunks, product.batches, panels)
-    chunk, batch, panel = unflatten(code.work_item(chunks * product.batches * panels), shape)
-    first, stop = (f"(int)((long)({chunk + n}) * {tiles} / {chunks}) * {tile.rows}" for n in (0, 1))
-    code.line(f"const int stop = {chunk} == {chunks - 1} ? {product.rows} : {stop};")
-    full, rest = divmod(product.columns, tile.columns)
-    for columns, start, end in (tile.columns, 0, full), (rest, full, panels):
-        if start == end:
-            continue
-        rows = f"for (int next = {first}; next < stop; next += {tile.rows})"
-        with code.when(panel.within(start, end)), code.block(rows):
-            # The last tile moves back to fit. It repeats only rows of this same item.
-            last = product.rows - tile.rows
-            row = code.index("row", f"next < {last} ? next : {last}", last + 1)
-            _TileWriter(product, tile, batch, row, panel, columns).write()
+    """An item takes one panel of columns through one chunk of rows, a block of depth at a time."""
+    code, tiling = product.kernel.code, _choose_tiling(product)
+    tile, (chunks, (chunk, batch, panel)) = tiling.tile, _share_out(product, tiling)
+    first, stop = run_of(code, chunk, chunks, tiling.count)
+    most, size = ceil_div(tiling.count, chunks), tile.rows * tile.columns
+    depth = _block_depth(product, tile) if most > 1 else product.depth
+    blocks = product.depth // depth if depth else 1
+    kept = on_stack(code, "kept", product.dtype, most * size) if blocks > 1 else None
+    for columns, conditions in tile.panel_kinds(panel, product.columns):
+        with (
+            code.when(conditions),
+            code.loop("block", blocks, unroll=1) as block,
+            between(code, "tile", first, stop, tiling.count) as number,
+        ):
+            row = tiling.first_row(code, number)
+            writer = TileWriter(product, tile, batch, row, panel, columns)
+            writer.first, writer.depth = block * depth, depth
+            if 1 < most <= _MANY_TILES and (blocks > 1 or product.columns > tile.columns):
+                writer.look_ahead(number - first, most)
+            if kept is None:
+                writer.multiply()
+                writer.finish()
+                continue
+            with code.when(block.within(1, blocks)):
+                writer.sums.load(kept + (number - first) * size, tile.columns)
+            writer.multiply()
+            with code.when(block.within(0, blocks - 1)):
+                writer.sums.store(kept + (number - first) * size, tile.columns)
+            with code.block("else"):
+                writer.finish()
 
 
-class _TileWriter:
+class TileWriter:
+    """One tile's sums over `depth` of the depth, from `first`."""
+
     def __init__(
         self, product: Contraction, tile: Tile, batch: Index, row: Index, panel: Index, columns: int
     ) -> None:
         self.product, self.kernel, self.code = product, product.kernel, product.kernel.code
         self.tile, self.batch, self.panel, self.columns = tile, batch, panel, columns
-        self.first_row = row
+        self.first, self.depth = Index(), product.depth
         self.rows = [row + offset for offset in range(tile.rows)]
         self.panels = product.packed(batch, panel, tile.columns, product.terms)
         # Packed panels are padded to whole vectors. Weights given at run time are read exactly.
         padded = columns if self.panels is None else ceil_div(columns, tile.lanes) * tile.lanes
-        self.vectors = vector_pieces(padded, tile.lanes)
-        self.sums = [self.code.name("sum") for _ in self.vectors]
+        self.sums = Sums(self.code, product.dtype, tile.rows, vector_pieces(padded, tile.lanes))
+        self._ahead: Address | None = None
+        self._ahead_step = 0
 
-    def write(self) -> None:
-        product, code, dtype = self.product, self.code, self.product.dtype
-        for total, (_, width) in zip(self.sums, self.vectors):
-            zeros = ", ".join([literal(0, dtype, width)] * self.tile.rows)
-            code.line(f"{c_type(dtype, width)} {total}[{self.tile.rows}] = {{{zeros}}};")
-        if product.terms:
-            self._sum()
+    def look_ahead(self, turn: Index, turns: int) -> None:
+        """While multiplying, fetch one of `turns` shares of the weights that come next."""
+        if self.panels is None:
+            return
+        product, width = self.product, self.tile.columns
+        self._ahead_step, stop = ceil_div(width, turns), self.first + self.depth
+        following = f"{stop} < {product.depth} ? {stop} : {product.terms}"
+        term = self.code.index("following", following, product.terms + 1)
+        self._ahead = self.panels + term * width + turn * (self.depth * self._ahead_step)
+
+    def finish(self) -> None:
+        product, code, sums = self.product, self.code, self.sums
         with code.loop("r", self.tile.rows, unroll=self.tile.rows) as r:
-            for total, (start, width) in zip(self.sums, self.vectors):
+            for total, (start, width) in zip(sums.names, sums.vectors):
                 for first, narrow in vector_pieces(min(width, self.columns - start), width):
                     value = f"{total}[{r}]" + (swizzle(first, narrow) if narrow < width else "")
-                    column, held = self._column(start + first), code.let(dtype, narrow, value)
-                    product.finish(self.batch, self.first_row + r, column, narrow, held)
+                    column, held = self._column(start + first), code.let(sums.dtype, narrow, value)
+                    product.finish(self.batch, self.rows[0] + r, column, narrow, held)
 
     def _column(self, start: int) -> Variable:
         at = self.panel * self.tile.columns + start
         return self.code.variable("column", at, self.product.columns)
 
-    def _sum(self) -> None:
+    def multiply(self) -> None:
         product, code = self.product, self.code
+        if not product.terms:
+            return
         k = Variable("k", product.depth)
         any_tap = tuple(Index.of(Variable(f"tap{i}", n)) for i, n in enumerate(product.taps))
-        coords, guards = product.left(self.batch, self.first_row, any_tap, Index.of(k))
+        coords, guards = product.left(self.batch, self.rows[0], any_tap, Index.of(k))
         address = self.kernel.address(product.x, coords)
         if address and address.offset.step(k) == 1 and (product.depth >= _DEEP or not guards):
-            self._sum_through_pointers()
+            self.multiply_from(lambda r, tap: self._row_start(self.rows[r], tap))
             return
         ends = [tuple(Index.of((n - 1) * last) for n in product.taps) for last in (0, 1)]
         interior = [
@@ -138,80 +208,76 @@ class _TileWriter:
             for test in product.left(self.batch, row, tap, Index())[1]
         ]
         if not guards or not interior:
-            self._sum_through_values(guarded=bool(guards))
+            self._multiply_values(guarded=bool(guards))
             return
-        with code.when(interior):
-            self._sum_through_values(guarded=False)
+        with code.when(list(dict.fromkeys(interior))):
+            self._multiply_values(guarded=False)
         with code.block("else"):
-            self._sum_through_values(guarded=True)
+            self._multiply_values(guarded=True)
 
-    def _sum_through_pointers(self) -> None:
-        """A row whose tap lies in the padding points at a row of zeros."""
+    def multiply_from(self, start: Callable[[int, Coords], Address]) -> None:
+        """`start` gives the address of a row's first factor for a tap. The others follow it."""
         product, code = self.product, self.code
         with code.loops("tap", product.taps) as tap, code.when(product.uses_tap(self.batch, tap)):
-            starts = [self._row_start(row, tap) for row in self.rows]
-            with code.loop("k", product.depth, unroll=2) as k:
-                self._multiply(tap, k, lambda r: self.kernel.load(starts[r] + k, Point(())))
+            starts = [start(r, tap) for r in range(self.tile.rows)]
+            add = self._adder(tap)
+            with along_depth(code, self.depth) as k:
+                add(k, lambda r: self.kernel.load(starts[r] + k, Point(())))
 
     def _row_start(self, row: Index, tap: Coords) -> Address:
-        product, name = self.product, self.code.name("a")
-        coords, guards = product.left(self.batch, row, tap, Index())
+        """A row whose tap lies in the padding points at a row of zeros."""
+        product = self.product
+        coords, guards = product.left(self.batch, row, tap, self.first)
         address = self.kernel.address(product.x, coords)
         assert address is not None
-        start, dtype = str(address), address.dtype
+        start = pointer(self.code, "a", address)
         if guards:
             zeros = self.kernel.table(
-                "zeros", lambda: np.full(product.depth, product.zero_point, dtype)
+                "zeros", lambda: np.full(product.depth, product.zero_point, address.dtype)
             )
-            start = f"{' & '.join(f'({test})' for test in guards)} ? {start} : {zeros.pointer}"
-        self.code.line(f"__global const {c_type(dtype)} *{name} = {start};")
-        return Address(name, Index(), dtype)
+            holds = " & ".join(f"({test})" for test in guards)
+            self.code.line(f"{start.pointer} = {holds} ? {start.pointer} : {zeros.pointer};")
+        return start
 
-    def _sum_through_values(self, guarded: bool) -> None:
+    def _multiply_values(self, guarded: bool) -> None:
         product, kernel, code = self.product, self.kernel, self.code
         dtype = kernel.dtype(product.x)
-        unroll = product.depth if product.depth < _DEEP and not guarded else 1
-        with (
-            code.loops("tap", product.taps) as tap,
-            code.when(product.uses_tap(self.batch, tap)),
-            code.loop("k", product.depth, unroll) as k,
-        ):
+        unroll = self.depth if self.depth < _DEEP and not guarded else 1
 
-            def left(r: int) -> str:
-                coords, guards = product.left(self.batch, self.rows[r], tap, k)
-                if not guarded:
-                    return kernel.value(product.x, Point(coords))
-                value = code.let(dtype, 1, literal(product.zero_point, dtype))
-                with code.when(guards):
-                    code.line(f"{value} = {kernel.value(product.x, Point(coords))};")
-                return value
+        def left(r: int) -> str:
+            coords, guards = product.left(self.batch, self.rows[r], tap, self.first + k)
+            if not guarded:
+                return kernel.value(product.x, Point(coords))
+            value = code.let(dtype, 1, literal(product.zero_point, dtype))
+            with code.when(guards):
+                code.line(f"{value} = {kernel.value(product.x, Point(coords))};")
+            return value
 
-            self._multiply(tap, k, left)
+        with code.loops("tap", product.taps) as tap, code.when(product.uses_tap(self.batch, tap)):
+            add = self._adder(tap)
+            with code.loop("k", self.depth, unroll) as k:
+                add(k, left)
 
-    def _multiply(self, tap: Coords, k: Index, left: Callable[[int], str]) -> None:
-        """One term of every sum. The factor with fewer values is the one held in registers."""
-        code, dtype = self.code, self.product.dtype
-        rows, vectors = range(self.tile.rows), range(len(self.vectors))
-        pairs: Sequence[tuple[int, int]] = [(r, v) for r in rows for v in vectors]
-        if len(vectors) > len(rows):
-            pairs = sorted(pairs, key=lambda pair: pair[1])
-        lefts: dict[int, str] = {}
-        rights: dict[int, str] = {}
-        for r, v in pairs:
-            if v not in rights:
-                right = self._right(tap, k, *self.vectors[v])
-                rights[v] = self.kernel.factor(1, right, self.vectors[v][1])
-            if r not in lefts:
-                lefts[r] = self.kernel.factor(0, left(r), 1)
-            a = splat(lefts[r], dtype, self.vectors[v][1])
-            code.accumulate(f"{self.sums[v]}[{r}]", a, rights[v], dtype)
+    def _adder(self, tap: Coords) -> Callable[[Index, Callable[[int], str]], None]:
+        """A function that adds a tap's k-th terms, given the left factor of each row."""
+        product, kernel, code, columns = self.product, self.kernel, self.code, self.tile.columns
+        before = flatten(tap, product.taps) * product.depth * columns
+        weights = self.panels and pointer(code, "b", self.panels + before + self.first * columns)
+        ahead = self._ahead and pointer(code, "ahead", self._ahead + before)
 
-    def _right(self, tap: Coords, k: Index, start: int, width: int) -> str:
-        product, kernel, code = self.product, self.kernel, self.code
-        if self.panels is None:
-            column = self._column(start)
-            coords = product.right(self.batch, tap, k, Index.of(column))
-            return kernel.value(product.w, Point(coords, column, width))
-        term = flatten((*tap, k), (*product.taps, product.depth))
-        vector = code.load(self.panels + term * self.tile.columns + start, width)
-        return code.let(kernel.dtype(product.w), width, vector)
+        def right(k: Index, start: int, width: int) -> str:
+            if weights is None:
+                column = self._column(start)
+                coords = product.right(self.batch, tap, self.first + k, Index.of(column))
+                value = kernel.value(product.w, Point(coords, column, width))
+            else:
+                at = weights + k * columns + start
+                value = code.let(kernel.dtype(product.w), width, code.load(at, width))
+            return kernel.factor(1, value, width)
+
+        def add(k: Index, left: Callable[[int], str]) -> None:
+            if ahead:
+                prefetch(code, ahead + k * self._ahead_step)
+            self.sums.add(lambda r: kernel.factor(0, left(r), 1), partial(right, k))
+
+        return add

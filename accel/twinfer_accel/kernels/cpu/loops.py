@@ -4,10 +4,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from twinfer.graph.types import Shape
-from twinfer_accel.kernels.code import Code
+from twinfer_accel.kernels.code import Address, Code
+from twinfer_accel.kernels.cpu.tiles import on_stack
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
-from twinfer_accel.kernels.index import Index, Point, Variable, ceil_div, unflatten, vector_pieces
+from twinfer_accel.kernels.index import (
+    Index,
+    Point,
+    Variable,
+    ceil_div,
+    flatten,
+    unflatten,
+    vector_pieces,
+)
 from twinfer_accel.kernels.pointwise import Body, Space
 from twinfer_accel.kernels.rows import Combine, Rows, SerialSweep, Sweep, Term, write_row
 from twinfer_accel.kernels.scalars import swizzle
@@ -16,6 +25,22 @@ ITEMS_PER_CORE = 16
 """Enough that a worker which falls behind can be helped."""
 _MIN_ELEMENTS = 512
 """Less work than this is not worth an item."""
+_LONGEST_KEPT = 4096
+
+
+def run_of(code: Code, part: Index, parts: int, count: int) -> tuple[Index, Index]:
+    """The start and stop of one of `parts` nearly equal runs in range(`count`)."""
+    first, stop = (f"(long)({part + n}) * {count} / {parts}" for n in (0, 1))
+    return code.index("first", first, count + 1), code.index("stop", stop, count + 1)
+
+
+@contextmanager
+def between(code: Code, stem: str, first: Index, stop: Index, count: int) -> Iterator[Index]:
+    """Loop from `first` to `stop`, within range(`count`)."""
+    name = code.name(stem)
+    code.line("#pragma unroll 1")
+    with code.block(f"for (int {name} = {first}; {name} < {stop}; {name}++)"):
+        yield Index.of(Variable(name, count)) if count > 1 else Index()
 
 
 @contextmanager
@@ -64,6 +89,23 @@ class VectorSweep(Sweep):
         if tail:
             with self.kernel.code.loop("rest", tail, unroll=1) as rest:
                 visit(self._point(rest + vectors * lanes, 1))
+
+    def keep(self, term: Term) -> tuple[Term, Term]:
+        code, dtype, length = self.kernel.code, self.math.dtype, self.rows.length
+        if length > _LONGEST_KEPT:
+            return term, term
+        kept = on_stack(code, "kept", dtype, length)
+
+        def place(point: Point) -> Address:
+            return kept + flatten(
+                [point.coords[axis] for axis in self.rows.axes], self.rows.extents
+            )
+
+        def first(point: Point) -> str:
+            code.store(place(point), point.width, value := term(point))
+            return value
+
+        return first, lambda point: self.kernel.load(place(point), point)
 
     def fold(self, identity: float, combine: Combine, term: Term) -> str:
         code, dtype, width = self.kernel.code, self.math.dtype, self.kernel.target.lanes

@@ -5,7 +5,7 @@ from twinfer.fusion.context import WorkloadContext
 from twinfer.graph import ops
 from twinfer_accel.kernels import windows
 from twinfer_accel.kernels.contraction import contraction_of
-from twinfer_accel.kernels.cpu import depthwise, gemm, integer_gemm, loops
+from twinfer_accel.kernels.cpu import depthwise, gemm, integer_gemm, loops, winograd
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.pointwise import whole_anchor
 from twinfer_accel.kernels.rows import ROW_OPERATORS
@@ -25,6 +25,8 @@ def write(kernel: Fused) -> None:
         integer_gemm.write(contraction_of(kernel))
     elif depthwise.applies(kernel):
         depthwise.write(kernel)
+    elif plan := winograd.schedule(kernel.anchor, kernel.group.context, kernel.target):
+        winograd.Writer(kernel, plan).write()
     elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
         gemm.write(contraction_of(kernel))
     elif isinstance(op, ROW_OPERATORS):

@@ -1,0 +1,134 @@
+"""Register tiles: their choice, and the sums that they hold."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+from twinfer.graph.types import DType
+from twinfer_accel.kernels.code import Address, Code, splat
+from twinfer_accel.kernels.index import Index, Variable, ceil_div
+from twinfer_accel.kernels.scalars import c_type, literal
+from twinfer_accel.kernels.target import Target
+
+_MAX_ROWS = 8
+"""Each row of a tile may need a general register for its pointer."""
+_MAX_VECTORS = 8
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    def fits(self, registers: int) -> bool:
+        """The sums, one factor's values, and one of the other's."""
+        return self.rows * self.vectors + min(self.rows, self.vectors) + 1 <= registers
+
+    def panel_kinds(self, panel: Index, columns: int) -> Iterator[tuple[int, list[str]]]:
+        """The width of full panels and of the last, each with the test that `panel` is one."""
+        full, rest = divmod(columns, self.columns)
+        if full:
+            yield self.columns, panel.within(0, full)
+        if rest:
+            yield rest, panel.within(full, full + 1)
+
+    def cycles(self, rows: int, columns: int) -> float:
+        """For each term: two FMAs or two loads a cycle, and an FMA's latency of four.
+
+        Loads also hinder a little, a vector's the more, since it comes from further away.
+        """
+
+        def panel(vectors: int) -> float:
+            busy = max(self.rows * vectors / 2, (self.rows + vectors) / 2, 4)
+            return busy + self.rows / 8 + vectors / 4
+
+        full, rest = divmod(ceil_div(columns, self.lanes), self.vectors)
+        return ceil_div(rows, self.rows) * (full * panel(self.vectors) + (rest and panel(rest)))
+
+
+def choose_tile(rows: int, columns: int, target: Target) -> Tile:
+    return _best_tile(rows, columns, target.lanes, target.registers)
+
+
+@cache
+def _best_tile(rows: int, columns: int, lanes: int, registers: int) -> Tile:
+    lanes = min(lanes, max(4, 1 << (columns - 1).bit_length()))
+    tiles = [
+        Tile(height, vectors, lanes)
+        for height in range(1, min(rows, _MAX_ROWS) + 1)
+        for vectors in range(1, min(ceil_div(columns, lanes), _MAX_VECTORS) + 1)
+    ]
+    return min((t for t in tiles if t.fits(registers)), key=lambda t: t.cycles(rows, columns))
+
+
+class Sums:
+    """`rows` of `vectors`, each of which is a first column and a width. They start at zero."""
+
+    def __init__(
+        self, code: Code, dtype: DType, rows: int, vectors: Sequence[tuple[int, int]]
+    ) -> None:
+        self.code, self.dtype, self.rows, self.vectors = code, dtype, rows, vectors
+        self.names = [code.name("sum") for _ in vectors]
+        for name, (_, width) in zip(self.names, vectors):
+            zeros = ", ".join([literal(0, dtype, width)] * rows)
+            code.line(f"{c_type(dtype, width)} {name}[{rows}] = {{{zeros}}};")
+
+    def add(self, left: Callable[[int], str], right: Callable[[int, int], str]) -> None:
+        """One term of every sum. The factor with fewer values is the one held in registers."""
+        pairs = [(r, v) for r in range(self.rows) for v in range(len(self.vectors))]
+        if len(self.vectors) > self.rows:
+            pairs.sort(key=lambda pair: pair[1])
+        lefts: dict[int, str] = {}
+        rights: dict[int, str] = {}
+        for r, v in pairs:
+            if v not in rights:
+                rights[v] = right(*self.vectors[v])
+            if r not in lefts:
+                lefts[r] = left(r)
+            a = splat(lefts[r], self.dtype, self.vectors[v][1])
+            self.code.accumulate(f"{self.names[v]}[{r}]", a, rights[v], self.dtype)
+
+    def store(self, start: Address, stride: int) -> None:
+        with self.code.loop("r", self.rows, unroll=self.rows) as r:
+            for name, (column, width) in zip(self.names, self.vectors):
+                self.code.store(start + r * stride + column, width, f"{name}[{r}]")
+
+    def load(self, start: Address, stride: int) -> None:
+        with self.code.loop("r", self.rows, unroll=self.rows) as r:
+            for name, (column, width) in zip(self.names, self.vectors):
+                value = self.code.load(start + r * stride + column, width)
+                self.code.line(f"{name}[{r}] = {value};")
+
+
+@contextmanager
+def along_depth(code: Code, depth: int) -> Iterator[Index]:
+    """The innermost loop. With a 32-bit counter, LLVM works out each address anew."""
+    k = code.name("k")
+    code.line(f"#pragma unroll {min(depth, 4)}")
+    with code.block(f"for (long {k} = 0; {k} < {depth}; {k}++)"):
+        yield Index.of(Variable(k, depth))
+
+
+def on_stack(code: Code, stem: str, dtype: DType, count: int) -> Address:
+    """An array of the item's own. A CPU has one address space, so it can pass for a tensor."""
+    array, name, scalar = code.name("stack"), code.name(stem), c_type(dtype)
+    code.line(f"{scalar} {array}[{count}] __attribute__((aligned(64)));")
+    code.line(f"__global {scalar} *{name} = (__global {scalar} *)(ulong){array};")
+    return Address(name, Index(), dtype)
+
+
+def pointer(code: Code, stem: str, address: Address) -> Address:
+    name = code.name(stem)
+    code.line(f"__global const {c_type(address.dtype)} *{name} = {address};")
+    return Address(name, Index(), address.dtype)
+
+
+def prefetch(code: Code, address: Address) -> None:
+    """Into the second-level cache. The address need not be valid."""
+    code.line(f"__builtin_prefetch((const void *)(ulong)({address}), 0, 2);")

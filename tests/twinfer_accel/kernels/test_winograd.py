@@ -1,0 +1,135 @@
+"""Winograd's convolution on a CPU, and the bound that its declaration selects."""
+
+import numpy as np
+import pytest
+
+import twinfer
+from support.checking import Sketch, assert_agrees
+from twinfer import ops
+from twinfer_accel.kernels.cpu import winograd
+from twinfer_accel.kernels.cpu.tiles import choose_tile
+from twinfer_accel.kernels.fused import Fused
+from twinfer_accel.planning.fusion import OpenCLFusion
+from twinfer_harness.check import check
+from twinfer_harness.verdict import Verdict
+
+SAME, SHAPE = ((1, 1), (1, 1)), (2, 19, 9, 11)
+
+
+@pytest.fixture(params=[pytest.param(2, marks=pytest.mark.full), 4])
+def size(request, monkeypatch):
+    """Whatever this CPU would choose. The last block and the last panel are partly filled."""
+
+    def chosen(shape, *_):
+        tile = choose_tile(4, shape[-1], twinfer.backend("opencl", "cpu").device.target)
+        return winograd.Schedule(request.param, tile, 2 * tile.rows, 2)
+
+    monkeypatch.setattr(winograd, "_fastest", chosen)
+    return request.param
+
+
+def layer(pads=SAME, outputs=56):
+    s = Sketch()
+    y = s.conv(s.input("x", SHAPE), outputs, (3, 3), layout="NCHW", pads=pads, name="conv")
+    variance = s.constant(np.linspace(0.01, 4, outputs, dtype="float32"))
+    y = s.add(ops.BatchNorm(1, 1e-3), y, s.w(outputs), s.w(outputs), s.w(outputs), variance)
+    return s.done(s.f("prelu", y, s.w(outputs, 1, 1)))
+
+
+def gaussian():
+    return np.random.default_rng(1).standard_normal(SHAPE, np.float32)
+
+
+def declared(result):
+    return {name for _, judgement in result.judgements for name in judgement.arithmetic}
+
+
+def verdict(x):
+    return check(layer(), twinfer.backend("opencl", "cpu"), {"x": x}).verdict
+
+
+def test_it_agrees_and_is_declared(size):
+    assert declared(assert_agrees(layer(), "cpu")) == {f"Winograd F({size}×{size}, 3×3)"}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("pads", "outputs"), [(((0, 0), (0, 0)), 20), (((3, 0), (0, 2)), 16)])
+def test_other_pads_and_half_storage(size, pads, outputs):
+    for precision in "float32", "float16":
+        assert_agrees(layer(pads, outputs), "cpu", options=twinfer.Options(precision=precision))
+
+
+def test_infinity_and_nan_stay_under_their_own_windows(size):
+    x = gaussian()
+    x[0, 3, 2, 2], x[0, 18, 8, 10], x[1, 0, 4, 3], x[1, 5, 4, 5] = np.inf, np.nan, np.inf, -np.inf
+    assert verdict(x) is Verdict.AGREE
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.full(SHAPE, 0.1, np.float32),
+        np.zeros(SHAPE, np.float32),
+        gaussian() * (gaussian() > 2.5),
+        gaussian() + 100,
+        gaussian() * 1e-38,
+        gaussian() * np.float32(10) ** np.arange(-5, 6, dtype="float32"),
+        gaussian() * 1e36,
+    ],
+    ids=["flat", "zero", "sparse", "offset", "subnormal", "steep", "huge"],
+)
+def test_awkward_images_raise_no_false_alarm(size, x):
+    assert verdict(x) is Verdict.AGREE
+
+
+def test_a_kernel_that_spreads_infinity_is_caught(size, monkeypatch):
+    monkeypatch.setattr(winograd.Writer, "_sum_plainly", lambda *_: None)
+    x = gaussian()
+    x[0, 3, 2, 2] = np.inf
+    assert verdict(x) is Verdict.DISAGREE
+
+
+def _inputs_in_half(monkeypatch):
+    monkeypatch.setattr(Fused, "factor", lambda k, _, x, width: k.code.round_to_half(x, width))
+
+
+def _change_weights(monkeypatch, change):
+    packed = winograd.Writer._packed
+    monkeypatch.setattr(winograd.Writer, "_packed", lambda writer: change(packed(writer)))
+
+
+def _weights_in_half(monkeypatch):
+    _change_weights(monkeypatch, lambda u: u.astype("float16").astype("float32"))
+
+
+def _one_weight_off_by_a_hundredth(monkeypatch):
+    def change(u):
+        u[0, -1, -1, 0] *= 1.01
+        return u
+
+    _change_weights(monkeypatch, change)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        pytest.param(_inputs_in_half, marks=pytest.mark.full),
+        _weights_in_half,
+        _one_weight_off_by_a_hundredth,
+    ],
+)
+def test_faults_are_caught_beside_a_nan(size, plant, monkeypatch):
+    plant(monkeypatch)
+    x = gaussian()
+    x[0, 0, 0, 0] = np.nan
+    result = check(layer(), twinfer.backend("opencl", "cpu"), {"x": x})
+    assert result.verdict is Verdict.DISAGREE
+    assert "conv" in result.findings[0].nodes
+
+
+@pytest.mark.parametrize("size", [4], indirect=True)
+@pytest.mark.parametrize("claim", [None, 3])
+def test_a_missing_or_unknown_declaration_does_not_pass(size, claim, monkeypatch):
+    monkeypatch.setattr(OpenCLFusion, "winograd_size", lambda _, c: claim)
+    steep = gaussian() * np.float32(100) ** np.arange(-5, 6, dtype="float32")
+    assert verdict(steep) is not Verdict.AGREE
