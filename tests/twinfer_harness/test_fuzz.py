@@ -86,6 +86,21 @@ def test_a_kernel_that_does_not_compile_is_a_failure():
     assert (outcome.fate, outcome.symptom.kind) == (Fate.DISAGREE, "DeviceError")
 
 
+def test_an_overflow_of_half_is_not_the_backends_fault_and_hides_none(monkeypatch):
+    builder = NetworkBuilder()
+    x, weights = builder.input("x", (1, 1, 2)), builder.constant(np.ones((9, 1, 1), "float32"))
+    for op, *others in (ops.Elementwise(ops.Function.EXP),), (ops.Conv(ops.Window((1,))), weights):
+        builder.output(builder.add(ops.Softmax(2), builder.add(op, x, *others)))
+    case = builder.build(), {"x": np.array([[[12, 1]]], "float32")}
+    monkeypatch.setattr("twinfer_harness.fuzz.campaign.fuzz_case", lambda seed: case)
+    template = Job(trivial_network(), "reference", precision="float16")
+    sound = run_case(Job.run, template, 0)
+    assert (sound.fate, sound.symptom.is_overflow) == (Fate.INCONCLUSIVE, True)
+    with reference_faults.dropped_channel_tail():
+        faulty = run_case(Job.run, template, 0)
+    assert (faulty.fate, faulty.symptom.operator) == (Fate.DISAGREE, "Conv")
+
+
 def test_an_exact_normalisation_whose_squares_exceed_float32_is_no_fault():
     builder = NetworkBuilder()
     builder.output(builder.add(ops.Normalize((0,), 0.01), builder.input("x", (2,))))

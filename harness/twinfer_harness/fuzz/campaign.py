@@ -12,10 +12,9 @@ from twinfer.graph import ops
 from twinfer.graph.builder import NetworkBuilder
 from twinfer.graph.network import Network
 from twinfer_harness.fuzz.generator import fuzz_case
-from twinfer_harness.fuzz.symptom import Symptom
+from twinfer_harness.fuzz.symptom import Symptom, disagreements
 from twinfer_harness.isolation import STEP_SECONDS, Checker, Job
 from twinfer_harness.result import Result
-from twinfer_harness.verdict import Verdict
 
 
 class Fate(enum.Enum):
@@ -64,9 +63,11 @@ def run_case(run: Callable[[Job], Result], template: Job, seed: int) -> Outcome:
     except TwinferError as error:
         fate = Fate.REFUSED if isinstance(error, UnsupportedError) else Fate.DISAGREE
         return Outcome(seed, nodes, fate, Symptom.of_error(error))
-    is_clean = result.verdict is Verdict.AGREE or not result.findings
-    symptom = None if is_clean else Symptom.of_finding(result.findings[0], network)
-    return Outcome(seed, nodes, Fate[result.verdict.name], symptom)
+    if faults := disagreements(result, network):
+        fate = Fate.INCONCLUSIVE if faults[0].is_overflow else Fate.DISAGREE
+        return Outcome(seed, nodes, fate, faults[0])
+    doubt = Symptom.of_finding(result.findings[0], network) if result.findings else None
+    return Outcome(seed, nodes, Fate[result.verdict.name], doubt)
 
 
 def campaign(

@@ -11,7 +11,7 @@ from twinfer.graph.ops import Function, Reduction
 from twinfer.graph.types import Shape
 from twinfer_harness.fuzz.float_motifs import MAX_CHANNELS, FloatMotifs
 
-COMPARISONS = (Function.EQUAL, Function.LESS, Function.LESS_EQUAL)
+_COMPARISONS = (Function.EQUAL, Function.LESS, Function.LESS_EQUAL)
 
 
 class DiscreteMotifs(FloatMotifs):
@@ -23,7 +23,7 @@ class DiscreteMotifs(FloatMotifs):
 
     def selection(self, x: str) -> str:
         row = self.shape(x)[-1:]
-        condition = self.apply(self.pick(*COMPARISONS[1:]), x, self.factors(self.pick((), row)))
+        condition = self.apply(self.pick(*_COMPARISONS[1:]), x, self.factors(self.pick((), row)))
         if self.chance(0.5):
             logic = self.pick(Function.MIN, Function.MAX, Function.EQUAL)
             condition = self.apply(logic, condition, self.whole(0, 2, row, bool))
@@ -56,7 +56,7 @@ class DiscreteMotifs(FloatMotifs):
                 return self.add(ops.CumSum(self.axis(x)), x)
             case 2:
                 other = self.whole(0, 3, (), dtype)
-                return self.cast(self.apply(self.pick(*COMPARISONS), x, other), dtype)
+                return self.cast(self.apply(self.pick(*_COMPARISONS), x, other), dtype)
         function = Function[self.pick("ADD", "SUB", "MUL", "DIV", "FMOD", "POW", "MAX", "MIN")]
         return self.apply(function, x, self.whole(0, 4, self.shape(x)[-1:], dtype))
 

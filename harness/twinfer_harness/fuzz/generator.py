@@ -11,28 +11,7 @@ from twinfer_harness.fuzz.hostile_motifs import HostileMotifs
 from twinfer_harness.fuzz.sketch import Style
 from twinfer_harness.fuzz.values import hostile_inputs
 
-_EXTENTS = (
-    *range(1, 10),
-    11,
-    12,
-    13,
-    15,
-    16,
-    17,
-    23,
-    24,
-    25,
-    31,
-    32,
-    33,
-    47,
-    48,
-    49,
-    63,
-    64,
-    65,
-    67,
-)
+_EXTENTS = (*range(1, 10), *(n + d for n in (12, 16, 24, 32, 48, 64) for d in (-1, 0, 1)), 67)
 """Tiles have 1 to 8 rows and 4 to 64 columns: each such extent, its neighbours, and primes."""
 
 

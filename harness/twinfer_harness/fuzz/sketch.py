@@ -18,7 +18,7 @@ from twinfer.numpy_backend.operators import evaluate
 
 T = TypeVar("T")
 
-MAX_VALUE = 30.0
+_MAX_VALUE = 30.0
 """A tensor that exceeds this on a probe input is clamped before anything else reads it."""
 
 
@@ -103,13 +103,13 @@ class Sketch:
         """Withdraw the tensors that are too large to build on, and tame `x` if it is one."""
         if self.shape(x) != (sizes := self.shrunk(self.shape(x))):
             x = self.add(ops.Slice((0,) * len(sizes), (1,) * len(sizes), sizes), x)
-        if np.abs(self.probes[x]).max() > MAX_VALUE:
+        if np.abs(self.probes[x]).max() > _MAX_VALUE:
             x = self.apply(Function.CLAMP, x, parameters=(-4.0, 4.0))
         self.tensors = [
             name
             for name in self.tensors
             if self.probes[name].size <= self.style.max_size
-            and np.abs(self.probes[name]).max() <= MAX_VALUE
+            and np.abs(self.probes[name]).max() <= _MAX_VALUE
         ]
         return x
 

@@ -7,6 +7,8 @@ from twinfer.errors import TwinferError
 from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer_harness.findings import Finding, Kind
+from twinfer_harness.result import Result
+from twinfer_harness.verdict import Verdict
 
 _PARTICULARS = re.compile(r"'[^']*'|\[[^]]*]|\b(?:nan|inf)\b|-?\d[\d.,]*(?:e[-+]?\d+)?")
 
@@ -34,8 +36,13 @@ class Symptom:
     def signature(self) -> tuple[str, str, str]:
         """Equal for failures that probably have one cause."""
         # Whichever operator stores it, such a value is simply too large.
-        operator = "" if "overflows half precision" in self.message else self.operator
+        operator = "" if self.is_overflow else self.operator
         return self.kind, operator, _PARTICULARS.sub("", self.message)
+
+    @property
+    def is_overflow(self) -> bool:
+        """Whether the right value is beyond half precision, which no backend could store."""
+        return "overflows half precision" in self.message
 
     @property
     def is_fatal(self) -> bool:
@@ -46,11 +53,20 @@ class Symptom:
         """Whether `other`, seen on part of the same model, is the same failure."""
         if self.kind not in (kind.value for kind in Kind):
             return self.signature == other.signature
+        if self.is_overflow != other.is_overflow:
+            return False
         is_near = self.operator == other.operator or not set(self.nodes).isdisjoint(other.nodes)
         return is_near and (self.kind, self.is_fatal) == (other.kind, other.is_fatal)
 
     def __str__(self) -> str:
         return f"{self.kind}{f' in {self.operator}' if self.operator else ''}: {self.message}"
+
+
+def disagreements(result: Result, network: Network) -> list[Symptom]:
+    """Earliest first, with the backend's faults before the model's overflows."""
+    faults = (finding for finding in result.findings if finding.verdict is Verdict.DISAGREE)
+    symptoms = (Symptom.of_finding(finding, network) for finding in faults)
+    return sorted(symptoms, key=lambda symptom: symptom.is_overflow)
 
 
 def nodes_named(network: Network, names: tuple[str, ...]) -> list[Node]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from twinfer.errors import GraphError, TwinferError, UnsupportedError
 from twinfer.graph.network import Node
 from twinfer_harness.fuzz.campaign import require_usable
-from twinfer_harness.fuzz.symptom import Symptom, nodes_named
+from twinfer_harness.fuzz.symptom import Symptom, disagreements, nodes_named
 from twinfer_harness.inputs import generate_inputs
 from twinfer_harness.isolation import Job
 from twinfer_harness.reduce import axes
@@ -47,7 +47,7 @@ class Reducer:
             require_usable(job, run)
             self.verdict, self._targets = Verdict.DISAGREE, [Symptom.of_error(error)]
         else:
-            self.verdict, self._targets = result.verdict, _symptoms(result, self.case)[:1]
+            self.verdict, self._targets = result.verdict, disagreements(result, job.network)[:1]
 
     @property
     def symptom(self) -> Symptom:
@@ -123,7 +123,7 @@ class Reducer:
         self.attempts += 1
         job = replace(self._job, network=case.network, inputs=case.inputs)
         try:
-            symptoms = _symptoms(self._run(job), case)
+            symptoms = disagreements(self._run(job), case.network)
         except TwinferError as error:
             symptoms = [Symptom.of_error(error)]
         same = next(filter(self._targets[0].resembles, symptoms), None)
@@ -132,11 +132,6 @@ class Reducer:
             self._targets.append(same)
         self._on_attempt(same is not None)
         return same is not None
-
-
-def _symptoms(result: Result, case: Case) -> list[Symptom]:
-    faults = (finding for finding in result.findings if finding.verdict is Verdict.DISAGREE)
-    return [Symptom.of_finding(finding, case.network) for finding in faults]
 
 
 def _coarse_cuts(extent: int) -> Iterator[range]:
