@@ -1,15 +1,17 @@
 """Baselines: what a check measured, kept to compare a later one with."""
 
 import json
-from collections.abc import Iterator
+import os
+from collections import Counter
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 from twinfer.errors import ArgumentError
-from twinfer_harness.files import write_text
 from twinfer_harness.isolation import Job
 from twinfer_harness.result import Result
+from twinfer_harness.verdict import Verdict
 
 FORMAT_VERSION = 1
 
@@ -17,30 +19,42 @@ _ERROR_GROWTH = 2.0
 _ERROR_FLOOR = 0.02
 """An error has grown if its RMS ratio doubles and gains this much. The verdict's limit is 1.26."""
 
+_Models: TypeAlias = dict[str, dict[str, Any]]
+
 
 class Baseline:
     """One entry for each model, device class, precision, input shapes and seed."""
 
-    def __init__(self, path: Path, must_exist: bool) -> None:
+    def __init__(self, path: Path, models: Collection[str], must_exist: bool) -> None:
+        """`models` are those that will be recorded or compared."""
+        names = Counter(PurePath(file).name for file in set(map(os.path.abspath, models)))
+        if shared := [name for name, count in names.items() if count > 1]:
+            raise ArgumentError(
+                f"a baseline knows a model by its file name, and several are called {shared[0]}; "
+                "give each a baseline of its own"
+            )
         self._path = path
-        self._models: dict[str, dict[str, Any]] = {}
-        if must_exist or path.exists():
-            self._models = _read(path)
+        self._recorded: _Models = {}
+        self._models = _read(path, must_exist)
 
     def record(self, model: str, job: Job, result: Result) -> None:
-        self._models.setdefault(PurePath(model).name, {})[_setting(job, result)] = _entry(result)
+        self._recorded.setdefault(PurePath(model).name, {})[_setting(job, result)] = _entry(result)
 
-    def save(self) -> None:
-        """Entries that were not checked again stay as they are."""
-        models = {name: dict(sorted(self._models[name].items())) for name in sorted(self._models)}
-        content = {"format_version": FORMAT_VERSION, "models": models}
-        write_text(self._path, json.dumps(content, indent=1) + "\n")
+    def as_text(self) -> str:
+        """Other entries stay as they are in the file, which another check may have added to."""
+        models = _read(self._path, must_exist=False)
+        for name, entries in self._recorded.items():
+            models[name] = models.get(name, {}) | entries
+        models = {name: dict(sorted(models[name].items())) for name in sorted(models)}
+        return json.dumps({"format_version": FORMAT_VERSION, "models": models}, indent=1) + "\n"
 
     def compared(self, model: str, job: Job, result: Result) -> Result:
-        """`result` with its regressions."""
+        """`result` with its regressions. A missing entry does not hide a disagreement."""
         name, setting = PurePath(model).name, _setting(job, result)
         entries = self._models.get(name, {})
         if setting not in entries:
+            if result.verdict is Verdict.DISAGREE:
+                return result
             held = "; ".join(entries) or f"only {', '.join(self._models) or 'nothing'}"
             raise ArgumentError(f"{self._path} has no entry for {name}, {setting}; it has {held}")
         try:
@@ -51,12 +65,17 @@ class Baseline:
             ) from None
 
 
-def _read(path: Path) -> dict[str, dict[str, Any]]:
+def _read(path: Path, must_exist: bool) -> _Models:
+    def refuse(word: str) -> NoReturn:
+        raise ValueError(f"nothing is worse than {word}")
+
+    if not (must_exist or os.path.isfile(path)):
+        return {}
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), parse_constant=refuse)
     except OSError as error:
         raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ArgumentError(f"{path} is not a baseline: {error}") from None
     models = content.get("models") if isinstance(content, dict) else None
     if not isinstance(models, dict) or not all(isinstance(x, dict) for x in models.values()):

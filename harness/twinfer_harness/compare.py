@@ -9,11 +9,10 @@ from twinfer.graph.types import Array, TensorType
 from twinfer.importers import ModelSource, read_model
 from twinfer.importers.shapes import OpenDimensionError, Shapes
 from twinfer_harness.findings import Finding, Kind
+from twinfer_harness.text import NAMES_SHOWN, listed
 from twinfer_harness.values import Judgement
 from twinfer_harness.values.peer import PeerJudge
 from twinfer_harness.verdict import Verdict
-
-_NAMES_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def _read(
 def _require_inputs(inputs: Collection[str], dump: Mapping[str, Array]) -> None:
     if missing := [name for name in inputs if name not in dump]:
         raise BindingError(
-            f"it lacks the model's inputs {listed(missing)}; it holds {listed(dump) or 'nothing'}"
+            f"it lacks the model's inputs {listed(missing)}; it holds {listed(dump)}"
         )
 
 
@@ -103,8 +102,8 @@ def _require_fit(network: Network, dump: Mapping[str, Array]) -> None:
             declared = network.types[network.outputs[name]]
             if (array.shape, array.dtype) != (declared.shape, declared.dtype):
                 faults.append(f"{name!r} is {TensorType(array.shape, array.dtype)}, not {declared}")
-    if len(faults) > _NAMES_SHOWN:
-        faults[_NAMES_SHOWN:] = [f"{len(faults) - _NAMES_SHOWN} more have a wrong shape or type"]
+    if len(faults) > NAMES_SHOWN:
+        faults[NAMES_SHOWN:] = [f"{len(faults) - NAMES_SHOWN} more have a wrong shape or type"]
     if unknown := [name for name in dump if name not in network.outputs]:
         faults.insert(0, f"no tensor of the model is called {listed(unknown)}")
     if faults:
@@ -124,8 +123,3 @@ def _absence(network: Network, output: str, step: int) -> Finding:
     producer = network.producers.get(network.outputs[output])
     nodes, message = producer.origin if producer else (), "the dump lacks this output of the model"
     return Finding(Kind.VALUE, step, nodes, output, message, verdict=Verdict.INCONCLUSIVE)
-
-
-def listed(names: Collection[str]) -> str:
-    shown = ", ".join(map(repr, list(names)[:_NAMES_SHOWN]))
-    return shown + (f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else "")

@@ -1,9 +1,9 @@
-"""Reads and writes the user's files."""
+"""Writes the user's files: whole, or not at all."""
 
 import os
 import secrets
+import shutil
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,33 +14,54 @@ import numpy as np
 from twinfer.errors import ArgumentError
 from twinfer.graph.types import Array
 
+STDOUT = Path("-")
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that replaces `path` only once it is complete. A pipe is written as it is."""
-    try:
+    with _writing(path):
         if descriptor := _standard_stream(path):
-            with open(descriptor, "wb", closefd=False) as stream:
+            # A reader such as `head` may leave early.
+            with suppress(BrokenPipeError), open(descriptor, "wb", closefd=False) as stream:
                 yield stream
-            return
-        if path.exists() and not path.is_file():
+        elif path.exists() and not path.is_file():
             with path.open("wb") as stream:
                 yield stream
-            return
-        target = path.resolve()
-        draft = target.with_name(f".{secrets.token_hex(8)}.part")
-        try:
-            with draft.open("xb") as stream:
-                yield stream
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
+        else:
+            with _draft_for(path) as (draft, target):
+                with draft.open("xb") as stream:
+                    with suppress(OSError):
+                        shutil.copymode(target, draft)
+                    yield stream
+                    stream.flush()
+                    os.fsync(stream.fileno())
+                draft.replace(target)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror or error}") from None
 
 
+@contextmanager
+def _draft_for(path: Path) -> Iterator[tuple[Path, Path]]:
+    """An unused name beside the file that `path` leads to, and that file."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        yield draft, target
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def _standard_stream(path: Path) -> int | None:
     """Replacing the file behind /dev/stdout would lose all else that is written there."""
+    if path == STDOUT:
+        return 1
     for descriptor in 1, 2:
         with suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(descriptor)):
@@ -50,13 +71,23 @@ def _standard_stream(path: Path) -> int | None:
 
 def require_writable(path: Path | None, *sources: str | Path | None) -> None:
     """Fail before the work whose result would be lost, or would replace one of its `sources`."""
-    for source in filter(None, sources):
-        with suppress(OSError):
-            if path is not None and path.is_file() and path.samefile(source):
-                raise ArgumentError(f"cannot write {path}: this command reads it")
-    if path is not None and (path.is_dir() or not path.absolute().parent.is_dir()):
-        cause = "it is a folder" if path.is_dir() else "its folder does not exist"
-        raise ArgumentError(f"cannot write {path}: {cause}")
+    if path is None or _standard_stream(path):
+        return
+    with _writing(path):
+        with suppress(FileNotFoundError):
+            path.stat()  # Unlike `exists`, this objects to a loop of links.
+        if path.is_dir():
+            raise OSError("it is a folder")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise OSError("it is read-only")
+        if path.exists() and not path.is_file():
+            return
+        if path.exists() and any(x and os.path.exists(x) and path.samefile(x) for x in sources):
+            raise OSError("this command reads it")
+        with _draft_for(path) as (draft, _):
+            if not draft.parent.is_dir():
+                raise OSError("its folder does not exist")
+            draft.write_bytes(b"\n")
 
 
 def withdraw_report(path: Path | None) -> None:
@@ -80,27 +111,3 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
-
-
-def read_arrays(path: Path) -> dict[str, Array]:
-    """The named arrays of a `.npz` file, in native byte order. Nothing is unpickled."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            arrays = {}
-            for name in archive.namelist():
-                with archive.open(name) as member:
-                    array = np.lib.format.read_array(member, allow_pickle=False)
-                arrays[name.removesuffix(".npy")] = array.astype(array.dtype.newbyteorder("="))
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror or error}") from None
-    except (
-        ValueError,
-        EOFError,
-        RuntimeError,
-        MemoryError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        advice = "save the inputs by name with numpy.savez"
-        raise ArgumentError(f"{path} is not a .npz file of arrays ({error}); {advice}") from None
-    return arrays

@@ -1,11 +1,10 @@
 """Runs checks in a child process, so that a crash or a hang becomes a finding."""
 
-import multiprocessing
 import signal
-import threading
+import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -13,13 +12,15 @@ from typing import Self
 
 import twinfer
 from twinfer.compiled import options_for
-from twinfer.errors import ArgumentError, DeviceError, TwinferError
+from twinfer.errors import DeviceError, TwinferError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer.memory.blocks import MemoryStrategy
 from twinfer.runtime.optimize import Options
 from twinfer_harness.check import Watcher, check
+from twinfer_harness.children import start_server
 from twinfer_harness.findings import Finding, Kind
+from twinfer_harness.host import too_large
 from twinfer_harness.result import Result
 from twinfer_harness.verdict import Verdict
 
@@ -69,7 +70,7 @@ class Checker:
         self._child: tuple[BaseProcess, Connection] | None = None
 
     def run(self, job: Job, progress: Callable[[int, int], None] = lambda done, of: None) -> Result:
-        process, pipe = self._child = self._child or _start()
+        process, pipe = self._child = self._child or start_server(_serve)
         planned, position, has_hung = None, 0, False
         seconds = patience = self._step_seconds * _LONG_WORK
         verdict = Verdict.DISAGREE
@@ -118,67 +119,40 @@ class Checker:
 
     def __enter__(self) -> Self:
         """The child starts up while the caller reads its model."""
-        self._child = self._child or _start()
+        self._child = self._child or start_server(_serve)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
 
 
-def too_large(error: MemoryError) -> ArgumentError:
-    """A lack of host memory is no fault of the device."""
-    return ArgumentError(f"the model needs more memory than this machine has. {error}".strip())
-
-
-def _start() -> tuple[BaseProcess, Connection]:
-    """An OpenCL driver does not survive a fork, so the child starts afresh."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs,), daemon=True)
-    with _ignoring_interrupts():
-        process.start()
-    theirs.close()
-    return process, ours
-
-
-@contextmanager
-def _ignoring_interrupts() -> Iterator[None]:
-    """A child inherits this, so Ctrl-C prints no traceback while it is still importing."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
-
-
 def _cause(status: int | None) -> str:
     if status is not None and status < 0:
-        return f"{signal.Signals(-status).name}, {signal.strsignal(-status)}"
+        with suppress(ValueError):
+            return f"{signal.Signals(-status).name}, {signal.strsignal(-status)}"
     return f"its process ended with status {status}"
 
 
 def _serve(pipe: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
     def watch(planned: Result, position: int | None) -> None:
-        if position == 0:
-            pipe.send(("planned", planned))
-        pipe.send(("step", position))
+        try:
+            if position == 0:
+                pipe.send(("planned", planned))
+            pipe.send(("step", position))
+        except OSError:
+            sys.exit()  # The parent has left.
 
-    while True:
+    def answer(job: Job) -> tuple[str, object]:
         try:
-            job = pipe.recv()
-        except EOFError:
-            return
-        try:
-            pipe.send(("done", job.run(watch)))
+            return "done", job.run(watch)
         except TwinferError as error:
-            pipe.send(("failed", error))
+            return "failed", error
         except MemoryError as error:
-            pipe.send(("failed", too_large(error)))
+            return "failed", too_large(error)
         except Exception as error:
             traceback.print_exc()
-            pipe.send(("raised", repr(error)))
+            return "raised", repr(error)
+
+    with suppress(EOFError, OSError):
+        while True:
+            pipe.send(answer(pipe.recv()))

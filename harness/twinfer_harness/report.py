@@ -1,9 +1,11 @@
 """A check's result as JSON and as text."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from twinfer.errors import TwinferError
 from twinfer_harness.findings import Finding, Kind
 from twinfer_harness.result import Result
 from twinfer_harness.values import Judgement
@@ -36,6 +38,21 @@ def as_json(result: Result, model: str) -> dict[str, Any]:
         "tensors": [judgement_as_json(*entry) for entry in result.judgements],
         "drift": {name: _number(drift) for name, drift in result.drift.items()},
     }
+
+
+def error_as_json(error: TwinferError, model: str) -> dict[str, Any]:
+    """The report of a model that could not be checked."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": model,
+        "verdict": Verdict.INCONCLUSIVE.value,
+        "findings": [],
+        "error": str(error),
+    }
+
+
+def json_text(content: object) -> str:
+    return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
 
 def _number(value: float) -> float | str:

@@ -1,5 +1,6 @@
 """Runs the `twinfer` command in this process, on a small model."""
 
+import signal
 import sys
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from support.onnx_models import make_model
 from twinfer_harness.cli import main
 
 
@@ -21,11 +23,34 @@ class Outcome(NamedTuple):
 def twinfer_command(monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["twinfer", *map(str, arguments)])
+        handler = signal.getsignal(signal.SIGINT)
         with pytest.raises(SystemExit) as ended:
             main()
+        signal.signal(signal.SIGINT, handler)
         return Outcome(ended.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def echo(twinfer_command, tmp_path):
+    """Runs a model on the reference, and returns its outputs. `echo_model`'s are its inputs."""
+
+    def run(model, *arguments):
+        flags = "--backend", "reference", "--output", tmp_path / "echoed.npz"
+        outcome = twinfer_command("run", model, *flags, *arguments)
+        assert outcome.status == 0, outcome.err
+        with np.load(tmp_path / "echoed.npz") as outputs:
+            return {name.removesuffix(".out"): array for name, array in outputs.items()}
+
+    return run
+
+
+def echo_model(**inputs):
+    """Saved in the working directory."""
+    nodes = [helper.make_node("Identity", [name], [f"{name}.out"]) for name in inputs]
+    onnx.save(make_model(nodes, inputs, [f"{name}.out" for name in inputs]), "echo.onnx")
+    return "echo.onnx"
 
 
 def save_model(path, batch=1, names=("first", "second", "third")):

@@ -1,6 +1,6 @@
 import pytest
 
-from support.command_line import save_model, twinfer_command  # noqa: F401
+from support.command_line import echo, save_model, twinfer_command  # noqa: F401
 
 
 @pytest.fixture

@@ -134,7 +134,7 @@ def test_an_output_that_was_never_produced_does_not_pass(command, model_file, du
         (lambda d: d | {"first.out": d["x"]}, ["'first.out' is float32[1, 3, 6, 5], not"]),
         (lambda d: d | {"first.out": d["first.out"].astype("d")}, ["'first.out' is float64"]),
         (lambda d: d | {"x": d["x"][0]}, ["'x'", "rank"]),
-        (lambda d: d | {"x": d["x"].astype(str)}, ["'x' is str"]),
+        (lambda d: d | {"x": d["x"].astype(str)}, ["'x' must be float32", "it is str"]),
     ],
 )
 def test_a_dump_that_does_not_fit(command, model_file, dump, change, words):

@@ -1,40 +1,36 @@
-"""The `twinfer` command."""
+"""The `twinfer` command. Nothing slow is imported before Ctrl-C is taken care of."""
 
+import signal
 import sys
+from typing import NoReturn
 
-import typer
-
-from twinfer.errors import TwinferError
-from twinfer_harness.cli import bench, check, compare, devices, fuzz, plan, reduce, run, selftest
-from twinfer_harness.cli.terminal import complain
-from twinfer_harness.isolation import too_large
-
-app = typer.Typer(
-    help="Run neural networks on OpenCL, and tell rounding from bugs.",
-    epilog="Exit status: 0 agree, 1 disagree, 2 bad or unsupported input, 3 no usable device, "
-    "4 inconclusive.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-for command in (
-    devices.devices,
-    run.run,
-    check.check,
-    compare.compare,
-    fuzz.fuzz,
-    reduce.reduce,
-    selftest.selftest,
-    plan.plan,
-    bench.bench,
-):
-    app.command()(command)
+INTERRUPTED = 130
 
 
 def main() -> None:
+    was_interrupted = False
+
+    def interrupt(*_: object) -> NoReturn:
+        """A second Ctrl-C ends the process at once."""
+        nonlocal was_interrupted
+        was_interrupted = True
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # In a destructor the exception would be printed, and then forgotten.
+        sys.unraisablehook = lambda _: signal.raise_signal(signal.SIGINT)
+        raise KeyboardInterrupt
+
+    is_listening = signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
     try:
-        app(prog_name="twinfer")
-    except TwinferError as error:
-        sys.exit(complain(error))
-    except MemoryError as error:
-        sys.exit(complain(too_large(error)))
+        if is_listening:
+            signal.signal(signal.SIGINT, interrupt)
+        from twinfer_harness.cli.app import dispatch
+
+        dispatch()
+    except (Exception, KeyboardInterrupt):
+        # An extension module that is interrupted while it loads raises an error of its own.
+        if was_interrupted:
+            sys.exit(INTERRUPTED)
+        raise
+    finally:
+        if is_listening:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)

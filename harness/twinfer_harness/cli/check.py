@@ -1,13 +1,12 @@
 """`twinfer check`."""
 
-import json
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 import typer
 
@@ -15,13 +14,23 @@ from twinfer.errors import TwinferError
 from twinfer_harness import report
 from twinfer_harness.baseline import Baseline
 from twinfer_harness.cli import options
-from twinfer_harness.cli.terminal import Exit, complain, most_pressing, progress, say_report
+from twinfer_harness.cli.terminal import (
+    Exit,
+    complain,
+    destinations,
+    most_pressing,
+    progress,
+    say_report,
+)
 from twinfer_harness.cures import find_cures
 from twinfer_harness.files import require_writable, withdraw_report, write_text
+from twinfer_harness.host import too_large
 from twinfer_harness.isolation import STEP_SECONDS, Checker, Job
 from twinfer_harness.junit import as_junit
 from twinfer_harness.result import Result
 from twinfer_harness.verdict import Verdict
+
+Outcomes: TypeAlias = Sequence[tuple[str, Result | TwinferError]]
 
 
 def check(
@@ -29,11 +38,12 @@ def check(
     backend: options.BackendOption = "opencl",
     device: options.DeviceOption = None,
     shape: options.ShapeOption = None,
-    input_file: options.InputOption = None,
+    input_files: options.InputOption = None,
+    image: options.ImageOption = None,
     seed: options.SeedOption = 0,
     precision: options.PrecisionOption = options.Precision.FLOAT32,
     json_file: Annotated[
-        Path | None, typer.Option("--json", help="The report; for several models, a list of them.")
+        Path | None, typer.Option("--json", help="The report, or a list of them. - is stdout.")
     ] = None,
     junit: Annotated[Path | None, typer.Option(help="The report as JUnit XML.")] = None,
     html: Annotated[Path | None, typer.Option(help="The report as one offline page.")] = None,
@@ -44,52 +54,61 @@ def check(
         Path | None, typer.Option(help="Add the models that agree to this file.")
     ] = None,
     bisect: Annotated[bool, typer.Option(help="Find the switches that cure a fault.")] = True,
-    timeout: Annotated[
-        float, typer.Option(min=0.1, help="The seconds after which a step counts as hung.")
-    ] = STEP_SECONDS,
-    in_process: Annotated[
-        bool, typer.Option("--in-process", help="Use no child process, as for a debugger.")
-    ] = False,
+    timeout: options.TimeoutOption = STEP_SECONDS,
+    in_process: options.InProcessOption = False,
 ) -> None:
     """Diff a backend against the reference: values, map states and the memory plan."""
-    for path in json_file, junit, html:
-        require_writable(path, *models, input_file, baseline)
-    require_writable(save_baseline)
-    withdraw_report(json_file)
-    old = baseline and Baseline(baseline, must_exist=True)
-    new = save_baseline and Baseline(save_baseline, must_exist=False)
-    flags = [("--backend", backend), ("--device", device), ("--input", input_file)]
-    flags += [("--seed", str(seed)), *(("--shape", spec) for spec in shape or ())]
-    flags += [("--precision", precision)] * (precision is not options.Precision.FLOAT32)
-    words = [str(word) for flag in flags if flag[1] is not None for word in flag]
+    reports = {_as_json: json_file, as_junit: junit, _as_html: html}
+    sources: list[str | Path] = [*models, *options.paths_of(input_files)]
+    flags = [*options.as_flags(backend, device, precision), "--seed", str(seed)]
+    for flag, specs in ("--shape", shape), ("--input", input_files), ("--image", image):
+        flags += [word for spec in specs or () for word in (flag, spec)]
+    checker = Checker(timeout)
+
+    def examine(model: str) -> Result:
+        with progress(f"Checking {model}") as update:
+            network, inputs = options.model_and_inputs(model, shape, input_files, seed, image)
+            job = Job(network, backend, device, inputs, seed, precision, with_code=bool(html))
+            run = Job.run if in_process else partial(checker.run, progress=update)
+            result = _diagnosed(job, run) if bisect else run(job)
+        result = old.compared(model, job, result) if old else result
+        command = shlex.join(["twinfer", "check", model, *flags])
+        say_report(report.as_lines(result, model, command), result.verdict)
+        if new and result.verdict is Verdict.AGREE:
+            new.record(model, job, result)
+        return result
+
+    with destinations(*reports.values(), save_baseline, sources=sources):
+        for path in reports.values():
+            require_writable(path, baseline)
+        withdraw_report(json_file)
+        old = baseline and Baseline(baseline, models, must_exist=True)
+        new = save_baseline and Baseline(save_baseline, models, must_exist=False)
+        with nullcontext() if in_process else checker:
+            outcomes, statuses = _examine_all(models, examine)
+        statuses += [_write(path, render(outcomes)) for render, path in reports.items() if path]
+        if save_baseline and new:
+            statuses.append(_write(save_baseline, new.as_text()))
+    raise typer.Exit(most_pressing(statuses))
+
+
+def _examine_all(
+    models: Sequence[str], examine: Callable[[str], Result]
+) -> tuple[Outcomes, list[Exit]]:
+    """A model that cannot be checked does not keep the others from it."""
     outcomes: list[tuple[str, Result | TwinferError]] = []
     statuses = []
-    checker = Checker(timeout)
-    with nullcontext() if in_process else checker:
-        for model in models:
-            try:
-                with progress(f"Checking {model}") as update:
-                    network, inputs = options.model_and_inputs(model, shape, input_file, seed)
-                    job = Job(
-                        network, backend, device, inputs, seed, precision, with_code=bool(html)
-                    )
-                    run = Job.run if in_process else partial(checker.run, progress=update)
-                    result = _diagnosed(job, run) if bisect else run(job)
-                if old:
-                    result = old.compared(model, job, result)
-            except TwinferError as error:
-                outcomes.append((model, error))
-                statuses.append(complain(error))
-                continue
-            _show(result, model, shlex.join(["twinfer", "check", model, *words]))
+    for model in models:
+        try:
+            result = examine(model)
+        except (TwinferError, MemoryError) as fault:
+            error = too_large(fault) if isinstance(fault, MemoryError) else fault
+            outcomes.append((model, error))
+            statuses.append(complain(error, about=model if models[1:] else ""))
+        else:
             outcomes.append((model, result))
             statuses.append(Exit.DISAGREE if result.regressions else Exit[result.verdict.name])
-            if new and result.verdict is Verdict.AGREE:
-                new.record(model, job, result)
-    _write_reports(outcomes, json_file, junit, html)
-    if new:
-        new.save()
-    raise typer.Exit(most_pressing(statuses))
+    return outcomes, statuses
 
 
 def _diagnosed(job: Job, run: Callable[[Job], Result]) -> Result:
@@ -100,23 +119,28 @@ def _diagnosed(job: Job, run: Callable[[Job], Result]) -> Result:
     return replace(result, cures=find_cures(job, result.options, run))
 
 
-def _show(result: Result, model: str, command: str) -> None:
-    say_report(report.as_lines(result, model, command), result.verdict)
+def _write(path: Path, text: str) -> Exit:
+    """A file that cannot be written costs neither the other files nor a disagreement's status."""
+    try:
+        if text:
+            write_text(path, text)
+    except TwinferError as error:
+        return complain(error)
+    return Exit.AGREE
 
 
-def _write_reports(
-    outcomes: Sequence[tuple[str, Result | TwinferError]],
-    json_file: Path | None,
-    junit: Path | None,
-    html: Path | None,
-) -> None:
-    reports = [report.as_json(x, model) for model, x in outcomes if isinstance(x, Result)]
-    if json_file and reports:
-        content = reports if len(outcomes) > 1 else reports[0]
-        write_text(json_file, json.dumps(content, indent=2, allow_nan=False) + "\n")
-    if junit:
-        write_text(junit, as_junit(outcomes))
-    if html:
-        from twinfer_harness.html_report import as_html  # Jinja takes long to import.
+def _as_json(outcomes: Outcomes) -> str:
+    """A single model that could not be checked has no report."""
+    reports = [
+        report.as_json(x, model) if isinstance(x, Result) else report.error_as_json(x, model)
+        for model, x in outcomes
+    ]
+    if reports[1:]:
+        return report.json_text(reports)
+    return "" if "error" in reports[0] else report.json_text(reports[0])
 
-        write_text(html, as_html(outcomes))
+
+def _as_html(outcomes: Outcomes) -> str:
+    from twinfer_harness.html_report import as_html  # Jinja takes long to import.
+
+    return as_html(outcomes)

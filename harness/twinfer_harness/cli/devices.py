@@ -1,17 +1,17 @@
 """`twinfer devices`."""
 
-import multiprocessing
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor
 
 import typer
 
 from twinfer.errors import DeviceError
+from twinfer_harness.children import worker
 from twinfer_harness.cli.terminal import Exit, progress, say, table
 
 
 def devices() -> None:
     """List the OpenCL devices, try a kernel on each, and say how to mend a broken one."""
-    # Importing PyOpenCL takes time that the other commands may not need to spend.
+    # Importing PyOpenCL takes time that `twinfer --help` need not spend.
     from twinfer_accel.devices import advice
     from twinfer_accel.devices.discovery import candidates, list_devices
 
@@ -42,7 +42,7 @@ def devices() -> None:
 
 def _in_a_child(index: int) -> str | None:
     """What is wrong with a device. A driver may crash, as two PoCLs do if both compile."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+    with worker() as child:
         try:
             child.submit(_try_a_kernel, index).result()
         except DeviceError as error:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from twinfer.errors import ArgumentError
-from twinfer_harness.cli import options
+from twinfer_harness.cli import INTERRUPTED, options
 from twinfer_harness.cli.terminal import Exit, progress, say
 from twinfer_harness.isolation import STEP_SECONDS, Job
 
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 _CASES = 100
 _SEEDS_SHOWN = 8
 _DOUBTS_SHOWN = 3
-_INTERRUPTED = 130
 
 
 def fuzz(
@@ -40,9 +39,7 @@ def fuzz(
     backend: options.BackendOption = "opencl",
     device: options.DeviceOption = None,
     precision: options.PrecisionOption = options.Precision.FLOAT32,
-    timeout: Annotated[
-        float, typer.Option(min=0.1, help="The seconds after which a step counts as hung.")
-    ] = STEP_SECONDS,
+    timeout: options.TimeoutOption = STEP_SECONDS,
 ) -> None:
     """Check a backend on seeded random graphs with hostile shapes, types and values."""
     from twinfer_harness.fuzz.campaign import Fate, Tally, campaign, trivial_network
@@ -65,10 +62,9 @@ def fuzz(
                 update(int(1000 * max(spent, len(tally.outcomes) / len(seeds))), 1000)
     except KeyboardInterrupt:
         is_interrupted = True
-    flags = ["--backend", backend, *(["--device", device] if device else [])]
-    flags += ["--precision", precision] * (precision is not options.Precision.FLOAT32)
-    status = _summarise(tally, time.monotonic() - start, shlex.join(flags))
-    raise typer.Exit(_INTERRUPTED if is_interrupted and status is not Exit.DISAGREE else status)
+    flags = shlex.join(options.as_flags(backend, device, precision))
+    status = _summarise(tally, time.monotonic() - start, flags)
+    raise typer.Exit(INTERRUPTED if is_interrupted and status is not Exit.DISAGREE else status)
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

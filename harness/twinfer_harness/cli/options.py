@@ -2,19 +2,22 @@
 
 import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from twinfer.compiled import require_input_names
 from twinfer.errors import ArgumentError, BindingError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array, Shape
 from twinfer.importers import read_model
-from twinfer.runtime.bindings import require_array
-from twinfer_harness.files import read_arrays
+from twinfer_harness.cli.terminal import say
+from twinfer_harness.input_files.fitting import Fitter
+from twinfer_harness.input_files.images import Picture
+from twinfer_harness.input_files.reading import Entry, read_entries, split_spec
+from twinfer_harness.input_files.settings import ImageSettings
 from twinfer_harness.inputs import generate_inputs
 
 
@@ -40,12 +43,29 @@ ShapeOption = Annotated[
     typer.Option(metavar="NAME=1,3,48,192", help="The shape of an input with open dimensions."),
 ]
 InputOption = Annotated[
-    Path | None,
+    list[str] | None,
     typer.Option(
-        "--input", help="A .npz file with an array for each input.", show_default="seeded"
+        "--input",
+        metavar="[NAME=]PATH",
+        help="A .npy, .npz or ONNX .pb file, a folder of them, or a PNG or JPEG. Repeat it for "
+        "several inputs.",
     ),
 ]
-SeedOption = Annotated[int, typer.Option(min=0, help="The seed of generated inputs.")]
+ImageOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=VALUE",
+        help="How an image is read: resize=stretch|crop|pad filter=NAME channels=rgb|bgr "
+        "layout=nchw|nhwc range=0,1 mean=R,G,B std=R,G,B",
+    ),
+]
+SeedOption = Annotated[int, typer.Option(min=0, help="The seed of the inputs, without --input.")]
+TimeoutOption = Annotated[
+    float, typer.Option(min=0.1, help="The seconds after which a step counts as hung.")
+]
+InProcessOption = Annotated[
+    bool, typer.Option("--in-process", help="Use no child process, as for a debugger.")
+]
 PrecisionOption = Annotated[
     Precision, typer.Option(help="float16 stores a float32 model's tensors as half.")
 ]
@@ -65,25 +85,58 @@ def parse_shapes(specs: Sequence[str] | None) -> dict[str, Shape]:
 
 
 def model_and_inputs(
-    model: str, specs: Sequence[str] | None, path: Path | None, seed: int
+    model: str,
+    shape: Sequence[str] | None,
+    files: Sequence[str] | None,
+    seed: int,
+    image: Sequence[str] | None = None,
 ) -> tuple[Network, dict[str, Array]]:
-    """The arrays of an input file also settle the model's open dimensions."""
-    shapes = parse_shapes(specs)
+    """The input files also settle the model's open dimensions."""
+    shapes = parse_shapes(shape)
+    entries, settings = read_inputs(files, image)
     if model.startswith("fuzz:"):
         from twinfer_harness.fuzz.generator import named_case
 
-        if shapes or path:
+        if shapes or files:
             raise ArgumentError(f"{model} brings its own shapes and inputs")
         return named_case(model)
-    if path is None:
+    if not files:
         network = read_model(model, shapes)
         return network, generate_inputs(network, seed)
-    arrays = read_arrays(path)
+    with fitting(model, shapes, settings, files) as fitter:
+        return fitter.inputs(entries)
+
+
+def read_inputs(
+    files: Sequence[str] | None, image: Sequence[str] | None
+) -> tuple[list[Entry], ImageSettings]:
+    settings = ImageSettings.parse(image or ())
+    entries = [entry for spec in files or () for entry in read_entries(spec)]
+    if image and not any(isinstance(entry.value, Picture) for entry in entries):
+        raise ArgumentError("--image says how to read an image, and no --input is one")
+    return entries, settings
+
+
+@contextmanager
+def fitting(
+    model: str, shapes: Mapping[str, Shape], settings: ImageSettings, files: Sequence[str]
+) -> Iterator[Fitter]:
+    """Says what was done to images, or which files do not fit."""
+    fitter = Fitter(model, shapes, settings)
     try:
-        network = read_model(model, {name: x.shape for name, x in arrays.items()} | shapes)
-        require_input_names(arrays, network.inputs)
-        for name, array in arrays.items():
-            require_array(array, network.types[name], f"input {name!r}")
+        yield fitter
     except (ArgumentError, BindingError) as error:
-        raise BindingError(f"{path} does not fit {model}: {error}") from None
-    return network, arrays
+        subject = f"{' and '.join(files)} {'do' if files[1:] else 'does'}"
+        raise BindingError(f"{subject} not fit {model}: {error}") from None
+    for note in fitter.notes:
+        say(note, stderr=True)
+
+
+def paths_of(files: Sequence[str] | None) -> list[Path]:
+    return [split_spec(spec)[1] for spec in files or ()]
+
+
+def as_flags(backend: str, device: str | None, precision: Precision) -> list[str]:
+    """The words that choose the same backend again."""
+    flags = ["--backend", backend, *(["--device", device] if device else [])]
+    return flags + ["--precision", precision] * (precision is not Precision.FLOAT32)

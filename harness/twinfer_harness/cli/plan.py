@@ -14,8 +14,8 @@ from twinfer.memory.search import THOROUGH_EFFORT
 from twinfer.runtime.planner import Planner
 from twinfer_harness.buffer_table import read_table
 from twinfer_harness.cli import options
-from twinfer_harness.cli.terminal import progress, say, table
-from twinfer_harness.files import require_writable, write_text
+from twinfer_harness.cli.terminal import destinations, progress, say, table
+from twinfer_harness.files import write_text
 from twinfer_harness.findings import Naming
 
 _SIMPLE = (
@@ -39,7 +39,8 @@ def plan(
 ) -> None:
     """Show steps, lifetimes and offsets, and each strategy's arena against the lower bound."""
     if Path(model).suffix.lower() in (".csv", ".tsv", ".txt"):
-        _plan_buffers(Path(model), output)
+        with destinations(output):
+            _plan_buffers(Path(model), output)
         return
     if output:
         raise ArgumentError("--output writes back a .csv of buffers, and this is a model")
@@ -53,7 +54,6 @@ def plan(
 
 
 def _plan_buffers(path: Path, output: Path | None) -> None:
-    require_writable(output)
     buffers = read_table(path)
     with progress(f"Planning {path}"):
         bins = _place(twinfer.SearchStrategy(THOROUGH_EFFORT), buffers.blocks)

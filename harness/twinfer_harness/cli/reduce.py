@@ -3,14 +3,16 @@
 import itertools
 import shlex
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from twinfer.errors import ArgumentError
 from twinfer_harness.cli import options
 from twinfer_harness.cli.terminal import Exit, progress, say
-from twinfer_harness.files import require_writable
+from twinfer_harness.files import STDOUT, require_writable
 from twinfer_harness.isolation import STEP_SECONDS, Checker, Job
 from twinfer_harness.verdict import Verdict
 
@@ -30,25 +32,26 @@ def reduce(
     backend: options.BackendOption = "opencl",
     device: options.DeviceOption = None,
     shape: options.ShapeOption = None,
-    input_file: options.InputOption = None,
+    input_files: options.InputOption = None,
+    image: options.ImageOption = None,
     seed: options.SeedOption = 0,
     precision: options.PrecisionOption = options.Precision.FLOAT32,
-    timeout: Annotated[
-        float, typer.Option(min=0.1, help="The seconds after which a step counts as hung.")
-    ] = STEP_SECONDS,
-    in_process: Annotated[
-        bool, typer.Option("--in-process", help="Use no child process, as for a debugger.")
-    ] = False,
+    timeout: options.TimeoutOption = STEP_SECONDS,
+    in_process: options.InProcessOption = False,
 ) -> None:
     """Shrink a failing model's nodes and shapes, and write what is left as a pytest file."""
-    from twinfer_harness.reduce.script import write_test
+    from twinfer_harness.reduce.script import ARRAYS_SUFFIX, write_test
     from twinfer_harness.reduce.search import Reducer
 
     output = output or _unused_path()
-    require_writable(output)
-    with Checker(timeout) as checker:
+    if output == STDOUT or not output.name:
+        raise ArgumentError(f"--output is a file for pytest to run, which {output} is not")
+    for path in output, output.with_suffix(ARRAYS_SUFFIX):
+        require_writable(path, model, *options.paths_of(input_files))
+    checker = Checker(timeout)
+    with nullcontext() if in_process else checker:
         with progress(f"Checking {model}"):
-            network, inputs = options.model_and_inputs(model, shape, input_file, seed)
+            network, inputs = options.model_and_inputs(model, shape, input_files, seed, image)
             job = Job(network, backend, device, inputs, seed, precision)
             reducer = Reducer(job, Job.run if in_process else checker.run)
         if reducer.verdict is not Verdict.DISAGREE:

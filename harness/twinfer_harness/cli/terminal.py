@@ -4,13 +4,15 @@ import enum
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from pathlib import Path
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.markup import escape
 from rich.text import Text
 
 from twinfer.errors import ArgumentError, DeviceError, ExecutionError, TwinferError
+from twinfer_harness.files import STDOUT, require_writable
 from twinfer_harness.text import plain
 from twinfer_harness.verdict import Verdict
 
@@ -54,8 +56,9 @@ def say_report(lines: Iterator[str], verdict: Verdict) -> None:
         say(line)
 
 
-def complain(error: TwinferError) -> Exit:
-    for line in f"twinfer: {error}".split("\n"):
+def complain(error: TwinferError, about: str = "") -> Exit:
+    subject = "" if about in str(error) else f"{about}: "
+    for line in f"twinfer: {subject}{error}".split("\n"):
         say(line, stderr=True)
     return Exit.NO_DEVICE if isinstance(error, DeviceError | ExecutionError) else Exit.BAD_INPUT
 
@@ -73,10 +76,27 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], numbers: rang
 
 
 @contextmanager
+def destinations(*paths: Path | None, sources: Sequence[str | Path | None] = ()) -> Iterator[None]:
+    """Refuse what cannot be written. If a path is `-`, what the command says goes to stderr."""
+    given = [path for path in paths if path]
+    places = list(map(os.path.realpath, given))
+    for path, place in zip(given, places):
+        require_writable(path, *sources)
+        if places.count(place) > 1 and not path.is_char_device():
+            raise ArgumentError(f"cannot write {path}: two options name it")
+    with redirect_stdout(sys.stderr) if STDOUT in given else nullcontext():
+        yield
+
+
+@contextmanager
 def progress(what: str) -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal's stderr, which pulses until it is told how much is done of how much."""
-    with Progress(
-        console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ) as bar:
-        task = bar.add_task(plain(what).replace("[", r"\["), total=None)
+    console = Console(stderr=True)
+    if not console.file.isatty():
+        yield lambda done, total: None
+        return
+    from rich.progress import Progress
+
+    with Progress(console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(escape(plain(what)), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

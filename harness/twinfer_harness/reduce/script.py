@@ -14,6 +14,7 @@ from twinfer_harness.reduce.source import array_lines, call, lines, literal, pre
 
 INLINE_ELEMENTS = 2048
 """A larger array goes into a .npz file beside the test."""
+ARRAYS_SUFFIX = ".arrays.npz"
 
 _DOCSTRING = '"""Written by `twinfer reduce`. Fails for as long as the backend has the fault."""'
 
@@ -25,9 +26,10 @@ def write_test(path: Path, case: Case, job: Job, symptom: Symptom) -> list[Path]
     test = list(_test(job, symptom))
     paths = [path]
     if builder.stored:
-        paths.append(path.with_suffix(".arrays.npz"))
+        paths.append(path.with_suffix(ARRAYS_SUFFIX))
         write_arrays(paths[1], builder.stored)
-        build.insert(0, '    stored = dict(np.load(Path(__file__).with_suffix(".arrays.npz")))')
+        file = f'Path(__file__).with_suffix("{ARRAYS_SUFFIX}")'
+        build.insert(0, f"    stored = dict(np.load({file}))")
     imports = _imports(case, symptom, bool(builder.stored))
     text = [_DOCSTRING, "", *imports, "", "", "def build():", *build, "", "", *test, ""]
     write_text(path, "\n".join(text))

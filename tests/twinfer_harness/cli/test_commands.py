@@ -57,9 +57,9 @@ def test_check_goes_on_after_a_bad_model(twinfer_command, model_file, tmp_path):
     )
     status, out, err = twinfer_command("check", *arguments)
     assert (status, out.startswith("agree"), "no such file" in err) == (2, True, True)
-    assert [report["model"] for report in json.loads((tmp_path / "r").read_text())] == [
-        str(model_file)
-    ]
+    bad, good = json.loads((tmp_path / "r").read_text())
+    assert (bad["verdict"], "no such file" in bad["error"]) == ("inconclusive", True)
+    assert (good["verdict"], good["model"]) == ("agree", str(model_file))
 
 
 def test_plan_shows_steps_and_strategies(twinfer_command, model_file):

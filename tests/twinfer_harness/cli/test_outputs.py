@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 from functools import partial
@@ -10,7 +11,9 @@ from pathlib import Path
 import pytest
 
 import twinfer
+from support import reference_faults as faults
 from support.command_line import save_model
+from twinfer_harness.files import write_text
 from twinfer_harness.isolation import Checker, Job
 
 ON_REFERENCE = "--backend", "reference", "--in-process"
@@ -25,7 +28,7 @@ def test_a_reader_that_leaves_early_changes_no_verdict(model_file, tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "wb") as pipe:
-        ended = check(model_file, pipe, "--json", tmp_path / "r")
+        ended = check(model_file, pipe, "--json", tmp_path / "r", "--junit", "/dev/stdout")
     assert (ended.returncode, ended.stderr) == (0, "")
     assert json.loads((tmp_path / "r").read_text())["verdict"] == "agree"
 
@@ -48,7 +51,64 @@ def test_a_report_on_stdout_keeps_the_rest_of_the_log(model_file, tmp_path):
     assert json.loads(text[text.index("{") :])["verdict"] == "agree"
 
 
-@pytest.mark.parametrize("words", [("check", "--json"), ("check", "--html"), ("run", "--output")])
+def test_a_dash_is_stdout_and_nothing_else_goes_there(model_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ended = check(model_file, subprocess.PIPE, "--json", "-")
+    assert (json.loads(ended.stdout)["verdict"], ended.stderr[:6]) == ("agree", "agree:")
+    assert list(tmp_path.iterdir()) == [model_file]
+
+
+def test_a_write_that_fails_halfway_keeps_the_old_file(tmp_path):
+    (path := tmp_path / "report").write_text("old")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
+    try:
+        with pytest.raises(twinfer.ArgumentError, match="File too large"):
+            write_text(path, "new" * 100)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (path.read_text(), list(tmp_path.iterdir())) == ("old", [path])
+
+
+def test_a_link_and_a_mode_are_kept(tmp_path):
+    (target := tmp_path / "target").touch(0o600)
+    (link := tmp_path / "link").symlink_to(target)
+    write_text(link, "new")
+    assert (link.is_symlink(), target.read_text()) == (True, "new")
+    assert target.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--json", "dangling"], "its folder does not exist"),
+        (["--junit", "loop"], "symbolic links"),
+        (["--html", "."], "it is a folder"),
+        (["--html", "x" * 300], "too long"),
+        (["--json", "r", "--junit", "./r"], "two options name it"),
+        (["--json", "-", "--html", "-"], "two options name it"),
+    ],
+)
+def test_a_bad_destination_is_refused_first(twinfer_command, tmp_path, monkeypatch, words, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("dangling").symlink_to("no/such/folder")
+    Path("loop").symlink_to("loop")
+    status, _, err = twinfer_command("check", "never read.onnx", *words)
+    assert (status, "cannot write" in err, cause in err) == (2, True, True), err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_one_lost_report_costs_no_other(twinfer_command, model_file, tmp_path):
+    reports = "--json", "/dev/full", "--junit", tmp_path / "r.xml"
+    with faults.last_channel_lost():
+        status, _, err = twinfer_command("check", model_file, *ON_REFERENCE, *reports)
+    assert (status, "No space left" in err) == (1, True)
+    assert "<failure" in (tmp_path / "r.xml").read_text()
+
+
+@pytest.mark.parametrize(
+    "words", [("check", "--json"), ("check", "--html"), ("run", "--output"), ("reduce", "--output")]
+)
 def test_no_output_replaces_the_model(twinfer_command, tmp_path, words):
     model = save_model(tmp_path / "m.onnx")
     before = model.read_bytes()
@@ -67,11 +127,13 @@ def test_a_failed_check_leaves_no_earlier_verdict(twinfer_command, model_file, t
 
 
 @pytest.mark.parametrize("command", ["run", "check"])
-def test_a_shape_beyond_memory_is_bad_input(twinfer_command, tmp_path, command):
+def test_a_shape_beyond_memory_is_bad_input(twinfer_command, tmp_path, monkeypatch, command):
     model = save_model(tmp_path / "open.onnx", batch="N")
-    status, _, err = twinfer_command(command, model, "--shape", f"x={10**15},3,6,5")
-    assert status == 2
-    assert "more memory" in err
+    lifted = "max_tensor_bytes=1e18,max_total_bytes=1e18"
+    for limits, words in ("", "max_tensor_bytes"), (lifted, "more memory"):
+        monkeypatch.setenv("TWINFER_LIMITS", limits)
+        status, _, err = twinfer_command(command, model, "--shape", f"x={10**13},3,6,5")
+        assert (status, words in err) == (2, True), err
 
 
 def test_a_child_that_lacks_memory_does_not_blame_the_device(model_file):

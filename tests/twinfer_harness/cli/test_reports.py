@@ -66,6 +66,7 @@ def test_a_disagreement_is_not_saved(check, baseline, model_file):
     [
         ("{", "not a baseline"),
         ("[]", "not a baseline"),
+        ('{"format_version": 1, "models": {"m": {"kernels": NaN}}}', "not a baseline"),
         ('{"format_version": 2, "models": {}}', "newer twinfer"),
     ],
 )
@@ -79,6 +80,15 @@ def test_a_foreign_baseline_is_refused_and_kept(flag, content, words, check, mod
 def test_a_missing_entry_never_passes(check, baseline, model_file):
     status, _, err = check(model_file, "--seed", 5, "--baseline", baseline)
     assert (status, "no entry" in err) == (2, True)
+    with faults.last_channel_lost():
+        assert check(model_file, "--seed", 5, "--baseline", baseline).status == 1
+
+
+def test_two_models_of_one_name_cannot_share_an_entry(check, baseline, model_file, tmp_path):
+    (tmp_path / "other").mkdir()
+    namesake = save_model(tmp_path / "other" / model_file.name)
+    status, _, err = check(model_file, namesake, "--save-baseline", baseline)
+    assert (status, "several are called" in err) == (2, True)
 
 
 def test_the_terminal_names_the_pattern_and_warns_of_half_overflow(check, model_file, tmp_path):

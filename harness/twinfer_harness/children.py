@@ -1,0 +1,69 @@
+"""Child processes that leave Ctrl-C to their parent, and never outlive it."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+
+_CONTEXT = multiprocessing.get_context("spawn")
+"""An OpenCL driver does not survive a fork, so a child starts afresh."""
+
+
+def start_server(serve: Callable[[Connection], None]) -> tuple[BaseProcess, Connection]:
+    """A child that calls `serve` with the other end of the pipe."""
+    ours, theirs = _CONTEXT.Pipe()
+    process = _CONTEXT.Process(target=_serve, args=(serve, theirs), daemon=True)
+    with _holding_interrupts():
+        process.start()
+    theirs.close()
+    return process, ours
+
+
+@contextmanager
+def worker() -> Iterator[ProcessPoolExecutor]:
+    """A pool of one child, which an interrupt does not wait for."""
+    others = set(multiprocessing.active_children())
+    with ProcessPoolExecutor(1, _CONTEXT, _follow_parent) as pool:
+        try:
+            with _holding_interrupts():
+                pool.submit(int)  # The first task starts the child.
+            yield pool
+        except KeyboardInterrupt:
+            for child in set(multiprocessing.active_children()) - others:
+                child.kill()
+            raise
+
+
+@contextmanager
+def _holding_interrupts() -> Iterator[None]:
+    """A child inherits the mask, so Ctrl-C prints no traceback while it is still importing."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # Starting the tracker lifts the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _serve(serve: Callable[[Connection], None], pipe: Connection) -> None:
+    _follow_parent()
+    serve(pipe)
+
+
+def _follow_parent() -> None:
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()

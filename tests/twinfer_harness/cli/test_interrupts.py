@@ -1,0 +1,77 @@
+"""Ctrl-C, which a terminal sends to the command and to all of its children."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+WITH_AN_INTERRUPTED_IMPORT = """
+import signal, sys
+
+class Interrupting:
+    def find_spec(self, name, *_):
+        if name == "numpy":
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt:
+                raise ImportError("as an extension module does")
+
+sys.meta_path.insert(0, Interrupting())
+from twinfer_harness.cli import main
+main()
+"""
+
+
+def start(*words):
+    return subprocess.Popen(
+        [sys.executable, *map(str, words)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+def test_during_imports():
+    with start("-c", WITH_AN_INTERRUPTED_IMPORT) as command:
+        assert (command.communicate()[0], command.returncode) == ("", 130)
+
+
+WITH_A_SLEEPING_CHILD = """
+import time
+from twinfer_harness.children import worker
+
+try:
+    with worker() as child:
+        print(flush=True)
+        child.submit(time.sleep, 600).result()
+except KeyboardInterrupt:
+    pass
+"""
+
+
+@pytest.mark.parametrize("send", [os.killpg, os.kill])
+def test_a_busy_child_ends_with_its_parent(send):
+    """The output ends only when the child has gone too."""
+    with start("-W", "ignore", "-c", WITH_A_SLEEPING_CHILD) as command:
+        command.stdout.readline()
+        send(command.pid, signal.SIGINT if send is os.killpg else signal.SIGKILL)
+        assert "Traceback" not in command.communicate(timeout=60)[0]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seconds", [0, 0.2, 0.6])
+@pytest.mark.parametrize("words", ["check MODEL", "fuzz --jobs 2", "bench MODEL", "devices"])
+def test_at_any_time(words, seconds, model_file):
+    code = "from twinfer_harness.cli import main; print(flush=True); main()"
+    arguments = [model_file if word == "MODEL" else word for word in words.split()]
+    with start("-c", code, *arguments) as command:
+        command.stdout.readline()
+        time.sleep(0.05 + seconds)
+        os.killpg(command.pid, signal.SIGINT)
+        assert "Traceback" not in command.communicate(timeout=60)[0]
+    assert command.returncode in (0, 130, -signal.SIGINT)
