@@ -1,6 +1,7 @@
 """The example backend, registered and tested from outside the package."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,13 +16,15 @@ EXAMPLE = Path(__file__).parents[2] / "examples/toy_backend"
 @pytest.fixture
 def python(tmp_path):
     """Runs Python in a folder where the example is laid out as an installer would leave it."""
-    shutil.copy(EXAMPLE / "toy_backend.py", tmp_path)
+    for module in EXAMPLE.glob("*.py"):
+        shutil.copy(module, tmp_path)
     project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
     record = tmp_path / "toy_backend-1.0.dist-info"
     record.mkdir()
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: toy-backend\nVersion: 1.0\n")
     ((group, entries),) = project["entry-points"].items()
-    (record / "entry_points.txt").write_text(f"[{group}]\ntoy = {entries['toy']}\n")
+    lines = [f"[{group}]", *(f"{name} = {target}" for name, target in entries.items())]
+    (record / "entry_points.txt").write_text("\n".join(lines))
 
     def run(*words):
         environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
@@ -36,6 +39,18 @@ def python(tmp_path):
 def test_check_takes_another_backend(python, model_file):
     ended = python("twinfer_harness", "check", model_file, "--backend", "toy")
     assert (ended.returncode, "toy on NumPy" in ended.stdout) == (0, True)
+
+
+@pytest.mark.full
+def test_the_readme_shows_a_real_report(python):
+    readme = (EXAMPLE.parents[1] / "README.md").read_text(encoding="utf-8")
+    shown = readme.split("```text\n$ twinfer ")[1].split("```")[0]
+    command, _, report = shown.partition("\n")
+    ended = python("twinfer_harness", *command.split())
+    assert ended.returncode == 1
+    lines = re.findall(r"^(?:Finding|  (?:nodes|tensor|where|cure|again):).*", report, re.MULTILINE)
+    assert len(lines) == 6
+    assert set(lines) <= set(ended.stdout.splitlines())
 
 
 @pytest.mark.full
