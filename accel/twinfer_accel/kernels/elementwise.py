@@ -13,7 +13,9 @@ from twinfer_accel.kernels.scalars import (
     FLOAT,
     INT,
     c_type,
+    highest,
     literal,
+    lowest,
     mask_type,
     swizzle,
 )
@@ -120,6 +122,15 @@ class Math:
             return f"fabs({x})"
         return f"{x} < {self.number(0)} ? {self.negate(x)} : {x}"
 
+    def nearest(self, x: str) -> str:
+        """Halves go to even. On a CPU, adding 2^23 does that without a call."""
+        if not self.code.target.is_cpu or self.dtype != FLOAT:
+            return f"rint({x})"
+        size, large = self.let(self.absolute(x)), self.number(2**23)
+        whole = self.let(f"{size} < {large} ? {size} + {large} - {large} : {size}")
+        as_ints, as_floats = (f"as_{c_type(dtype, self.width)}" for dtype in (INT, FLOAT))
+        return f"{as_floats}({as_ints}({whole}) | ({as_ints}({x}) & ~0x7FFFFFFF))"
+
     def exp(self, x: str) -> str:
         return self.call("exp", x)
 
@@ -128,7 +139,8 @@ class Math:
         return f"({x} < {self.number(0)} ? {decay} : {one}) / ({one} + {decay})"
 
     def fake_quantize(self, x: str, scale: float, low: float, high: float) -> str:
-        steps = self.clamp(self.let(f"rint({x} / {self.number(scale)})"), low, high)
+        quotient = self.let(f"{x} / {self.number(scale)}")
+        steps = self.clamp(self.let(self.nearest(quotient)), low, high)
         return f"{steps} * {self.number(scale)}"
 
 
@@ -151,7 +163,7 @@ FUNCTIONS: dict[Function, Callable[..., str]] = {
     Function.ABS: Math.absolute,
     Function.NEG: Math.negate,
     Function.FLOOR: lambda m, x: f"floor({x})",
-    Function.ROUND: lambda m, x: f"rint({x})",
+    Function.ROUND: Math.nearest,
     Function.SQRT: lambda m, x: f"sqrt({x})",
     Function.EXP: Math.exp,
     Function.SIGMOID: Math.sigmoid,
@@ -172,7 +184,11 @@ def cast(source: Math, x: str, dtype: DType) -> str:
         return source.truth(f"{x} != {source.number(0)}")
     if source.is_float and dtype.kind != "f":
         number = source.let(f"{x} == {x} ? {x} : {source.number(0)}")
-        return f"convert_{c_type(dtype, width)}_sat({number})"
+        if dtype.itemsize > 2:
+            return f"convert_{c_type(dtype, width)}_sat({number})"
+        # Floats hold the limits of a narrow type, so it saturates without a call.
+        held = source.clamp(number, lowest(dtype), highest(dtype))
+        return code.convert(code.convert(held, source.dtype, INT, width), INT, dtype, width)
     return code.convert(x, source.dtype, dtype, width)
 
 

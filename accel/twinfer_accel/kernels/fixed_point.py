@@ -22,6 +22,8 @@ def rescale(
     """`multipliers` and `shifts` are all the values of those operands, if they are constant."""
     x, multiplier, shift = operands
     least, most = _extremes(shifts)
+    if least == most:
+        shift = m.number(least)
     if least < _SHIFTS[0] or most > _SHIFTS[1]:
         shift = m.clamp(shift, *_SHIFTS)
     may_saturate, zero = _extremes(multipliers)[0] == _LOWEST, m.number(0)
@@ -50,7 +52,7 @@ def _extremes(values: Array | None) -> tuple[int, int]:
 
 def _shifted_half_up(m: Math, x: str, shift: str) -> str:
     """x × 2^shift for a negative shift. Nothing is added first, so nothing overflows."""
-    halves = m.let(f"{x} >> ~{shift}")
+    halves = m.let(f"{x} >> ~({shift})")
     return m.let(f"{halves} - ({halves} >> 1)")
 
 

@@ -9,6 +9,7 @@ from twinfer.graph.types import DType
 
 HALF, FLOAT, DOUBLE = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
 BOOL, INT, LONG = np.dtype("bool"), np.dtype("int32"), np.dtype("int64")
+CHAR, UCHAR, SHORT = np.dtype("int8"), np.dtype("uint8"), np.dtype("int16")
 
 C_TYPES = {
     "float16": "half",

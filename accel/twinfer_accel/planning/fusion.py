@@ -21,6 +21,7 @@ from twinfer_accel.kernels.cpu import schedule as cpu_schedule
 from twinfer_accel.kernels.cpu import winograd
 from twinfer_accel.kernels.rows import ROW_OPERATORS
 from twinfer_accel.kernels.target import Target
+from twinfer_accel.planning.widening import late_casts
 
 _VIEWS = (ops.Reshape, ops.Reorder)
 _READ_ONCE = (*ops.ELEMENTWISE, *_VIEWS, ops.Slice, ops.Pad, ops.Reduce)
@@ -53,9 +54,10 @@ class OpenCLFusion(FusionPolicy):
         self._group_of: dict[int, _Group] = {}
         self._waiting: dict[int, list[KernelComponent]] = {}
         """For a tensor that may yet be inlined, the components that make it."""
+        late = late_casts(graph)
         for component in graph.depth_first():
             tree = [*self._inline_sources(component), component]
-            if self._join_epilogue(tree):
+            if component.id not in late and self._join_epilogue(tree):
                 continue
             if self._may_wait(component):
                 self._waiting[component.destinations[0]] = tree

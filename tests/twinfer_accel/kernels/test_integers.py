@@ -44,6 +44,8 @@ def assert_exact(network, device, inputs=None):
 
 def weights(s, dtype, *shape):
     """Over the whole type, where an instruction that saturates would show."""
+    if dtype == "centred":
+        return s.constant(s.random.integers(0, 256, shape, "int16") - 151)
     limits = np.iinfo(dtype)
     return s.constant(s.random.integers(limits.min, limits.max, shape, dtype, endpoint=True))
 
@@ -58,9 +60,9 @@ def test_convolutions(cpu):
     s, pads = Sketch(), ((1, 2), (2, 1))
     image, signed = s.x(2, 9, 11, 3, dtype="uint8"), s.x(1, 7, 13, 34, dtype="int8")
     results = (
-        conv(s, image, "int16", 21, (3, 3), strides=(2, 2), pads=pads),
+        conv(s, image, "centred", 21, (3, 3), strides=(2, 2), pads=pads),
         conv(s, signed, "int8", 67, (1, 1)),
-        conv(s, signed, "int8", 10, (2, 3), groups=2, dilations=(2, 2), pads=pads),
+        conv(s, signed, "centred", 10, (2, 3), groups=2, dilations=(2, 2), pads=pads),
         conv(s, signed, "int16", 34, (3, 3), groups=34, pads=pads),
     )
     assert_exact(s.done(*results), cpu)
@@ -80,7 +82,7 @@ def test_products(cpu):
 @pytest.mark.parametrize("x_type", ["int8", "uint8", "int16", "uint16"])
 def test_every_mix_of_types(x_type, cpu):
     s = Sketch()
-    x, types = s.x(1, 5, 6, 17, dtype=x_type), ("int8", "uint8", "int16", "uint16")
+    x, types = s.x(1, 5, 6, 17, dtype=x_type), ("int8", "uint8", "centred", "int16", "uint16")
     mixes = itertools.product(types, (1, 17))
     pads = ((1, 1), (1, 1))
     assert_exact(s.done(*(conv(s, x, w, 17, (3, 3), n, pads=pads) for w, n in mixes)), cpu)
@@ -99,6 +101,8 @@ def test_sizes_around_every_block(cpu):
         conv(s, planes, "int8", 8, (3, 3), layout=DataLayout.NCHW, pads=((4, 4), (0, 3))),
         conv(s, s.x(1, 49, 10, 1, dtype="int8"), "int8", 16, (10, 4), pads=((4, 5), (1, 1))),
         conv(s, s.x(1, 23, 8, dtype="uint8"), "int8", 8, (5,), 8, strides=(2,), pads=((2, 2),)),
+        conv(s, s.x(2, 5, 131, 19, dtype="uint8"), "int8", 19, (2, 5), 19, dilations=(3, 2)),
+        conv(s, s.x(1, 3, 4, 5, 9, dtype="int8"), "int8", 9, (3, 3, 1), 9, pads=((1, 1),) * 3),
         conv(s, s.x(1, 4, 5, 6, 5, dtype="uint8"), "int8", 9, (2, 2, 2), pads=((1, 0),) * 3),
     )
     assert_exact(s.done(*products, *others), cpu)
@@ -118,3 +122,28 @@ def test_rescale_at_ties_and_extremes(cpu):
         operands = (s.constant(array.astype(np.int32)) for array in constants)
         results.append(s.add(ops.Rescale(rounding), x, *operands))
     assert_exact(s.done(*results), cpu, {"x": values[:, None, None]})
+
+
+def test_the_first_best_element_of_a_row_wins():
+    s = Sketch()
+    floats = np.float32([-np.inf, -2, -1e-45, -0.0, 0, 1e-45, 3, np.inf, np.nan, -np.nan])
+    windows = np.lib.stride_tricks.sliding_window_view(floats, 2)
+    inputs = {
+        "floats": np.array([s.random.choice(pair, 21) for pair in windows for _ in range(9)]),
+        "bytes": s.random.integers(120, 136, (50, 21), "uint8"),
+        "ints": s.random.choice(np.int32([LOWEST, LOWEST, HIGHEST]), (50, 5)),
+    }
+    sources = [s.input(name, x.shape, x.dtype) for name, x in inputs.items()]
+    best = (s.add(ops.TopIndices(1, 1, largest), x) for x in sources for largest in (True, False))
+    assert_exact(s.done(*best), "cpu", inputs)
+
+
+def test_floats_round_to_even_and_saturate():
+    s = Sketch()
+    ends = [0, 0.49999997, 127.5, 255.5, 32767.5, 65535.5, 2**23 - 0.5, 2**23 + 1, 3e9, np.inf]
+    sizes = np.float32([*ends, np.nan, *np.arange(0.25, 4, 0.25)])
+    values = np.concatenate([sizes, -sizes])
+    whole = s.f("round", s.input("x", values.shape))
+    casts = (s.add(ops.Cast(np.dtype(name)), whole) for name in ("i1", "u1", "i2", "u2"))
+    signs = s.f("div", s.constant(np.float32(1)), whole)
+    assert_exact(s.done(whole, signs, *casts), "cpu", {"x": values})

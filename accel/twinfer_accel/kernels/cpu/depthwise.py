@@ -2,8 +2,12 @@
 
 import math
 
+import numpy as np
+
 from twinfer.graph import ops
 from twinfer.graph.types import DataLayout
+from twinfer_accel.kernels.cpu import x86
+from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Coords, Index, Point, ceil_div, unflatten, vector_pieces
 from twinfer_accel.kernels.scalars import c_type
@@ -59,6 +63,15 @@ def _fitted(start: Index, last: int) -> str:
     return f"{start} < {last} ? {start} : {last}" if start.high > last else str(start)
 
 
+def _accumulate(kernel: Fused, m: Math, total: str, value: str, weight: str) -> None:
+    x, w = map(kernel.dtype, kernel.anchor.sources[:2])
+    are_shorts = x.itemsize == 1 and np.can_cast(w, np.int16)
+    if are_shorts and m.width >= 8 and x86.is_available(kernel.target):
+        x86.accumulate_shorts(m.code, total, value, weight, m.width)
+    else:
+        m.code.accumulate(total, value, weight, m.dtype)
+
+
 def _write_run(kernel: Fused, op: ops.Conv, point: Point, run: int) -> None:
     code, window, x = kernel.code, op.window, kernel.anchor.sources[0]
     image, *leading, first, channel = point.coords
@@ -81,7 +94,7 @@ def _write_run(kernel: Fused, op: ops.Conv, point: Point, run: int) -> None:
                     value = kernel.value(x, point.at((image, *above, column, channel)))
                     value = kernel.factor(0, value, m.width)
                     for pixel, t in uses[reach]:
-                        code.accumulate(f"{sums}[{pixel}]", value, weights[t], m.dtype)
+                        _accumulate(kernel, m, f"{sums}[{pixel}]", value, weights[t])
     with code.loop("pixel", run, unroll=run) as pixel_index:
         at = point.at((image, *leading, first + pixel_index, channel))
         kernel.finish(at, with_bias(kernel, m.let(f"{sums}[{pixel_index}]"), channel, at, m.dtype))

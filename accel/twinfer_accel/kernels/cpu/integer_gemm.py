@@ -6,8 +6,6 @@ It multiplies the stored values as they are; the zero point's share is where eac
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,29 +15,26 @@ from twinfer.graph.types import Array, DType
 from twinfer_accel.kernels.code import Address, splat
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.cpu import x86
+from twinfer_accel.kernels.cpu.integer_block import Block
+from twinfer_accel.kernels.cpu.loops import between
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import (
     Index,
-    Point,
-    Variable,
     ceil_div,
-    flatten,
     unflatten,
     vector_pieces,
 )
-from twinfer_accel.kernels.scalars import INT, c_type, literal, swizzle
+from twinfer_accel.kernels.scalars import CHAR, INT, SHORT, UCHAR, c_type, swizzle
 from twinfer_accel.kernels.windows import is_depthwise
 
-_CHAR, _UCHAR, _SHORT = np.dtype("int8"), np.dtype("uint8"), np.dtype("int16")
-
-_MAX_TERMS = 2**15
-"""A tile's rows must fit a thread's stack."""
+_MAX_ROWS = 8
 _BLOCK_BYTES = 16 * 1024
 """A block shares the first-level cache with a panel of weights."""
 _ITEMS_PER_CORE = 8
 _MIN_PRODUCTS = 2**16
 """Less work than this is not worth an item."""
-_COPY_WIDTH = 16
+_DEEP = 32
+"""From this many terms on, multiplying four at once pays for adding up each row."""
 
 
 def _holds(dtype: DType, values: Array) -> bool:
@@ -51,11 +46,13 @@ def applies(kernel: Fused) -> bool:
     if not isinstance(op, ops.Conv | ops.MatMul) or is_depthwise(kernel):
         return False
     x, w = kernel.anchor.sources[:2]
-    if not x86.is_available(kernel.target) or kernel.dtype(x) not in (_CHAR, _UCHAR, _SHORT):
+    if not x86.is_available(kernel.target) or kernel.dtype(x) not in (CHAR, UCHAR, SHORT):
         return False
     terms = math.prod(kernel.shape(w)[1:]) if isinstance(op, ops.Conv) else kernel.shape(x)[-1]
     weights = kernel.constant(w)
-    return weights is not None and 0 < terms <= _MAX_TERMS and _holds(_SHORT, weights)
+    stack = _MAX_ROWS * terms * SHORT.itemsize + 2 * _BLOCK_BYTES
+    fits = terms > 0 and stack <= kernel.target.local_bytes
+    return fits and weights is not None and _holds(SHORT, weights)
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ def _choose_tile(product: Contraction) -> _Tile:
     lanes, registers = (16, 32) if target.lanes == 16 and product.columns > 8 else (8, 16)
     tiles = [
         _Tile(rows, vectors, lanes)
-        for rows in range(1, min(product.rows, 8) + 1)
+        for rows in range(1, min(product.rows, _MAX_ROWS) + 1)
         for vectors in range(1, min(ceil_div(product.columns, lanes), 4) + 1)
         if (rows + 1) * vectors + 2 <= registers
     ]
@@ -93,83 +90,17 @@ def _choose_tile(product: Contraction) -> _Tile:
     return min(tiles, key=lambda tile: tile.cycles(product.rows, product.columns, latency))
 
 
-class _Block:
-    """Rows of terms on the stack. A row is a whole number of 32-bit words."""
+def _centre_for_quads(product: Contraction, weights: Array) -> int | None:
+    """If four terms can be multiplied at once, what to take from the weights so that they fit.
 
-    def __init__(self, product: Contraction, dtype: DType) -> None:
-        self.product, self.kernel, self.code = product, product.kernel, product.kernel.code
-        self.dtype, self.words = dtype, ceil_div(product.terms * dtype.itemsize, 4)
-        self.length = self.words * 4 // dtype.itemsize
-        self._source = self.kernel.dtype(product.x)
-        self._lift = 128 if (self._source, dtype) == (_CHAR, _UCHAR) else 0
-        self.zero = product.zero_point + self._lift
-        self.name = self.code.name("block")
-
-    def declare(self, rows: int) -> None:
-        self.code.line(f"int {self.name}[{rows * self.words}] __attribute__((aligned(64)));")
-
-    def fill(self, batch: Index, row: Index, place: Index) -> None:
-        product, code, start = self.product, self.code, place * self.length
-        corners = (tuple(Index.of((n - 1) * last) for n in product.taps) for last in (0, 1))
-        interior = [test for tap in corners for test in product.left(batch, row, tap, Index())[1]]
-        if not self._has_adjacent_taps(batch, row):
-            self._fill_by_taps(batch, row, start)
-            return
-        *outer, last = product.taps
-        with code.when(interior), code.loops("tap", outer) as leading:
-            tap = (*leading, Index())
-            address = self.kernel.address(product.x, product.left(batch, row, tap, Index())[0])
-            assert address is not None
-            self._copy(address, start + flatten(tap, product.taps) * product.depth, last)
-        if interior:
-            with code.block("else"):
-                self._fill_by_taps(batch, row, start)
-
-    def _has_adjacent_taps(self, batch: Index, row: Index) -> bool:
-        """Whether the terms under a row of the window lie side by side."""
-        product = self.product
-        taps = [Variable(f"tap{axis}", extent) for axis, extent in enumerate(product.taps)]
-        k = Variable("k", product.depth)
-        coords, _ = product.left(batch, row, tuple(map(Index.of, taps)), Index.of(k))
-        address = self.kernel.address(product.x, coords)
-        if not (address and taps and taps[-1].extent > 1):
-            return False
-        return address.offset.step(taps[-1]) == k.extent and address.offset.step(k) == 1
-
-    def _fill_by_taps(self, batch: Index, row: Index, start: Index) -> None:
-        product, code = self.product, self.code
-        with code.loops("tap", product.taps) as tap:
-            first = start + flatten(tap, product.taps) * product.depth
-            guards = product.left(batch, row, tap, Index())[1]
-            with code.when(guards):
-                for k, width in self._vectors(product.depth):
-                    point = Point(product.left(batch, row, tap, Index.of(k))[0], k, width)
-                    self._store(first + Index.of(k), width, self.kernel.value(product.x, point))
-            if guards:
-                with code.block("else"):
-                    for k, width in self._vectors(product.depth):
-                        padding = literal(product.zero_point, self._source, width)
-                        self._store(first + Index.of(k), width, padding)
-
-    def _copy(self, source: Address, first: Index, taps: int) -> None:
-        for k, width in self._vectors(taps * self.product.depth):
-            self._store(first + Index.of(k), width, self.code.load(source + Index.of(k), width))
-
-    def _vectors(self, count: int) -> Iterator[tuple[Variable, int]]:
-        """Writes a loop over vectors that cover `count`. The last moves back to fit."""
-        width = vector_pieces(count, _COPY_WIDTH)[0][1]
-        with self.code.loop("vector", count // width, unroll=4) as vector:
-            yield self.code.variable("k", vector * width, count), width
-        if count % width:
-            yield self.code.variable("k", str(count - width), count), width
-
-    def _store(self, at: Index, width: int, value: str) -> None:
-        code, vector = self.code, c_type(self.dtype, width)
-        value = code.convert(value, self._source, self.dtype, width)
-        if self._lift:
-            value += f" ^ {literal(self._lift, self.dtype, width)}"
-        code.helper(f"typedef {vector} {vector}_any __attribute__((aligned(1), may_alias));")
-        code.line(f"*({vector}_any *)(({c_type(self.dtype)} *){self.name} + ({at})) = {value};")
+    Unsigned weights less their zero point span 256 values, but not those of a signed byte.
+    """
+    if not x86.has_vnni(product.kernel.target) or product.kernel.dtype(product.x).itemsize > 1:
+        return None
+    if _holds(CHAR, weights):
+        return 0
+    low, high = int(weights.min()), int(weights.max())
+    return low + 128 if high - low < 256 and product.terms >= _DEEP else None
 
 
 class _Writer:
@@ -179,13 +110,13 @@ class _Writer:
         assert weights is not None
         self.tile = tile = _choose_tile(product)
         self.panels = ceil_div(product.columns, tile.columns)
-        has_bytes = _holds(_CHAR, weights)
-        by_quads = has_bytes and self.kernel.dtype(product.x).itemsize == 1
-        by_quads &= x86.has_vnni(self.kernel.target)
+        centre = _centre_for_quads(product, weights)
+        by_quads, self.centre = centre is not None, centre or 0
         self.dot = (x86.dot_quads if by_quads else x86.dot_pairs)(self.code, tile.lanes)
-        self.block = _Block(product, _UCHAR if by_quads else _SHORT)
+        self.block = Block(product, UCHAR if by_quads else SHORT)
         # Weights that are read only once are cheaper to widen than to fetch wide.
-        stored = _CHAR if by_quads or (has_bytes and product.rows == tile.rows) else _SHORT
+        stay_bytes = product.rows == tile.rows and _holds(CHAR, weights)
+        stored = CHAR if by_quads or stay_bytes else SHORT
         self.weights, self.starts = self._pack(product.matrices(weights), stored)
 
     def _pack(self, matrices: Array, stored: DType) -> tuple[Address, Address]:
@@ -193,8 +124,9 @@ class _Writer:
         count, terms, columns = matrices.shape
         block, width = self.block, self.tile.columns
         padded = np.zeros((count, block.length, self.panels * width), stored)
-        padded[:, :terms, :columns] = matrices
-        starts = padded.sum(1, np.int32) * np.int32(-block.zero)
+        padded[:, :terms, :columns] = matrices - np.int32(self.centre) if self.centre else matrices
+        starts = np.zeros((count, self.panels * width), np.int32)
+        starts[:, :columns] = matrices.sum(1, np.int32) * np.int32(-block.zero)
         words = padded.reshape(count, block.words, -1, self.panels, width).transpose(0, 3, 1, 4, 2)
         return self.code.constant(words), self.code.constant(starts)
 
@@ -214,37 +146,45 @@ class _Writer:
         (blocks, runs), tiles = self._split(), ceil_div(product.rows, tile.rows)
         shape = (blocks, product.batches, runs)
         block, batch, run = unflatten(code.work_item(math.prod(shape)), shape)
+        first, stop = (self._share(block + n, tiles, blocks) * tile.rows for n in (0, 1))
         most = ceil_div(tiles, blocks) * tile.rows
-        start, stop = (f"{_share(block + n, tiles, blocks)} * {tile.rows}" for n in (0, 1))
-        first = code.index("first", start, product.rows)
-        count = code.let(INT, 1, f"({block} == {blocks - 1} ? {product.rows} : {stop}) - {first}")
+        count = self._least(stop - first, Index.of(product.rows) - first, most)
         self.block.declare(most)
-        with self._loop("place", 0, count, most) as place:
+        with between(code, "place", Index(), count, most) as place:
             self.block.fill(batch, code.index("row", first + place, product.rows), place)
+        if self.centre:
+            code.line(f"int shares[{most}];")
+            with between(code, "place", Index(), count, most) as place:
+                code.line(f"shares[{place}] = (uint){self.block.total(place)} * {self.centre};")
         full, rest = divmod(product.columns, tile.columns)
-        start, stop = (_share(run + n, self.panels, runs) for n in (0, 1))
-        with self._loop("panel", start, stop, self.panels) as panel:
+        start, stop = (self._share(run + n, self.panels, runs) for n in (0, 1))
+        with between(code, "panel", start, stop, self.panels) as panel:
             for columns, low, high in (tile.columns, 0, full), (rest, full, self.panels):
-                if low == high:
-                    continue
-                with (
-                    code.when(panel.within(low, high)),
-                    self._loop("top", 0, count, most, tile.rows) as top,
-                ):
-                    sums = self._sum(product.matrix(batch) * self.panels + panel, top, columns)
-                    left = f"({count} - {top} < {tile.rows} ? {count} - {top} : {tile.rows})"
-                    with self._loop("r", 0, left, tile.rows) as r:
-                        row = code.index("row", first + top + r, product.rows)
-                        self._finish(batch, row, panel, columns, f"{sums}[{r}]")
+                if low < high:
+                    with code.when(panel.within(low, high)):
+                        self._write_panel(batch, panel, columns, first, count)
 
-    @contextmanager
-    def _loop(
-        self, stem: str, start: int | str, stop: str, extent: int, step: int = 1
-    ) -> Iterator[Index]:
-        name = self.code.name(stem)
-        self.code.line("#pragma unroll 1")
-        with self.code.block(f"for (int {name} = {start}; {name} < {stop}; {name} += {step})"):
-            yield Index.of(Variable(name, extent))
+    def _share(self, part: Index, count: int, parts: int) -> Index:
+        """Where a part starts, if `count` things are dealt out evenly."""
+        return self.code.index("share", f"(ulong)({part}) * {count} / {parts}", count + 1)
+
+    def _least(self, a: Index, b: Index, most: int) -> Index:
+        return self.code.index("count", f"{a} < {b} ? {a} : {b}", most + 1)
+
+    def _write_panel(
+        self, batch: Index, panel: Index, columns: int, first: Index, count: Index
+    ) -> None:
+        """The block holds `count` rows, from the one numbered `first`."""
+        product, code, height = self.product, self.code, self.tile.rows
+        tiles = (count + (height - 1)) // height
+        with between(code, "tile", Index(), tiles, tiles.high) as number:
+            top = number * height
+            sums = self._sum(product.matrix(batch) * self.panels + panel, top, columns)
+            rows = self._least(count - top, Index.of(height), height)
+            with between(code, "r", Index(), rows, height) as r:
+                row = code.index("row", first + top + r, product.rows)
+                share = f" + shares[{top + r}]" if self.centre else ""
+                self._finish(batch, row, panel, columns, f"{sums}[{r}]", share)
 
     def _sum(self, panel: Index, top: Index, columns: int) -> str:
         """Names an array of a tile's sums. Rows past the block's end hold nothing of use."""
@@ -271,22 +211,20 @@ class _Writer:
             words = Address(f"((__global const int *){self.weights.pointer})", word, INT)
             return code.let(INT, lanes, code.load(words, lanes))
         halves = [
-            f"as_int8({code.convert(code.load(self.weights + at, 16), stored, _SHORT, 16)})"
+            f"as_int8({code.convert(code.load(self.weights + at, 16), stored, SHORT, 16)})"
             for at in ((word + lane) * 2 for lane in range(0, lanes, 8))
         ]
         return code.let(INT, lanes, splat(", ".join(halves), INT, lanes))
 
-    def _finish(self, batch: Index, row: Index, panel: Index, columns: int, sums: str) -> None:
+    def _finish(
+        self, batch: Index, row: Index, panel: Index, columns: int, sums: str, share: str
+    ) -> None:
+        """`share` adds what the centre of the weights contributes to the row."""
         code, lanes = self.code, self.tile.lanes
         for start, width in vector_pieces(columns, lanes):
             value = f"{sums}[{start // lanes}]" + swizzle(start % lanes, width) * (width < lanes)
             at = code.variable("column", panel * self.tile.columns + start, self.product.columns)
-            self.product.finish(batch, row, at, width, code.let(INT, width, value))
-
-
-def _share(part: Index, count: int, parts: int) -> str:
-    """Where a part starts, if `count` things are dealt out evenly."""
-    return f"(int)((long)({part}) * {count} / {parts})"
+            self.product.finish(batch, row, at, width, code.let(INT, width, value + share))
 
 
 def write(product: Contraction) -> None:

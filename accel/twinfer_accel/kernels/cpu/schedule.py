@@ -5,7 +5,7 @@ from twinfer.fusion.context import WorkloadContext
 from twinfer.graph import ops
 from twinfer_accel.kernels import windows
 from twinfer_accel.kernels.contraction import contraction_of
-from twinfer_accel.kernels.cpu import depthwise, gemm, integer_gemm, loops, winograd
+from twinfer_accel.kernels.cpu import best_index, depthwise, gemm, integer_gemm, loops, winograd
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.pointwise import whole_anchor
 from twinfer_accel.kernels.rows import ROW_OPERATORS
@@ -23,6 +23,8 @@ def write(kernel: Fused) -> None:
     op = kernel.anchor.op
     if integer_gemm.applies(kernel):
         integer_gemm.write(contraction_of(kernel))
+    elif best_index.applies(kernel):
+        best_index.write(kernel)
     elif depthwise.applies(kernel):
         depthwise.write(kernel)
     elif plan := winograd.schedule(kernel.anchor, kernel.group.context, kernel.target):

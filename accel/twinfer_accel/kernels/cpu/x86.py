@@ -50,6 +50,11 @@ def multiply_evens(code: Code, lanes: int) -> str:
     return _define(code, "multiply_evens", lanes, "vpmuldq %3, %2, %1; vpaddq %1, %0, %0", _EVENS)
 
 
+def accumulate_shorts(code: Code, total: str, a: str, b: str, lanes: int) -> None:
+    """total += a × b, for ints that fit 16 bits. Intel's 32-bit multiply has half the speed."""
+    code.line(f"{total} = {dot_pairs(code, lanes)}({total}, {a}, {b} & 0xFFFF);")
+
+
 def _vnni(target: Target, instruction: str) -> str:
     encoding = "" if "avx512_vnni" in target.features else "%{vex%} "
     return f"{encoding}{instruction} %3, %2, %0"

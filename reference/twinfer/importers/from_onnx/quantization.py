@@ -60,8 +60,13 @@ def conv_integer(
 def matmul_integer(
     node: OnnxNode, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
+    b = _centred(b, b_zero and _along(b_zero, b, -1))
+    if a_zero and not a_zero.is_constant and a_zero.size == 1 and b.is_constant and b.rank == 2:
+        # With the zero point's share taken from the sums, `a` stays 8 bits wide.
+        totals = b.constant(b.array("weights").sum(0, np.int32), np.int32)
+        return matmul(a, b) - a_zero.reshape(()).cast(np.int32) * totals
     a, zero_point = _with_zero_point(a, a_zero and _along(a_zero, a, -2))
-    return matmul(a, _centred(b, b_zero and _along(b_zero, b, -1)), zero_point)
+    return matmul(a, b, zero_point)
 
 
 def qlinear_conv(node: OnnxNode, *operands: Value) -> Value:

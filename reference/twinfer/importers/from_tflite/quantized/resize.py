@@ -51,7 +51,8 @@ def resize_bilinear(node: TfliteNode, x: Value, size: Value) -> Value:
     if any((line.coordinates * 2**bits % 1).any() for line in lines):
         return _in_float32(x, *lines).cast(x.dtype)
     y = x
-    for line in lines:
+    # The last pass has the most elements, and along the outer axis it reads whole rows.
+    for line in reversed(lines):
         lower, upper = (
             y.apply(ops.Gather(line.axis), index).cast(np.int32) * weight
             for index, weight in line.taps(x, 2**bits)
