@@ -3,16 +3,15 @@
 One runtime's spinning threads would slow the next, and a machine's speed drifts.
 """
 
-import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from twinfer.errors import TwinferError, UnsupportedError
 from twinfer.graph.types import Array
+from twinfer_harness import children
 from twinfer_harness.bench.runtimes import Runner, Setup, create_runner
 
 _ROUND_SECONDS = 0.8
@@ -40,8 +39,7 @@ class Entrant:
     def __init__(
         self, stack: ExitStack, runtime: str, setup: Setup, inputs: Mapping[str, Array]
     ) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._worker = stack.enter_context(ProcessPoolExecutor(1, context))
+        self._worker = stack.enter_context(children.worker())
         self.outputs = self._worker.submit(_enter, runtime, setup, inputs).result()
 
     def round(self) -> float:

@@ -86,6 +86,16 @@ def test_integer_products_are_exact(given, left, right):
         np.testing.assert_array_equal(y, expected, strict=True)
 
 
+def test_a_zero_point_given_at_run_time_leaves_the_left_factor_in_bytes():
+    a, b = whole(np.uint8, 2, 3, 40), whole(np.int8, 40, 5)
+    operands = Input(a), b, Input(np.uint8(201)), np.int8(-3)
+    y = run("MatMulInteger", *operands)["y0"]
+    np.testing.assert_array_equal(y, (np.int32(a) - 201) @ (np.int32(b) + 3), strict=True)
+    network = read_model(single_node("MatMulInteger", *operands)[0])
+    (product,) = (node for node in network.nodes if node.op.label == "MatMul")
+    assert network.types[product.inputs[0]].dtype == np.uint8
+
+
 def test_convolutions_pad_with_the_zero_point(given):
     x, x_zero = Input(whole(np.uint8, 1, 4, 5, 6)), given(np.uint8(131))
     weights, window = given(whole(np.uint8, 6, 2, 3, 2)), {"group": 2, "pads": [1, 0, 2, 1]}
