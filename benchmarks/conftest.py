@@ -26,6 +26,7 @@ TARGETS = {
     "batch": ("Batch 10 over batch 1", "≤ 11"),
     "memory": ("Peak memory over ONNX Runtime's", "≤ 1.5"),
     "check": ("twinfer check", ""),
+    "scaling": ("Check of 10,000 nodes over one of 1,000", "≤ 15"),
 }
 _AVERAGED = ("float", "quantized", "tiny")
 _ROWS = defaultdict(list)

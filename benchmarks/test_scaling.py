@@ -1,9 +1,10 @@
 """`make bench`: how the time to load, plan and check grows from 1,000 nodes to 10,000.
 
-The times are the process's own, without start-up and with the kernels compiled already.
+The times are processor time in this process, so no start-up flatters the ratio.
 """
 
 import time
+from functools import partial
 
 import pytest
 
@@ -14,23 +15,20 @@ from twinfer_harness.report import as_lines
 from twinfer_harness.verdict import Verdict
 
 
-@pytest.mark.benchmark(group="check of 10,000 nodes", timer=time.process_time)
+@pytest.mark.section("scaling")
 @pytest.mark.parametrize("graph", GRAPHS)
-def test_scaling(graph, benchmark, tmp_path, capsys):
+def test_scaling(graph, bench, tmp_path):
     backend = twinfer.backend("opencl", device="cpu")
-    paths = {count: tmp_path / f"{count}.onnx" for count in (1_000, 10_000)}
-    for count, path in paths.items():
-        path.write_bytes(graph(count).SerializeToString())
+    for count in 100, 1_000, 10_000:
+        (tmp_path / f"{count}.onnx").write_bytes(graph(count).SerializeToString())
 
     def seconds(count):
         start = time.process_time()
-        result = check(twinfer.read_model(paths[count]), backend)
-        as_lines(result, paths[count].name, "twinfer check")
+        result = check(twinfer.read_model(tmp_path / f"{count}.onnx"), backend)
+        as_lines(result, graph.__name__, "twinfer check")
         assert result.verdict is Verdict.AGREE
         return time.process_time() - start
 
-    short = min(seconds(1_000) for _ in range(2))
-    long = benchmark.pedantic(seconds, [10_000])
-    benchmark.extra_info["ratio"] = long / short
-    with capsys.disabled():
-        print(f"\n{graph.__name__}: {short:.2f} s, then {long:.1f} s: {long / short:.1f}×")
+    seconds(100)
+    long, short = bench.alternate(partial(seconds, 10_000), partial(seconds, 1_000), rounds=1)
+    bench.row(graph.__name__.replace("_", " "), "ms", long, short, long / short)

@@ -9,7 +9,10 @@ from twinfer.importers.from_tflite import reader as tflite_reader
 
 
 def _rows() -> Iterator[tuple[str, set[str]]]:
-    floats, integers = set(tflite_reader.LOWERINGS), set(quantized.LOWERINGS)
+    floats, integers = (
+        {kind.split()[-1] for kind in tflite_reader.LOWERINGS},
+        set(quantized.LOWERINGS),
+    )
     yield "ONNX", set(onnx_reader.LOWERINGS)
     yield "TFLite, float and quantised", floats & integers
     yield "TFLite, float only", floats - integers

@@ -112,6 +112,7 @@ _RESIZES = [
 _ONNX_GRAPHS = [_with_stored_weights, *(partial(_parsed, text) for text in _TEXTS)]
 _TFLITE_GRAPHS = [
     _tflite_block,
+    lambda: tflite_cases.mediapipe_model()[0],
     *(partial(sparse_cases.sparse_model, *form) for form in sparse_cases.FORMS.values()),
 ]
 SEEDS = {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.operands import Input, data, floats, noise
-from support.tflite_models import SAME, VALID, options, tensor_type
+from support.tflite_models import SAME, VALID, TfliteWriter, options, tensor_type
 
 X = data(2, 5, 6, 4)
 WIDE = Input(X.array * 4)
@@ -185,3 +185,17 @@ MOVEMENT = [
 
 CASES = ELEMENTWISE + LINEAR + REDUCTIONS + MOVEMENT
 RESIZES = {"RESIZE_BILINEAR": "ResizeBilinear", "RESIZE_NEAREST_NEIGHBOR": "ResizeNearestNeighbor"}
+
+
+def mediapipe_model(padding=1, kernel=(2, 3), size=(8, 18)):
+    """Convolution2DTransposeBias with strides of 2 and 3, and its input."""
+    writer, x = TfliteWriter(), noise(1, 4, 6, 3)
+    operands = [
+        writer.input("x", x.shape),
+        writer.constant("w", noise(5, *kernel, 3)),
+        writer.constant("b", noise(5)),
+    ]
+    y = writer.tensor("y", [1, *size, 5])
+    writer.operator("Convolution2DTransposeBias", operands, [y])
+    writer.graph.operators[0].customOptions = np.int32([padding, 3, 2]).view(np.uint8)
+    return writer.finish(y), x

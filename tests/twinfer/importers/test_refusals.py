@@ -119,6 +119,12 @@ def test_missing_external_data(tmp_path):
         ("Softmax", [IMAGE], {"axis": 4}, "axis 4 is outside"),
         ("Gather", [IMAGE, [1]], {}, "an index leaves"),
         ("Resize", [IMAGE], {}, "either scales or sizes"),
+        ("ReduceSum", [IMAGE], {"keepdims": 2}, "keepdims must be 0 or 1"),
+        ("Concat", [IMAGE, None], {"axis": 0}, "left out"),
+        ("Slice", [IMAGE, [0], [1], [0], [0]], {}, "a step is 0"),
+        ("Slice", [IMAGE, [0, 1], [1, 2], [1, -3]], {}, "repeat"),
+        ("Einsum", [data(2, 2)], {"equation": "ij->ik"}, "new or repeated label"),
+        ("Range", [*floats(0, np.inf, 1)], {}, "no end"),
     ],
 )
 def test_an_invalid_node_is_named(kind, operands, attributes, cause):
@@ -141,6 +147,42 @@ def test_a_miswired_graph(wiring, outputs, cause):
     nodes = [make_node("Relu", [source], [result]) for source, result in wiring]
     with pytest.raises(ModelError, match=cause):
         read_model(make_model(nodes, {"x": [2]}, outputs))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda m, g: setattr(m, "version", 2), "schema version is 2"),
+        (lambda m, g: setattr(g.tensors[1], "buffer", 9), "no buffer 9"),
+        (
+            lambda m, g: setattr(g.tensors[1], "shape", [1, 1, 1, 2]),
+            "has 8 bytes, but its data has 16",
+        ),
+        (lambda m, g: setattr(g.tensors[1], "shape", [1, -1, 1, 2]), "an extent is negative"),
+        (lambda m, g: setattr(g.tensors[1], "shape", [2, 1, 1, 2]), "first axis must be 1"),
+        (lambda m, g: setattr(g.operators[0], "opcodeIndex", 1), "no operator code 1"),
+        (lambda m, g: setattr(g.operators[0], "inputs", [0, -2]), "no tensor -2"),
+        (lambda m, g: setattr(g.operators[0], "inputs", [0, -1]), "left out"),
+        (lambda m, g: setattr(g.operators[0], "inputs", [0]), "cannot take 1 operands"),
+        (lambda m, g: setattr(g.operators[0], "inputs", [2, 1]), "cycle"),
+        (lambda m, g: setattr(g.operators[0].builtinOptions, "padding", 2), "no padding 2"),
+    ],
+)
+def test_a_damaged_tflite_field_is_named(read_bytes, damage, cause):
+    writer, table = TfliteWriter(), options("DepthwiseConv2D", strideH=1, strideW=1)
+    operands = [writer.input("x", [1, 2, 4, 2]), writer.constant("w", noise(1, 2, 1, 2))]
+    writer.operator("DEPTHWISE_CONV_2D", operands, [writer.tensor("y")], table)
+    read_bytes(writer.finish(2))
+    damage(writer.model, writer.graph)
+    with pytest.raises(ModelError, match=cause):
+        read_bytes(writer.finish(2))
+
+
+@pytest.mark.parametrize("fields", [{"raw_data": b"\0\2"}, {"int32_data": [0, 2]}])
+def test_any_byte_but_zero_is_one_truth(fields):
+    model = make_model([], {}, ["c"])
+    model.graph.initializer.add(name="c", dims=[2], data_type=TensorProto.BOOL, **fields)
+    assert read_model(model).constants["c"].tobytes() == b"\0\1"
 
 
 def test_nodes_out_of_order_are_sorted():

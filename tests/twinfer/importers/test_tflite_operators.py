@@ -3,15 +3,19 @@
 import itertools
 
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 
 from support.operands import assert_same_outputs, data, outputs_of
 from support.tflite_cases import (
     CASES,
     RESIZES,
+    mediapipe_model,
 )
 from support.tflite_models import options, run_litert, single_operator
 from twinfer.importers import read_model
 from twinfer.importers.from_tflite import reader
+
+MEDIAPIPE = "custom operator Convolution2DTransposeBias"
 
 
 @pytest.fixture
@@ -30,7 +34,24 @@ def test_operator_matches_litert(agree, kind, operands, settings):
 
 
 def test_every_operator_has_a_case():
-    assert {entry.values[0] for entry in CASES} | {*RESIZES, "DENSIFY"} == {*reader.LOWERINGS}
+    assert {entry.values[0] for entry in CASES} | {*RESIZES, "DENSIFY", MEDIAPIPE} == {
+        *reader.LOWERINGS
+    }
+
+
+@pytest.mark.parametrize(
+    ("padding", "kernel", "size"), [(1, (2, 3), (8, 18)), (2, (3, 2), (9, 17))]
+)
+def test_mediapipe_transposed_convolution_matches_xnnpack(tmp_path, padding, kernel, size):
+    """LiteRT knows this operator only through its default delegate."""
+    content, x = mediapipe_model(padding, kernel, size)
+    interpreter = Interpreter(model_content=content)
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(0, x)
+    interpreter.invoke()
+    (tmp_path / "model.tflite").write_bytes(content)
+    actual = outputs_of(read_model(tmp_path / "model.tflite"), {"x": x})
+    assert_same_outputs(actual, {"y": interpreter.get_tensor(3)})
 
 
 @pytest.mark.parametrize("kind", RESIZES)

@@ -32,6 +32,7 @@ from twinfer.importers.from_onnx import (
 from twinfer.importers.from_onnx.external import load_external_data
 from twinfer.importers.from_onnx.local_functions import expanded
 from twinfer.importers.from_onnx.node import STANDARD_DOMAINS, OnnxNode
+from twinfer.importers.from_onnx.schema import require_valid
 from twinfer.importers.from_onnx.tensors import to_array, to_dtype
 from twinfer.importers.limits import Limits, enforce
 from twinfer.importers.shapes import DeclaredShape, Open, Shapes, resolve_shapes
@@ -43,8 +44,6 @@ FIRST_OPSET = 7
 
 DEFAULT_PREFIX = "twinfer.default."
 """A metadata entry under this prefix and a dimension's name gives that dimension a default."""
-
-_VARIADIC = ("Concat", "Einsum", "Max", "Mean", "Min", "Sum")
 
 LOWERINGS: dict[str, Lowering] = {
     **constants.LOWERINGS,
@@ -204,7 +203,8 @@ def _add_node(translation: Translation, node: OnnxNode, refused: Mapping[str, st
     elif culprits := [name for name in node.inputs if name in refused]:
         translation.refuse(node, f"on {refused[culprits[0]]}")
     else:
-        _check_against_schema(node)
+        with blaming(f"{node.kind} node {node.name!r} is invalid"):
+            require_valid(node)
         translation.lower(node, lowering)
 
 
@@ -220,22 +220,3 @@ def _is_outdated(node: OnnxNode) -> bool:
         and onnx.defs.has(node.kind, FIRST_OPSET)
         and onnx.defs.get_schema(node.kind, FIRST_OPSET).since_version > node.opset
     )
-
-
-def _check_against_schema(node: OnnxNode) -> None:
-    """Lowerings may rely on the number of operands and the attributes' names and types."""
-    context = onnx.checker.C.CheckerContext()
-    context.ir_version = onnx.IR_VERSION
-    context.opset_imports = {"": node.opset}
-    proto = onnx.NodeProto()
-    proto.CopyFrom(node.proto)
-    proto.domain = ""
-    try:
-        onnx.checker.check_node(proto, context)
-    except (onnx.checker.ValidationError, ValueError, RuntimeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise ModelError(f"{node.kind} node {node.name!r} is invalid: {cause}") from None
-    if node.kind in _VARIADIC and "" in node.inputs:
-        raise ModelError(f"{node.kind} node {node.name!r} is invalid: an operand is left out")
-    if any(attribute.ref_attr_name for attribute in proto.attribute):
-        raise ModelError(f"{node.kind} node {node.name!r} refers to a function's attribute")

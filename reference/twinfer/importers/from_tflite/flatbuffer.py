@@ -122,7 +122,9 @@ def _node(
         options.Offset(0)  # Lowerings read the fields, but a stray table shows here.
     types = tuple(tensors[name].type_name for name in results)
     scales = tuple(tensors[name].quantization for name in results)
-    return TfliteNode(kind, next(iter(results), kind), operands, results, operator, types, scales)
+    custom = memoryview(operator.CustomOptionsAsNumpy() if operator.CustomOptionsLength() else b"")
+    label = next(iter(results), kind)
+    return TfliteNode(kind, label, operands, results, operator, custom, types, scales)
 
 
 def _kind(code: Any) -> str:

@@ -1,5 +1,6 @@
 """Convolution, pooling and matrix products. Images are channels last."""
 
+import struct
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,8 @@ from twinfer.importers.value import Value
 FILTER_AXES = (0, 3, 1, 2)
 DEPTHWISE_AXES = (3, 0, 1, 2)
 """The permutations from the file's weights to the graph's."""
+_MEDIAPIPE_OPTIONS = struct.Struct("<3i")
+_MEDIAPIPE_SAME = 1
 
 
 def conv_2d(node: TfliteNode, x: Value, weights: Value, bias: Value | None = None) -> Value:
@@ -39,10 +42,22 @@ def transpose_conv(
     return activated(_floats(x).apply(op, weights, *filter(None, [bias])), options)
 
 
+def transpose_conv_with_bias(node: TfliteNode, x: Value, weights: Value, bias: Value) -> Value:
+    """MediaPipe's operator. Its options are three int32: the padding, and the strides, W first."""
+    options, weights = node.custom_options, weights.transpose(FILTER_AXES)
+    require(len(options) >= _MEDIAPIPE_OPTIONS.size, "its options are missing")
+    padding, columns, rows = _MEDIAPIPE_OPTIONS.unpack_from(options)
+    window = ops.Window(weights.shape[2:], (rows, columns))
+    if padding == _MEDIAPIPE_SAME:
+        x.require_rank(4, 4)
+        window = padded_same(window, x.shape[1:3])
+    return _floats(x).apply(ops.ConvTranspose(window, layout=DataLayout.NHWC), weights, bias)
+
+
 def fully_connected(node: TfliteNode, x: Value, weights: Value, bias: Value | None = None) -> Value:
     options = node.options(tflite.FullyConnectedOptions)
     y = matmul(dense_rows(options, _floats(x), weights), weights.transpose((1, 0)))
-    return activated(y if bias is None else y + bias, options)
+    return activated(y if bias is None else y + bias.reshape(weights.shape[:1]), options)
 
 
 def batch_matmul(node: TfliteNode, a: Value, b: Value) -> Value:
@@ -54,6 +69,8 @@ def convolution(options: Any, x: Value, weights: Value) -> ops.Conv:
     require(weights.shape[1] > 0, "the weights have no input channel")
     dilations = (options.DilationHFactor(), options.DilationWFactor())
     window = _window(options, x.shape[1:-1], weights.shape[2:], dilations)
+    is_depthwise = isinstance(options, tflite.DepthwiseConv2DOptions)
+    require(weights.shape[1] == 1 or not is_depthwise, "the weights' first axis must be 1")
     return ops.Conv(window, x.shape[-1] // weights.shape[1], DataLayout.NHWC)
 
 
@@ -62,8 +79,10 @@ def transposed_convolution(
 ) -> ops.ConvTranspose:
     """The padding is that of the convolution which leads from the output to the input."""
     x.require_rank(4, 4)
-    require(shape.size == 4, "the output shape needs 4 values")
-    wanted = shape.integers("an output shape")[1:3]
+    extents = shape.integers("an output shape")
+    fits = len(extents) == 4 and (extents[0], extents[3]) == (x.shape[0], weights.shape[0])
+    require(fits, f"the output shape {list(extents)} differs in batch or channels")
+    wanted = extents[1:3]
     window = _window(options, wanted, weights.shape[2:])
     full = window.spread(x.shape[1:3])
     pads = tuple((a, n - a - size) for (a, _), n, size in zip(window.pads, full, wanted))
@@ -129,4 +148,5 @@ LOWERINGS: dict[str, Lowering] = {
     "FULLY_CONNECTED": fully_connected,
     "MAX_POOL_2D": _pool(ops.MaxPool),
     "TRANSPOSE_CONV": transpose_conv,
+    "custom operator Convolution2DTransposeBias": transpose_conv_with_bias,
 }

@@ -25,6 +25,7 @@ _TABLE_OF_DEFAULTS = (b"\x04\x00\x04\x00\x04\x00\x00\x00", 4)
 @dataclass(frozen=True)
 class TfliteNode(SourceNode):
     operator: Any
+    custom_options: memoryview
     result_types: tuple[str, ...]
     """The element type that the file declares for each output."""
     result_quantizations: tuple[Quantization | None, ...]
