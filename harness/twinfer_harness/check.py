@@ -7,8 +7,9 @@ from functools import partial
 import numpy as np
 
 import twinfer
+from twinfer.arrays import require_input_names
 from twinfer.backends.base import Backend
-from twinfer.compiled import CompiledModel, options_for, require_input_names
+from twinfer.compiled import CompiledModel, options_for
 from twinfer.errors import PlanError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array

@@ -43,6 +43,15 @@ def fused_chain(count):
     return graph.model(x)
 
 
+def counting_chain(count):
+    """Every addition rounds the same way."""
+    graph, x = _Graph(), "x"
+    step = graph.constant(np.float32(0.001))
+    for _ in range(count):
+        x = graph.add("Add", x, step)
+    return graph.model(x)
+
+
 def unfusable_chain(count):
     graph, x = _Graph(), "x"
     for _ in range(count // 2):
@@ -101,6 +110,7 @@ def folded_chain(count):
 
 GRAPHS = [
     fused_chain,
+    counting_chain,
     unfusable_chain,
     residual_ladder,
     joined_fan,

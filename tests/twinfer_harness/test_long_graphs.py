@@ -3,11 +3,14 @@
 import inspect
 import sys
 
+import numpy as np
 import pytest
 
 import twinfer
-from support.long_graphs import GRAPHS, nested_joins
+from support.long_graphs import GRAPHS, SHAPE, counting_chain, nested_joins
+from support.operands import noise
 from twinfer_harness.check import check
+from twinfer_harness.values import ValueJudge
 from twinfer_harness.verdict import Verdict
 
 FRAMES = 150
@@ -28,6 +31,15 @@ def test_a_long_graph_is_checked_on_a_shallow_stack(graph, main_device, shallow_
     check(twinfer.read_model(graph(4)), backend)  # Imports nest deeply.
     shallow_stack()
     assert check(twinfer.read_model(graph(600)), backend).verdict is Verdict.AGREE
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(0.001, Verdict.AGREE), (0.00101, Verdict.DISAGREE)])
+def test_a_term_added_node_by_node_rounds_alike_each_time(step, verdict):
+    network = twinfer.read_model(counting_chain(50))
+    x = y = noise(*SHAPE)
+    for _ in range(50):
+        y = y + np.float32(step)
+    assert ValueJudge(network, {"x": x}).returned("t49", y).verdict is verdict
 
 
 def test_windows_nest_only_so_deep(shallow_stack):

@@ -10,6 +10,7 @@ import numpy as np
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array, DType
 from twinfer_harness.values import bounds
+from twinfer_harness.values.addends import Addends
 from twinfer_harness.values.approximation import approximated
 from twinfer_harness.values.bounds import winograd
 from twinfer_harness.values.bounds.movement import only_moves
@@ -77,7 +78,7 @@ class Piece:
             for name in self.sources
         }
         reads = Counter([self.target, *(name for node in self.nodes for name in node.inputs)])
-        draws = math.inf
+        draws, addends = math.inf, Addends()
         computing = [node for node in self.nodes if not only_moves(node.op, self._dtype(node))]
         for node in self.nodes:
             operands = [live[name] for name in node.inputs]
@@ -92,6 +93,8 @@ class Piece:
                 ]
             if self._rounds_to_half(node):
                 results = [half_result(results[0], context, is_last=node is computing[-1])]
+            if context.retest and addends.recur(node.op, operands):
+                results = [results[0].without_variance(np.ones((), bool))]
             for name, result in zip(node.outputs, results):
                 if reads[name] and name not in self.sources:
                     live[name] = result

@@ -92,7 +92,7 @@ class Value:
         try:
             array = np.asarray(value, dtype)
         except (OverflowError, ValueError):
-            raise GraphError(f"{dtype} cannot hold {value}") from None
+            raise GraphError(f"{dtype} cannot hold {value!r}") from None
         return Value(self.builder, self.builder.constant(array))
 
     def apply(self, op: ops.Op, *others: "Value") -> "Value":

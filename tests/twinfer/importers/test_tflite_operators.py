@@ -5,13 +5,13 @@ import itertools
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 
-from support.operands import assert_same_outputs, data, outputs_of
+from support.operands import assert_same_outputs, data, noise, outputs_of
 from support.tflite_cases import (
     CASES,
     RESIZES,
     mediapipe_model,
 )
-from support.tflite_models import options, run_litert, single_operator
+from support.tflite_models import TfliteWriter, options, run_litert, single_operator
 from twinfer.importers import read_model
 from twinfer.importers.from_tflite import reader
 
@@ -31,6 +31,15 @@ def agree(tmp_path):
 @pytest.mark.parametrize(("kind", "operands", "settings"), CASES)
 def test_operator_matches_litert(agree, kind, operands, settings):
     agree(*single_operator(kind, *operands, **settings))
+
+
+@pytest.mark.parametrize("unset", ["builtinCode", "deprecatedBuiltinCode"])
+def test_either_field_may_hold_the_operator_code(agree, unset):
+    writer, x = TfliteWriter(), noise(3)
+    operands = [writer.input("x", [3]), writer.constant("c", x + 2)]
+    writer.operator("MUL", operands, [writer.tensor("y")])
+    setattr(writer.model.operatorCodes[0], unset, 0)
+    agree(writer.finish(2), {"x": x})
 
 
 def test_every_operator_has_a_case():

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tflite
+from flatbuffers.number_types import Int32Flags
 
 from twinfer.errors import GraphError
 from twinfer.graph.ops.base import require
@@ -25,6 +26,7 @@ _SUPPORTED_TYPES = {"bool", "float16", "float32", "float64"} | {
 }
 _OMITTED = -1
 _SCHEMA_VERSION = 3
+_BUILTIN_CODE_SLOT = 10
 _ENTRY_BYTES = 64
 """About what a number of the file takes as a Python value."""
 
@@ -122,13 +124,15 @@ def _node(
         options.Offset(0)  # Lowerings read the fields, but a stray table shows here.
     types = tuple(tensors[name].type_name for name in results)
     scales = tuple(tensors[name].quantization for name in results)
-    custom = memoryview(operator.CustomOptionsAsNumpy() if operator.CustomOptionsLength() else b"")
+    custom = _bytes(operator.CustomOptionsAsNumpy())
     label = next(iter(results), kind)
     return TfliteNode(kind, label, operands, results, operator, custom, types, scales)
 
 
 def _kind(code: Any) -> str:
-    number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+    """The larger of two fields counts, but `BuiltinCode` skips the newer if that is small."""
+    newer = code._tab.GetSlot(_BUILTIN_CODE_SLOT, 0, Int32Flags)
+    number = max(newer, code.DeprecatedBuiltinCode())
     if number == tflite.BuiltinOperator.CUSTOM:
         return f"custom operator {_text(code.CustomCode())}"
     return str(tflite.BUILTIN_OPCODE2NAME.get(number, f"builtin operator {number}"))
@@ -158,11 +162,15 @@ def _buffer(buffer: Any, content: bytes) -> memoryview:
         end = buffer.Offset() + buffer.Size()
         require(end <= len(content), f"a buffer ends at byte {end} of {len(content)}")
         return memoryview(content)[buffer.Offset() : end]
-    return memoryview(buffer.DataAsNumpy() if buffer.DataLength() else b"")
+    return _bytes(buffer.DataAsNumpy())
+
+
+def _bytes(stored: Any) -> memoryview:
+    return memoryview(b"" if isinstance(stored, int) else stored)
 
 
 def _type_name(tensor: Any) -> str:
-    return _TYPE_NAMES.get(tensor.Type(), f"type {tensor.Type()}")
+    return str(_TYPE_NAMES.get(tensor.Type(), f"type {tensor.Type()}"))
 
 
 def _tensor(name: str, tensor: Any, buffers: Sequence[memoryview]) -> Tensor:
