@@ -1,16 +1,28 @@
 """What the schedules know about each kind of device."""
 
+from dataclasses import replace
+
+import pyopencl as cl
+
+from twinfer_accel.devices import probe
 from twinfer_accel.devices.cpu_target import cpu_target
 from twinfer_accel.devices.discovery import DeviceEntry
 from twinfer_accel.kernels.target import Target
+from twinfer_accel.tuning import store
 
 PHONE = Target(is_cpu=False, lanes=4, units=4, max_group=128, local_bytes=16 * 1024)
 
 
-def target_of(entry: DeviceEntry) -> Target:
+def target_of(entry: DeviceEntry, context: cl.Context | None = None) -> Target:
     handle = entry.handle
     if entry.kind in ("emulated", "oclgrind"):
-        return PHONE
+        return replace(PHONE, tuned=store.schedules_of(entry))
     limits = (handle.max_compute_units, handle.max_work_group_size, handle.local_mem_size)
     portable = Target(False, 4, *limits, "cl_khr_fp64" in handle.extensions)
-    return portable if entry.kind == "gpu" or not entry.is_pocl else cpu_target(entry, portable)
+    if entry.is_pocl and entry.kind != "gpu":
+        return cpu_target(entry, portable)
+    return replace(
+        portable,
+        features=probe.features(context or cl.Context([handle])),
+        tuned=store.schedules_of(entry),
+    )

@@ -2,17 +2,21 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from twinfer.graph.types import Array, DType
 from twinfer_accel.host_memory import aligned_bytes
+from twinfer_accel.kernels.gpu import vectors
 from twinfer_accel.kernels.index import Index, Variable, ceil_div
-from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type
+from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type, in_registers, swizzle
 from twinfer_accel.kernels.target import Target
 
 _CONSTANT_ALIGNMENT = 64
@@ -40,9 +44,20 @@ class Address:
         return f"{self.pointer} + ({self.offset})"
 
 
+_Schedule = TypeVar("_Schedule", bound=tuple[int, ...])
+
+
+class Choice(NamedTuple):
+    """The schedule that a kernel has, and those that it might have had, the likeliest first."""
+
+    key: str
+    chosen: tuple[int, ...]
+    ranked: Callable[[], Sequence[tuple[int, ...]]]
+
+
 @dataclass(frozen=True)
 class Kernel:
-    """Its arguments are the packed constants, if any, and then `tensors`.
+    """Its arguments are the packed constants and the scratch, if any, and then `tensors`.
 
     On a GPU a tensor is a buffer and an offset in elements. On a CPU each is an address.
     """
@@ -54,6 +69,16 @@ class Kernel:
     items: int
     group_size: int
     local_bytes: int
+    scratch_bytes: int = 0
+    """Device memory of its own, zero at first, in which its groups meet."""
+    aligned: tuple[int, ...] = ()
+    """For each tensor, the bytes of which its address is taken to be a multiple."""
+    choice: Choice | None = None
+
+    def unaligned(self) -> "Kernel":
+        """A slower kernel with the same results, for tensors that start anywhere."""
+        text = f" /* unaligned */ {self.signature_and_body}"
+        return replace(self, signature_and_body=text, helpers=(vectors.UNALIGNED, *self.helpers))
 
     @cached_property
     def name(self) -> str:
@@ -78,7 +103,12 @@ class Code:
         self._helpers: dict[str, None] = {}
         self._parameters: dict[int, tuple[str, str]] = {}
         self._constants: list[tuple[int, Array]] = []
-        self._constant_bytes = 0
+        self._constant_bytes = self._scratch_bytes = 0
+        self._choice: Choice | None = None
+        self._multiples: dict[str, int] = {}
+        """What divides each integer variable, and each global pointer's address."""
+        self.may_alias = True
+        """Unless a result may overwrite an operand, a GPU can start later loads before a store."""
 
     def finish(self, title: str) -> tuple[Kernel, Array]:
         """The kernel and the bytes of its constants."""
@@ -86,6 +116,7 @@ class Code:
         for start, array in self._constants:
             packed[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
         pointers = [("__global const uchar *", "constants")] * bool(self._constants)
+        pointers += [("__global uint *", "scratch")] * bool(self._scratch_bytes)
         pointers += self._parameters.values()
         if self.target.is_cpu:
             signature = "__global const ulong *addresses, const int item"
@@ -93,16 +124,23 @@ class Code:
         else:
             tensors = [name for _, name in self._parameters.values()]
             offsets = {name: f", ulong {name}_at" for name in tensors}
-            signature = ",\n    ".join(f"{c}{name}{offsets.get(name, '')}" for c, name in pointers)
+            sole = "" if self.may_alias else "restrict "
+            signature = ",\n    ".join(
+                f"{c}{sole * (name != 'scratch')}{name}{offsets.get(name, '')}"
+                for c, name in pointers
+            )
             head = [f"{name} += {name}_at;" for name in tensors]
         body = "\n".join([*(f"    {line}" for line in (*head, *self._prologue)), *self._lines])
-        launch = (self.items, self.group_size, self._local_bytes)
+        aligned = tuple(self._multiples[name] for _, name in self._parameters.values())
+        sizes = (self.items, self.group_size, self._local_bytes, self._scratch_bytes)
+        launch = (*sizes, aligned, self._choice)
         text = f"(\n    {signature})\n{{\n{body}\n}}"
         return Kernel(title, text, tuple(self._helpers), tuple(self._parameters), *launch), packed
 
-    def parameter(self, tensor: int, dtype: DType, written: bool) -> Address:
-        """The address of the first element of a tensor."""
+    def parameter(self, tensor: int, dtype: DType, written: bool, offset: int = 0) -> Address:
+        """The address of a tensor's first element, which lies `offset` bytes into its storage."""
         name = self.name("out" if written else "in")
+        self._multiples[name] = math.gcd(offset, vectors.WIDEST)
         qualifier = "" if written else "const "
         self._parameters[tensor] = f"__global {qualifier}{c_type(dtype)} *", name
         return Address(name, Index(), dtype)
@@ -113,14 +151,42 @@ class Code:
         pointer = f"__global const {c_type(array.dtype)} *"
         self._prologue.append(f"{pointer}{name} = ({pointer})(constants + {start});")
         self._constants.append((start, array))
+        self._multiples[name] = vectors.WIDEST
         self._constant_bytes += (array.nbytes // _CONSTANT_ALIGNMENT + 1) * _CONSTANT_ALIGNMENT
         return Address(name, Index(), array.dtype)
 
-    def local_array(self, dtype: DType, count: int) -> Address:
+    def local_array(self, dtype: DType, count: int, width: int = 1) -> str:
+        """The name of `count` vectors that a group shares."""
         name = self.name("shared")
-        self._prologue.append(f"__local {c_type(dtype)} {name}[{count}];")
-        self._local_bytes += count * dtype.itemsize
-        return Address(name, Index(), dtype)
+        self._prologue.append(f"__local {c_type(dtype, width)} {name}[{count}];")
+        self._local_bytes += count * width * dtype.itemsize
+        return name
+
+    def scratch(self, words: int) -> str:
+        """An expression for the address of `words` more 32-bit words of scratch."""
+        start = self._scratch_bytes // 4
+        self._scratch_bytes += ceil_div(4 * words, vectors.WIDEST) * vectors.WIDEST
+        return f"(scratch + {start})"
+
+    def choose(
+        self,
+        key: str,
+        ranked: Callable[[], Sequence[_Schedule]],
+        if_legal: Callable[[tuple[int, ...]], _Schedule | None],
+    ) -> _Schedule:
+        """The schedule that was measured best for `key`, or else the likeliest."""
+        tuned = self.target.tuned.get(key)
+        chosen = if_legal(tuned) if tuned else None
+        if tuned and not chosen:
+            warnings.warn(f"the tuned schedule of {key} is stale", RuntimeWarning, stacklevel=2)
+        chosen = chosen or ranked()[0]
+        self._choice = Choice(key, chosen, ranked)
+        return chosen
+
+    def alignment(self, address: Address) -> int:
+        """The bytes, up to the widest access, of which an address is surely a multiple."""
+        offset = address.offset.multiple(self._multiples) * address.dtype.itemsize
+        return math.gcd(self._multiples.get(address.pointer, 1), offset)
 
     def helper(self, definition: str) -> None:
         self._helpers[definition] = None
@@ -143,6 +209,8 @@ class Code:
         """Name an integer that is known to lie in [0, extent)."""
         name = self.name(stem)
         self.line(f"const int {name} = {expression};")
+        if isinstance(expression, Index) and not self.target.is_cpu:
+            self._multiples[name] = expression.multiple(self._multiples)
         return Variable(name, extent)
 
     def index(self, stem: str, expression: Index | str, extent: int) -> Index:
@@ -210,6 +278,9 @@ class Code:
             self.helper(_WIDEN.format(f=vector, u=c_type(unsigned, width)))
             wide = self.convert(self.load(bits, width), bits.dtype, unsigned, width)
             return f"widen_{vector}({wide})"
+        if (lanes := self._aligned_lanes(address, width)) > 1:
+            parts = (f"load_{c_type(dtype, lanes)}({address + i})" for i in range(0, width, lanes))
+            return splat(", ".join(parts), in_registers(dtype), width)
         if dtype == HALF:
             return f"vload_half{_suffix(width)}(0, {address})"
         if width == 1:
@@ -219,7 +290,11 @@ class Code:
         return f"vload{width}(0, {address})"
 
     def store(self, address: Address, width: int, value: str) -> None:
-        if address.dtype == HALF:
+        if (lanes := self._aligned_lanes(address, width)) > 1:
+            for i in range(0, width, lanes):
+                part = value if lanes == width else f"({value}){swizzle(i, lanes)}"
+                self.line(f"store_{c_type(address.dtype, lanes)}({part}, {address + i});")
+        elif address.dtype == HALF:
             self.line(f"vstore_half{_suffix(width)}_rte({value}, 0, {address});")
         elif width == 1:
             self.line(f"{address.pointer}[{address.offset}] = {value};")
@@ -252,6 +327,15 @@ class Code:
             self.line(f"{total} = fma({a}, {b}, {total});")
         else:
             self.line(f"{total} += {a} * {b};")
+
+    def _aligned_lanes(self, address: Address, width: int) -> int:
+        """How many of `width` elements a GPU can move at once."""
+        if self.target.is_cpu:
+            return 1
+        lanes = min(width, self.alignment(address) // address.dtype.itemsize)
+        if lanes > 1:
+            self.helper(vectors.accessors(address.dtype, lanes))
+        return lanes
 
     def _unaligned(self, dtype: DType, width: int) -> str:
         vector = c_type(dtype, width)

@@ -13,14 +13,7 @@ from twinfer.graph.types import Array, Shape
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Coords, Index, Point, Variable, ceil_div, flatten, unflatten
-from twinfer_accel.kernels.scalars import FLOAT, HALF
 from twinfer_accel.kernels.windows import inside, under_tap, with_bias
-
-
-def _as_half_if_exact(weights: Array) -> Array:
-    with np.errstate(over="ignore"):
-        narrow = weights.astype(HALF)
-    return narrow if weights.dtype == FLOAT and np.array_equal(narrow, weights) else weights
 
 
 class Contraction(ABC):
@@ -62,26 +55,25 @@ class Contraction(ABC):
     def finish(self, batch: Index, row: Index, column: Variable, width: int, total: str) -> None:
         """Hand `width` finished sums to the epilogue."""
 
-    def packed(self, batch: Index, panel: Index, width: int, terms: int) -> Address | None:
-        """The start of a panel of constant weights, which lie in the order of reading.
+    def panels(self, width: int, terms: int) -> Array:
+        """Constant weights in the order of reading: [matrices, panels, `terms`, `width`].
 
-        That is [matrices, panels, `terms`, `width`], padded with zeros.
+        They are padded with zeros.
         """
-        kernel, weights = self.kernel, self.kernel.constant(self.w)
-        if weights is None:
+        weights, panels = self.kernel.constant(self.w), ceil_div(self.columns, width)
+        assert weights is not None
+        matrices = self.matrices(weights)
+        padded = np.zeros((len(matrices), terms, panels * width), self.kernel.dtype(self.w))
+        padded[:, : self.terms, : self.columns] = matrices
+        return padded.reshape(len(matrices), terms, panels, width).transpose(0, 2, 1, 3)
+
+    def packed(self, batch: Index, panel: Index, width: int, terms: int) -> Address | None:
+        """The start of one of those panels, if the weights are constant."""
+        if self.kernel.constant(self.w) is None:
             return None
-        panels = ceil_div(self.columns, width)
-
-        def pack() -> Array:
-            matrices = self.matrices(weights)
-            padded = np.zeros((len(matrices), terms, panels * width), kernel.dtype(self.w))
-            padded[:, : self.terms, : self.columns] = matrices
-            if kernel.stores_half() and not kernel.target.is_cpu:
-                padded = _as_half_if_exact(padded)
-            return padded.reshape(len(matrices), terms, panels, width).transpose(0, 2, 1, 3)
-
-        return kernel.table("panels", pack) + (self.matrix(batch) * panels + panel) * (
-            terms * width
+        number = self.matrix(batch) * ceil_div(self.columns, width) + panel
+        return (
+            self.kernel.table("panels", lambda: self.panels(width, terms)) + number * terms * width
         )
 
     def uses_tap(self, batch: Index, tap: Coords) -> list[str]:

@@ -4,7 +4,8 @@ An index is a linear form over atoms with known ranges. That is enough to cancel
 of a reshape against the strides of a dense tensor, and to see whether lanes are contiguous.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeAlias
@@ -107,6 +108,16 @@ class Index:
         if any(atom != variable and _uses(atom, variable) for atom, _ in self.terms):
             return None
         return next((factor for atom, factor in self.terms if atom == variable), 0)
+
+    def multiple(self, known: Mapping[str, int]) -> int:
+        """A number that always divides the index, given one for some variables."""
+
+        def of(atom: _Atom) -> int:
+            if isinstance(atom, Variable):
+                return known.get(atom.name, 1)
+            return math.gcd(atom.dividend.multiple(known), atom.divisor) if atom.is_remainder else 1
+
+        return math.gcd(self.constant, *(of(atom) * factor for atom, factor in self.terms))
 
     def substitute(self, variable: Variable, value: "Index") -> "Index":
         total = Index((), self.constant)

@@ -1,6 +1,7 @@
 """What a schedule needs to know about a device."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -20,3 +21,5 @@ class Target:
     """A CPU core's second-level cache."""
     features: frozenset[str] = frozenset()
     """Instructions beyond OpenCL C: a CPU's flags, or those that a GPU was seen to run."""
+    tuned: Mapping[str, tuple[int, ...]] = field(default_factory=dict, compare=False)
+    """Measured schedules, by the shape of the work."""

@@ -1,6 +1,8 @@
 """On a GPU, each kernel is a launch of its own."""
 
+import operator
 from collections.abc import Sequence
+from contextvars import ContextVar
 
 import numpy as np
 import pyopencl as cl
@@ -12,6 +14,9 @@ from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.launchers.base import Compiled, Launcher, Place
 from twinfer_accel.memory.queue import Queue
 
+binding_order: ContextVar[list["GridLauncher"] | None] = ContextVar("binding_order", default=None)
+"""If set, each launcher adds itself when it gets its arguments."""
+
 
 class GridKernel(Compiled):
     def __init__(self, device: Device, kernel: Kernel, packed: Array) -> None:
@@ -22,29 +27,46 @@ class GridKernel(Compiled):
                 f"memory exceeds the limits of {device.entry.name}"
             )
         super().__init__(kernel)
-        self._constants: list[cl.Buffer] = []
-        if packed.size:
-            flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-            with driver_errors(f"allocating {packed.size} bytes of weights"):
-                self._constants.append(cl.Buffer(device.context, flags, hostbuf=packed))
+        self.device = device
+        self.constants = _on_device(device, packed, cl.mem_flags.READ_ONLY, "weights")
 
     def launcher(self, program: Program, queue: Queue) -> Launcher:
-        return _GridLauncher(self.kernel, program, self._constants, queue)
+        return GridLauncher(self, program, queue)
 
 
-class _GridLauncher(Launcher):
-    def __init__(
-        self, kernel: Kernel, program: Program, constants: Sequence[cl.Buffer], queue: Queue
-    ) -> None:
-        self._constants, self._kernel = constants, program.kernel(kernel.name)
-        self._launch = queue.flushed(), self._kernel, (kernel.items,), (kernel.group_size,)
+class GridLauncher(Launcher):
+    def __init__(self, compiled: GridKernel, program: Program, queue: Queue) -> None:
+        self.kernel, self._device = compiled.kernel, compiled.device
+        zeros = np.zeros(self.kernel.scratch_bytes, np.uint8)
+        scratch = _on_device(self._device, zeros, cl.mem_flags.READ_WRITE, "scratch")
+        self._own, self._queue = [*compiled.constants, *scratch], queue.flushed()
+        self._grid = (self.kernel.items,), (self.kernel.group_size,)
+        self._bound, self._is_aligned = program.kernel(self.kernel.name), True
 
     def set_places(self, places: Sequence[Place]) -> None:
-        arguments: list[cl.Buffer | np.uint64] = [*self._constants]
-        for buffer, offset, itemsize in places:
-            arguments += [buffer.memory, np.uint64((buffer.origin + offset) // itemsize)]
+        starts = [place.buffer.origin + place.offset for place in places]
+        if self._is_aligned and any(map(operator.mod, starts, self.kernel.aligned)):
+            slower = self.kernel.unaligned()
+            self._bound = self._device.build([slower])[slower.name].kernel(slower.name)
+            self._is_aligned = False
+        arguments: list[cl.Buffer | np.uint64] = [*self._own]
+        for place, start in zip(places, starts):
+            arguments += [place.buffer.memory, np.uint64(start // place.itemsize)]
         for index, argument in enumerate(arguments):
-            self._kernel.set_arg(index, argument)
+            self._bound.set_arg(index, argument)
+        if (order := binding_order.get()) is not None:
+            order.append(self)
 
     def enqueue(self) -> None:
-        cl.enqueue_nd_range_kernel(*self._launch)
+        cl.enqueue_nd_range_kernel(self._queue, self._bound, *self._grid)
+
+    def enqueue_on(self, queue: cl.CommandQueue) -> cl.Event:
+        return cl.enqueue_nd_range_kernel(queue, self._bound, *self._grid)
+
+
+def _on_device(device: Device, array: Array, access: int, what: str) -> list[cl.Buffer]:
+    """A copy of the array, unless it is empty."""
+    if not array.size:
+        return []
+    with driver_errors(f"allocating {array.size} bytes of {what}"):
+        return [cl.Buffer(device.context, access | cl.mem_flags.COPY_HOST_PTR, hostbuf=array)]

@@ -19,6 +19,7 @@ from twinfer.graph import ops
 from twinfer.graph.types import DataLayout
 from twinfer_accel.kernels.cpu import schedule as cpu_schedule
 from twinfer_accel.kernels.cpu import winograd
+from twinfer_accel.kernels.gpu import schedule as gpu_schedule
 from twinfer_accel.kernels.rows import ROW_OPERATORS
 from twinfer_accel.kernels.target import Target
 from twinfer_accel.planning.widening import late_casts
@@ -200,7 +201,9 @@ class OpenCLFusion(FusionPolicy):
 
     def _device_merges(self, depthwise: KernelComponent, pointwise: KernelComponent) -> bool:
         context, target = self.graph.context, self.target
-        return target.is_cpu and cpu_schedule.merges(depthwise, pointwise, context, target)
+        return (cpu_schedule if target.is_cpu else gpu_schedule).merges(
+            depthwise, pointwise, context, target
+        )
 
     def _start_group(self, tree: list[KernelComponent]) -> None:
         anchor, tree = tree[-1], [*self._merge_source(tree), *tree]

@@ -32,7 +32,7 @@ class GroupSweep(Sweep):
         super().__init__(kernel, rows, row)
         self._thread, self._team, self._stride = thread, team, stride
         self._member = kernel.code.index("member", thread // stride, team)
-        self._shared = kernel.code.local_array(self.math.dtype, team * stride).pointer
+        self._shared = kernel.code.local_array(self.math.dtype, team * stride)
 
     def each(self, visit: Callable[[Point], None]) -> None:
         code, length = self.kernel.code, self.rows.length

@@ -1,0 +1,78 @@
+"""Finds which inline PTX a GPU has, by running each instruction and checking what it gives."""
+
+import os
+import warnings
+
+import numpy as np
+import pyopencl as cl
+
+from twinfer.graph.types import Array
+from twinfer_accel.kernels.gpu import ptx
+
+_KERNEL = """
+__kernel __attribute__((reqd_work_group_size(32, 1, 1)))
+void trial(__global const uint4 *given, __global uint4 *found)
+{{
+    __local uint4 shared[64];
+    const int lane = get_local_id(0);
+    {body}
+}}"""
+
+_BODIES = {
+    ptx.ASYNC_COPY: """
+        start_copy(shared + lane, given + lane, lane % 2);
+        END_BATCH();
+        AWAIT_ALL_BATCHES_BUT(0);
+        barrier(CLK_LOCAL_MEM_FENCE);
+        found[lane] = shared[31 - lane];""",
+    ptx.TENSOR_CORES: """
+        shared[lane] = given[lane];
+        barrier(CLK_LOCAL_MEM_FENCE);
+        __local const uint4 *row = shared + lane % 16 * 2 + lane / 16;
+        float4 sums = multiply_fragments(left_fragments(row), right_fragments(row).lo, 0);
+        found[lane] = convert_uint4(sums);""",
+    ptx.DOT4: """
+        const uint a = given[lane].s0, b = given[lane].s1;
+        found[lane] = as_uint4((int4)(dot4_uchar(a, ~b, 7), dot4_char(~a, b, 7), 0, 0));""",
+    ptx.FENCE: """
+        DEVICE_FENCE();
+        found[lane] = load_published(given + 31 - lane);""",
+}
+
+
+def _expected(feature: str, halves: Array) -> Array:
+    words, lanes = halves.reshape(32, 8).view(np.uint32), np.arange(32)
+    if feature == ptx.TENSOR_CORES:
+        square = halves.astype(np.int64) @ halves[:, :8].astype(np.int64)
+        return np.hstack([square[:8].reshape(32, 2), square[8:].reshape(32, 2)])
+    if feature == ptx.DOT4:
+        a, b = words.view(np.uint8).reshape(32, 4, 4).transpose(1, 0, 2)[:2]
+        pairs = (a, (~b).view(np.int8)), ((~a).view(np.int8), b.view(np.int8))
+        sums = [(x.astype(np.int64) * w).sum(axis=1) + 7 for x, w in pairs]
+        return np.stack([*sums, 0 * lanes, 0 * lanes], axis=1)
+    return np.asarray(words * (lanes % 2)[:, None] if feature == ptx.ASYNC_COPY else words)[::-1]
+
+
+def passes(context: cl.Context, feature: str) -> bool:
+    halves = (np.arange(256) ** 2 % 23).astype(np.float16).reshape(16, 16)
+    found = np.zeros((32, 4), np.uint32)
+    source = ptx.DEFINITIONS[feature] + _KERNEL.format(body=_BODIES[feature])
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            kernel = cl.Kernel(cl.Program(context, source).build(["-w"]), "trial")
+        queue, flags = cl.CommandQueue(context), cl.mem_flags.COPY_HOST_PTR
+        buffers = [cl.Buffer(context, flags, hostbuf=array) for array in (halves, found)]
+        kernel(queue, (32,), (32,), *buffers)
+        cl.enqueue_copy(queue, found, buffers[1])
+    except cl.Error:
+        return False
+    return np.array_equal(found, _expected(feature, halves).astype(np.uint32))
+
+
+def features(context: cl.Context) -> frozenset[str]:
+    """Only a driver that compiles through PTX is asked. `TWINFER_PORTABLE=1` turns all off."""
+    takes_ptx = "cl_nv_compiler_options" in context.devices[0].extensions
+    if not takes_ptx or os.environ.get("TWINFER_PORTABLE", "0") not in ("", "0"):
+        return frozenset()
+    return frozenset(feature for feature in _BODIES if passes(context, feature))

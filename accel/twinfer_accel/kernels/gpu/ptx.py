@@ -1,0 +1,78 @@
+"""Instructions of NVIDIA's GPUs that OpenCL C lacks, as functions over inline PTX.
+
+A schedule uses one only if the device passed its trial (`devices/probe.py`).
+"""
+
+ASYNC_COPY, TENSOR_CORES, DOT4, FENCE = "cp.async", "mma", "dp4a", "fence"
+WARP = 32
+
+_DOT4 = """\
+static inline int dot4_{scalar}(uint a, uint b, int total)
+{{
+    __asm__("dp4a.{kind}.s32 %0, %1, %2, %0;" : "+r"(total) : "r"(a), "r"(b));
+    return total;
+}}"""
+
+_FRAGMENTS = """\
+static inline uint4 {name}(__local const uint4 *row)
+{{
+    uint a, b, c, d;
+    __asm__ volatile("ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16 {{%0, %1, %2, %3}}, [%4];"
+        : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"((uint)(size_t)row) : "memory");
+    return (uint4)(a, b, c, d);
+}}"""
+
+_MULTIPLY = """\
+static inline float4 multiply_fragments(uint4 a, uint2 b, float4 total)
+{
+    float w = total.s0, x = total.s1, y = total.s2, z = total.s3;
+    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(w), "+f"(x), "+f"(y), "+f"(z)
+        : "r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3), "r"(b.s0), "r"(b.s1));
+    return (float4)(w, x, y, z);
+}"""
+
+_ASYNC_COPY = """\
+// Writes zeros, and reads nothing, unless `wanted`.
+static inline void start_copy(__local uint4 *to, __global const void *from, bool wanted)
+{
+#ifdef UNALIGNED
+    *to = wanted ? as_uint4(vload16(0, (__global const uchar *)from)) : (uint4)(0);
+#else
+    __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+        : : "r"((uint)(size_t)to), "l"((ulong)from), "r"(wanted ? 16 : 0) : "memory");
+#endif
+}
+
+#define END_BATCH() __asm__ volatile("cp.async.commit_group;" : : : "memory")
+#define AWAIT_ALL_BATCHES_BUT(n) __asm__ volatile("cp.async.wait_group " #n ";" : : : "memory")"""
+
+_FENCE = """\
+// OpenCL 1.2 orders nothing between groups.
+#define DEVICE_FENCE() __asm__ volatile("fence.acq_rel.gpu;" : : : "memory")
+
+// Reads past the multiprocessor's own cache.
+static inline uint4 load_published(__global const uint4 *from)
+{
+    uint a, b, c, d;
+    __asm__ volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"((ulong)from));
+    return (uint4)(a, b, c, d);
+}"""
+
+DEFINITIONS = {
+    ASYNC_COPY: _ASYNC_COPY,
+    TENSOR_CORES: "\n\n".join(
+        [
+            _FRAGMENTS.format(name="left_fragments", order=""),
+            _FRAGMENTS.format(name="right_fragments", order=".trans"),
+            _MULTIPLY,
+        ]
+    ),
+    DOT4: "\n\n".join(
+        _DOT4.format(scalar=scalar, kind=kind)
+        for scalar, kind in (("uchar", "u32"), ("char", "s32"))
+    ),
+    FENCE: _FENCE,
+}

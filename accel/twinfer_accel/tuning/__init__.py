@@ -1,0 +1,1 @@
+"""Measuring kernels, searching for faster schedules, and keeping those that are found."""

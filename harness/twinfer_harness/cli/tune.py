@@ -1,0 +1,61 @@
+"""`twinfer tune`."""
+
+from typing import Annotated
+
+import typer
+
+from twinfer.errors import ArgumentError, DeviceError
+from twinfer_harness.cli import options
+from twinfer_harness.cli.terminal import Exit, progress, say
+
+
+def tune(
+    model: options.ModelArgument,
+    device: options.DeviceOption = None,
+    shape: options.ShapeOption = None,
+    seed: options.SeedOption = 0,
+    precision: options.PrecisionOption = options.Precision.FLOAT32,
+    trials: Annotated[int, typer.Option(min=1, help="Schedules to try for each shape.")] = 32,
+    jobs: Annotated[
+        int | None,
+        typer.Option(min=1, help="Processes that compile at once.", show_default="cores, up to 8"),
+    ] = None,
+) -> None:
+    """Find the fastest schedule of each of a model's kernels on a GPU, check it and keep it."""
+    from twinfer_accel.tuning import store
+    from twinfer_harness.bench.runtimes import available_threads
+    from twinfer_harness.files import require_writable, write_text
+    from twinfer_harness.tune import Subject, Tuner
+
+    if (folder := store.folder()) is None:
+        raise ArgumentError("TWINFER_TUNING is 'off', so there is nowhere to keep the results")
+    network, inputs = options.model_and_inputs(model, shape, None, seed)
+    tuner = Tuner(Subject(network, inputs, device, precision))
+    if not tuner.searches:
+        say(f"{model} has no convolution or matrix product to tune")
+        return
+    entry = tuner.device.entry
+    path = folder / store.file_name(entry)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ArgumentError(f"cannot make {folder}: {error.strerror or error}") from None
+    require_writable(path)
+    with progress(f"Timing {len(tuner.searches)} shapes") as update:
+        tuner.measure(trials, jobs or min(available_threads(), 8), update)
+    if not any(search.best for search in tuner.searches.values()):
+        raise DeviceError(f"every trial failed on {entry.name}; `twinfer check` may tell why")
+    with progress("Checking the winners") as update:
+        outcome = tuner.verify(update)
+    for finding in outcome.findings:
+        say(f"not trusted at {finding.tensor}: {finding.description}", "yellow")
+    if not outcome.schedules:
+        say("No schedule passed the check, so nothing was stored", "bold red")
+        raise typer.Exit(Exit[outcome.verdict.name])
+    write_text(path, store.as_text(entry, store.to_extend(path, entry) | dict(outcome.schedules)))
+    before, after = tuner.seconds({}), tuner.seconds(outcome.schedules)
+    say(
+        f"{len(outcome.schedules)} shapes on {entry.name}: {before * 1e3:.3f} ms to {after * 1e3:.3f} ms",
+        "bold",
+    )
+    say(f"Stored in {path}")

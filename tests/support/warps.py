@@ -1,0 +1,89 @@
+"""NVIDIA's instructions in portable OpenCL C, so that their schedules run on the emulated GPU.
+
+Lanes trade values through local memory. Copies land only when their batch is waited for, and
+their places hold poison until then.
+"""
+
+from dataclasses import replace
+
+from twinfer_accel.kernels.gpu import ptx
+
+STATE = """{
+    __local uint4 lane_values[512];
+    __local uint4 *copy_places[64];
+    uint4 copy_values[64];
+    int copy_batches[64], copies = 0, landed = 0, batches = 0;
+"""
+
+DEFINITIONS = {
+    ptx.ASYNC_COPY: """
+#define start_copy(to, from, wanted) do { \\
+    copy_places[copies % 64] = (to); \\
+    *(to) = (uint4)(0x7F7F7F7F); \\
+    copy_values[copies % 64] = (wanted) ? vload4(0, (__global const uint *)(from)) : (uint4)(0); \\
+    copy_batches[copies++ % 64] = batches; } while (0)
+#define END_BATCH() batches++
+#define AWAIT_ALL_BATCHES_BUT(n) \\
+    for (; landed < copies && copy_batches[landed % 64] < batches - n; landed++) \\
+        *copy_places[landed % 64] = copy_values[landed % 64]
+""",
+    ptx.TENSOR_CORES: """
+static __local const ushort *traded(__local uint4 *values, uint4 a, uint4 b)
+{
+    barrier(CLK_LOCAL_MEM_FENCE);
+    values[2 * get_local_id(0)] = a;
+    values[2 * get_local_id(0) + 1] = b;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return (__local const ushort *)(values + get_local_id(0) / 32 * 64);
+}
+
+static uint4 fragments(__local uint4 *values, uint4 row, int transposed)
+{
+    __local const ushort *rows = traded(values, row, 0);
+    const int lane = get_local_id(0) % 32;
+    ushort halves[8];
+    for (int i = 0; i < 8; i++) {
+        const int r = lane / 4, c = lane % 4 * 2 + i % 2;
+        halves[i] = rows[(i / 2 * 8 + (transposed ? c : r)) * 16 + (transposed ? r : c)];
+    }
+    return as_uint4(vload8(0, halves));
+}
+
+static float4 multiplied(__local uint4 *values, uint4 a, uint2 b, float4 total)
+{
+    __local const half *lanes = (__local const half *)traded(values, a, (uint4)(b, b));
+    const int lane = get_local_id(0) % 32;
+    float sums[4] = {0};
+    for (int i = 0; i < 4; i++)
+        for (int k = 0; k < 16; k++) {
+            const int row = lane / 4, column = lane % 4 * 2 + i % 2, pair = k % 8 / 2;
+            sums[i] += vload_half((row * 4 + pair) * 16 + k / 8 * 4 + i / 2 * 2 + k % 2, lanes)
+                * vload_half((column * 4 + pair) * 16 + 8 + k / 8 * 2 + k % 2, lanes);
+        }
+    return total + vload4(0, sums);
+}
+
+#define left_fragments(row) fragments(lane_values, *(row), 0)
+#define right_fragments(row) fragments(lane_values, *(row), 1)
+#define multiply_fragments(a, b, total) multiplied(lane_values, a, b, total)
+""",
+    ptx.DOT4: """
+static int dot4(int4 a, uint b) { a *= convert_int4(as_char4(b)); return a.x + a.y + a.z + a.w; }
+#define dot4_uchar(a, b, total) (dot4(convert_int4(as_uchar4((uint)(a))), b) + (total))
+#define dot4_char(a, b, total) (dot4(convert_int4(as_char4((uint)(a))), b) + (total))
+""",
+    ptx.FENCE: """
+#define DEVICE_FENCE() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define load_published(from) *(volatile __global const uint4 *)(from)
+""",
+}
+
+
+def portable(kernel):
+    """The same kernel without inline PTX."""
+    swaps = {ptx.DEFINITIONS[feature]: text for feature, text in DEFINITIONS.items()}
+    return replace(
+        kernel,
+        helpers=tuple(swaps.get(helper, helper) for helper in kernel.helpers),
+        signature_and_body=kernel.signature_and_body.replace("{\n", STATE, 1),
+    )

@@ -1,0 +1,151 @@
+"""Every kind of GPU schedule, at sizes that no tile divides.
+
+On the emulated GPU, NVIDIA's instructions are spelled in portable C.
+"""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import twinfer
+from support import warps
+from support.checking import Sketch, assert_agrees
+from twinfer import DataLayout, ops
+from twinfer.compiled import options_for
+from twinfer_accel import workload
+from twinfer_accel.kernels.code import Code
+from twinfer_accel.kernels.gpu import ptx
+from twinfer_harness.check import check
+from twinfer_harness.verdict import Verdict
+
+SAME = ((1, 1), (1, 1))
+
+
+class Bench:
+    """A GPU whose kernels take a random one of their schedules for which `wanted` holds."""
+
+    def __init__(self, backend, monkeypatch):
+        self.backend, self.monkeypatch = backend, monkeypatch
+        self.keys, self.chosen = [], []
+
+    def with_ptx(self):
+        device, generate = self.backend.device, workload.generate
+        if not device.is_emulated:
+            if device.target.features != set(ptx.DEFINITIONS):
+                pytest.skip("this GPU takes no inline PTX")
+            return self
+        target = replace(device.target, features=frozenset(ptx.DEFINITIONS), units=32)
+        self.monkeypatch.setattr(device, "target", target)
+        self.monkeypatch.setattr(
+            workload, "generate", lambda *x: [(warps.portable(k), c) for k, c in generate(*x)]
+        )
+        return self
+
+    def portable(self):
+        device = self.backend.device
+        self.monkeypatch.setattr(device, "target", replace(device.target, features=frozenset()))
+        return self
+
+    def picking(self, seed, wanted=lambda schedule: True):
+        def choose(code, key, ranked, if_legal):
+            schedules = [x for x in ranked() if wanted(x)] or ranked()
+            self.keys.append(key)
+            self.chosen.append(random.Random(f"{seed}{key}").choice(schedules))
+            assert if_legal(tuple(self.chosen[-1])) == self.chosen[-1]
+            return self.chosen[-1]
+
+        self.monkeypatch.setattr(Code, "choose", choose)
+        return self
+
+    def kinds(self):
+        return {key.split()[0] for key in self.keys}
+
+
+@pytest.fixture
+def bench(device, monkeypatch):
+    backend = twinfer.backend("opencl", device)
+    if backend.device.target.is_cpu:
+        backend = twinfer.backend("opencl", "emulated")
+    return Bench(backend, monkeypatch)
+
+
+def floats():
+    s = Sketch()
+    x = s.x(2, 5, 7, 24)
+    return s.done(
+        s.relu(s.conv(x, 36, (3, 3), pads=SAME)),
+        s.conv(s.x(1, 3, 9, 11), 18, (3, 3), layout="NCHW", strides=(2, 2), pads=SAME),
+        s.add(ops.MatMul(), s.x(3, 17, 44), s.x(3, 44, 21)),
+    )
+
+
+def halves():
+    s = Sketch()
+    x = s.conv(s.x(1, 5, 7, 4), 24, (1, 1))
+    y = s.conv(x, 20, (3, 3), pads=SAME)
+    z = s.add(ops.Reshape((35, 20)), s.f("add", s.conv(y, 20, (1, 1)), y))
+    right = s.f("sigmoid", s.x(20, 24))
+    return s.done(s.add(ops.Softmax(1), s.add(ops.MatMul(), z, right)))
+
+
+def integers():
+    s, sums = Sketch(), []
+    for dtype, zero, low, depth, taps in (
+        ("uint8", 131, -55, 16, 3),
+        ("int8", -7, -128, 48, 1),
+        ("int8", 0, -250, 6, 3),
+    ):
+        window = ops.Window((taps, taps), pads=((taps // 2,) * 2,) * 2)
+        weights = s.random.integers(low, low + 256, (10, depth, taps, taps)).astype(np.int16)
+        op = ops.Conv(window, 1, DataLayout.NHWC, zero_point=zero)
+        sums.append(s.add(op, s.x(1, 4, 5, depth, dtype=dtype), s.constant(weights)))
+    return s.done(*sums)
+
+
+def depthwise():
+    s = Sketch()
+    return s.done(
+        s.conv(s.x(2, 9, 5, 8), 8, (3, 3), groups=8, pads=SAME),
+        s.conv(s.x(1, 11, 9, 6), 6, (3, 2), groups=6, strides=(2, 1), dilations=(1, 2), pads=SAME),
+    )
+
+
+def seeds(quick, full):
+    return [*range(quick), *(pytest.param(n, marks=pytest.mark.full) for n in range(quick, full))]
+
+
+@pytest.mark.parametrize("seed", seeds(1, 4))
+@pytest.mark.parametrize("network", [floats, depthwise])
+def test_portable_schedules(bench, network, seed):
+    assert_agrees(network(), bench.portable().picking(seed).backend)
+    assert bench.kinds() <= {"scalar", "depthwise"}
+
+
+@pytest.mark.parametrize("seed", seeds(1, 4))
+def test_asynchronous_copies_and_split_sums(bench, seed):
+    bench.with_ptx().picking(seed, lambda tile: tile.splits > 1 or seed % 2)
+    assert_agrees(floats(), bench.backend)
+    assert "scalar+async" in bench.kinds()
+    assert seed % 2 or any(tile.splits > 1 for tile in bench.chosen)
+
+
+@pytest.mark.parametrize("seed", seeds(0, 3))
+def test_tensor_cores(bench, seed):
+    backend = bench.with_ptx().picking(seed).backend
+    assert_agrees(halves(), backend, options=options_for([backend], "float16"))
+    assert {"tensor_cores", "tensor_cores+async"} <= bench.kinds()
+
+
+@pytest.mark.parametrize("seed", seeds(1, 3))
+def test_four_bytes_at_once(bench, seed):
+    assert_agrees(integers(), bench.with_ptx().picking(seed).backend)
+    assert bench.kinds() == {"dot4", "dot4+async"}
+
+
+@pytest.mark.full
+def test_a_copy_that_is_not_waited_for_is_caught(monkeypatch):
+    bench, line = Bench(twinfer.backend("opencl", "emulated"), monkeypatch), Code.line
+    monkeypatch.setattr(Code, "line", lambda code, x: x.startswith("AWAIT") or line(code, x))
+    assert check(floats(), bench.with_ptx().backend).verdict is Verdict.DISAGREE
