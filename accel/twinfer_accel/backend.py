@@ -16,12 +16,13 @@ from twinfer_accel.kernels.generate import generate, refusal
 from twinfer_accel.kernels.program import distinct, program_source
 from twinfer_accel.memory.buffer import Buffer
 from twinfer_accel.memory.emulated import create_buffer
+from twinfer_accel.memory.staging import create_stream
 from twinfer_accel.memory.storage import OpenCLStorage
-from twinfer_accel.memory.stream import OpenCLStream
 from twinfer_accel.planning.fusion import OpenCLFusion
 from twinfer_accel.planning.layout import channels_last
 from twinfer_accel.planning.lifetimes import lifetimes
 from twinfer_accel.planning.order import lowest_peak_order
+from twinfer_accel.planning.siblings import SiblingFusion
 from twinfer_accel.workload import build_workloads
 
 
@@ -53,7 +54,7 @@ class OpenCLBackend(Backend):
         return OpenCLStorage(self.device)
 
     def create_stream(self) -> Stream:
-        return OpenCLStream(self.device)
+        return create_stream(self.device, self.threads)
 
     def refusal(self, node: Node, network: Network) -> str | None:
         tensors = (*node.inputs, *node.outputs)
@@ -65,7 +66,8 @@ class OpenCLBackend(Backend):
     def fusion_policy(
         self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor]
     ) -> FusionPolicy:
-        return OpenCLFusion(graph, mem_map, self.device.target)
+        target = self.device.target
+        return (OpenCLFusion if target.is_cpu else SiblingFusion)(graph, mem_map, target)
 
     def order(self, steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]) -> list[Step]:
         return lowest_peak_order(steps, tensors)

@@ -42,7 +42,7 @@ class Device:
             self.queue = cl.CommandQueue(self.context)
         self.is_emulated = entry.kind == "emulated"
         self.max_allocation = PHONE_ALLOCATION if self.is_emulated else handle.max_mem_alloc_size
-        self.target = target_of(entry)
+        self.target = target_of(entry, self.context)
         self.shares_host_memory = self.target.is_cpu
         self.epoch = object()
         """Replaced whenever a tensor changes state, so that a launch knows to look again."""

@@ -13,7 +13,7 @@ from twinfer_accel.tuning import store
 PHONE = Target(is_cpu=False, lanes=4, units=4, max_group=128, local_bytes=16 * 1024)
 
 
-def target_of(entry: DeviceEntry, context: cl.Context | None = None) -> Target:
+def target_of(entry: DeviceEntry, context: cl.Context) -> Target:
     handle = entry.handle
     if entry.kind in ("emulated", "oclgrind"):
         return replace(PHONE, tuned=store.schedules_of(entry))
@@ -23,6 +23,6 @@ def target_of(entry: DeviceEntry, context: cl.Context | None = None) -> Target:
         return cpu_target(entry, portable)
     return replace(
         portable,
-        features=probe.features(context or cl.Context([handle])),
+        features=probe.features(context),
         tuned=store.schedules_of(entry),
     )

@@ -139,6 +139,8 @@ class Code:
 
     def parameter(self, tensor: int, dtype: DType, written: bool, offset: int = 0) -> Address:
         """The address of a tensor's first element, which lies `offset` bytes into its storage."""
+        if tensor in self._parameters:
+            return Address(self._parameters[tensor][1], Index(), dtype)
         name = self.name("out" if written else "in")
         self._multiples[name] = math.gcd(offset, vectors.WIDEST)
         qualifier = "" if written else "const "

@@ -5,6 +5,7 @@ result[batch, row, column] = Σ left[batch, row, tap, k] × right[batch, tap, k,
 
 import math
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 import numpy as np
 
@@ -35,6 +36,11 @@ class Contraction(ABC):
     def terms(self) -> int:
         return math.prod(self.taps) * self.depth
 
+    @cached_property
+    def weights(self) -> Array | None:
+        """The right factor, if it is constant."""
+        return self.kernel.constant(self.w)
+
     @abstractmethod
     def left(self, batch: Index, row: Index, tap: Coords, k: Index) -> tuple[Coords, list[str]]:
         """Coordinates in x, and the conditions without which the term is zero."""
@@ -60,7 +66,7 @@ class Contraction(ABC):
 
         They are padded with zeros.
         """
-        weights, panels = self.kernel.constant(self.w), ceil_div(self.columns, width)
+        weights, panels = self.weights, ceil_div(self.columns, width)
         assert weights is not None
         matrices = self.matrices(weights)
         padded = np.zeros((len(matrices), terms, panels * width), self.kernel.dtype(self.w))
@@ -69,7 +75,7 @@ class Contraction(ABC):
 
     def packed(self, batch: Index, panel: Index, width: int, terms: int) -> Address | None:
         """The start of one of those panels, if the weights are constant."""
-        if self.kernel.constant(self.w) is None:
+        if self.weights is None:
             return None
         number = self.matrix(batch) * ceil_div(self.columns, width) + panel
         return (

@@ -4,16 +4,20 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from twinfer.fusion.components import KernelComponent
 from twinfer.fusion.stream import KernelComponentGroup
 from twinfer.graph import ops
 from twinfer.graph.types import Array, TensorType
 from twinfer_accel.kernels import movement, resize, windows
 from twinfer_accel.kernels.code import Kernel
+from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.cpu import loops as cpu_loops
 from twinfer_accel.kernels.cpu import schedule as cpu_schedule
 from twinfer_accel.kernels.fused import Fused, Inliner
+from twinfer_accel.kernels.gpu import gemm as gpu_gemm
 from twinfer_accel.kernels.gpu import loops as gpu_loops
 from twinfer_accel.kernels.gpu import schedule as gpu_schedule
+from twinfer_accel.kernels.gpu.siblings import Siblings
 from twinfer_accel.kernels.index import Point
 from twinfer_accel.kernels.scalars import C_TYPES, DOUBLE
 from twinfer_accel.kernels.target import Target
@@ -52,12 +56,27 @@ def generate(group: KernelComponentGroup, target: Target) -> Iterator[tuple[Kern
     anchor = group.policy.anchor(group.components[0])
     blank = Fused(group, anchor, target, _INLINERS)
     title = " + ".join(component.op.label for component in group.components)
-    if isinstance(anchor.op, ops.Concat | ops.Split):
+    families = [list(run) for _, run in itertools.groupby(group.components, group.policy.anchor)]
+    if len(families) > 1:
+        members = [_sibling(blank, group, components) for components in families]
+        gpu_gemm.write(Siblings(blank, [contraction_of(member) for member in members]))
+        yield blank.code.finish(title)
+    elif isinstance(anchor.op, ops.Concat | ops.Split):
         for kernel in _copies(blank, anchor.op):
             yield kernel.code.finish(title)
     elif all(blank.shape(anchor.destinations[0])):
         (cpu_schedule if target.is_cpu else gpu_schedule).write(blank)
         yield blank.code.finish(title)
+
+
+def _sibling(whole: Fused, group: KernelComponentGroup, components: list[KernelComponent]) -> Fused:
+    """Some of a group's components, writing to the code of the whole."""
+    assert isinstance(group.policy, OpenCLFusion)
+    own, made = KernelComponentGroup(group.policy), {y for c in components for y in c.destinations}
+    own.components, own.outputs = components, tuple(y for y in group.outputs if y in made)
+    kernel = Fused(own, group.policy.anchor(components[0]), whole.target, _INLINERS)
+    kernel.code = whole.code
+    return kernel
 
 
 def _copies(blank: Fused, op: ops.Concat | ops.Split) -> Iterator[Fused]:

@@ -43,7 +43,8 @@ def file_name(entry: DeviceEntry) -> str:
 
 def schedules_of(entry: DeviceEntry) -> Schedules:
     """The user's, over those that come with the package."""
-    own, device, schedules = folder(), _slug(entry.name), {}
+    own, device = folder(), _slug(entry.name)
+    schedules: dict[str, tuple[int, ...]] = {}
     if own is None:
         return {}
     for shipped in sorted(_SHIPPED.glob("*.json")):

@@ -149,3 +149,27 @@ def test_a_copy_that_is_not_waited_for_is_caught(monkeypatch):
     bench, line = Bench(twinfer.backend("opencl", "emulated"), monkeypatch), Code.line
     monkeypatch.setattr(Code, "line", lambda code, x: x.startswith("AWAIT") or line(code, x))
     assert check(floats(), bench.with_ptx().backend).verdict is Verdict.DISAGREE
+
+
+def test_siblings_share_a_kernel_and_keep_their_epilogues(bench):
+    s = Sketch()
+    x, tokens = s.x(1, 4, 5, 8), s.x(2, 3, 10)
+    first = s.relu(s.conv(x, 5, (1, 1)))
+    heads = [s.add(ops.MatMul(), tokens, s.w(10, n)) for n in (6, 4)]
+    network = s.done(
+        s.add(ops.Concat(3), first, s.f("sigmoid", s.conv(x, 8, (1, 1)))),
+        s.f("add", s.conv(x, 3, (1, 1)), s.x(1, 4, 5, 3)),
+        s.add(ops.Transpose((2, 0, 1)), heads[0]),
+        heads[1],
+    )
+    steps = assert_agrees(network, bench.backend).plan.steps
+    assert max(step.label.count("Conv") for step in steps) == 3
+    assert max(step.label.count("MatMul") for step in steps) == 2
+
+
+def test_a_sibling_waits_for_what_its_epilogue_reads(bench):
+    s = Sketch()
+    x = s.x(1, 3, 3, 4)
+    later = s.add(ops.Softmax(3), s.conv(x, 4, (1, 1)))
+    network = s.done(s.f("mul", later, s.conv(x, 4, (1, 1))))
+    assert_agrees(network, bench.backend)

@@ -69,12 +69,12 @@ def _ranked_patches(kernel: Fused, window: ops.Window) -> list[Patch]:
 
 
 def write(kernel: Fused) -> None:
-    op, code, x = kernel.anchor.op, kernel.code, kernel.anchor.sources[0]
+    op, code = kernel.anchor.op, kernel.code
     assert isinstance(op, ops.Conv)
-    window, y = op.window, kernel.anchor.destinations[0]
-    patches = _ranked_patches(kernel, window)
-    patch = code.choose(key_of(kernel, "depthwise"), lambda: patches, {p: p for p in patches}.get)
-    images, height, width, channels = kernel.shape(y)
+    patches = _ranked_patches(kernel, op.window)
+    legal: dict[tuple[int, ...], Patch] = {patch: patch for patch in patches}
+    patch = code.choose(key_of(kernel, "depthwise"), lambda: patches, legal.get)
+    images, height, width, channels = kernel.shape(kernel.anchor.destinations[0])
     down, across = ceil_div(height, patch.rows), ceil_div(width, patch.columns)
     grid = (images, down, across, channels // patch.lanes)
     code.may_alias = False
@@ -82,27 +82,50 @@ def write(kernel: Fused) -> None:
     image, top, left, vector = (code.index("at", at, extent) for at, extent in zip(item, grid))
     top, left = top * patch.rows, left * patch.columns
     lane = code.variable("c", vector * patch.lanes, channels)
-    channel, point = Index.of(lane), Point((), lane, patch.lanes)
-    m, sums, pixels = kernel.math(y, point), code.name("sums"), patch.rows * patch.columns
-    code.line(f"{c_type(m.dtype, m.width)} {sums}[] = {{{', '.join([m.number(0)] * pixels)}}};")
-    weights = {
-        tap: depthwise_weights(kernel, tuple(map(Index.of, tap)), channel, point)
-        for tap in itertools.product(*map(range, window.kernel))
-    }
-    for (i, row_uses), (j, column_uses) in itertools.product(
-        _reaches(window, 0, patch.rows).items(), _reaches(window, 1, patch.columns).items()
-    ):
-        pixel = (top * window.strides[0] + i, left * window.strides[1] + j)
-        value = m.let(m.number(0))
-        with code.when(inside(pixel, kernel.shape(x)[1:3])):
-            loaded = kernel.value(x, point.at((image, *pixel, channel)))
-            code.line(f"{value} = {kernel.factor(0, loaded, m.width)};")
-        for (row, tap_row), (column, tap_column) in itertools.product(row_uses, column_uses):
-            total = f"{sums}[{row * patch.columns + column}]"
-            code.accumulate(total, value, weights[tap_row, tap_column], m.dtype)
+    corner = Point((image, top, left, Index.of(lane)), lane, patch.lanes)
+    sums, pixels = _sums(kernel, corner, patch.rows, patch.columns), patch.rows * patch.columns
     with code.loop("pixel", pixels, unroll=pixels) as number:
         below, beside = unflatten(number, (patch.rows, patch.columns))
         with code.when(inside((top + below, left + beside), (height, width))):
             where = code.index("row", top + below, height), code.index("x", left + beside, width)
-            at = point.at((image, *where, channel))
-            kernel.finish(at, with_bias(kernel, m.let(f"{sums}[{number}]"), channel, at, m.dtype))
+            at = corner.at((image, *where, Index.of(lane)))
+            kernel.finish(at, _biased(kernel, at, f"{sums}[{number}]"))
+
+
+def value(kernel: Fused, tensor: int, point: Point) -> str:
+    """As `kernel.value`, but a merged convolution starts all its loads before it uses any."""
+    inner = kernel.merged(tensor)
+    if inner is None or not applies(inner):
+        return kernel.value(tensor, point)
+    return inner.result(tensor, point, _biased(inner, point, f"{_sums(inner, point, 1, 1)}[0]"))
+
+
+def _biased(kernel: Fused, point: Point, total: str) -> str:
+    m = kernel.math(kernel.anchor.destinations[0], point)
+    return with_bias(kernel, m.let(total), point.coords[-1], point, m.dtype)
+
+
+def _sums(kernel: Fused, corner: Point, rows: int, columns: int) -> str:
+    """Name the array of a patch's sums. Each input is loaded once."""
+    op, code, x = kernel.anchor.op, kernel.code, kernel.anchor.sources[0]
+    assert isinstance(op, ops.Conv)
+    window, (image, top, left, channel) = op.window, corner.coords
+    m, sums = kernel.math(kernel.anchor.destinations[0], corner), code.name("sums")
+    zeros = ", ".join([m.number(0)] * rows * columns)
+    code.line(f"{c_type(m.dtype, m.width)} {sums}[] = {{{zeros}}};")
+    weights = {
+        tap: depthwise_weights(kernel, tuple(map(Index.of, tap)), channel, corner)
+        for tap in itertools.product(*map(range, window.kernel))
+    }
+    for (i, row_uses), (j, column_uses) in itertools.product(
+        _reaches(window, 0, rows).items(), _reaches(window, 1, columns).items()
+    ):
+        pixel = (top * window.strides[0] + i, left * window.strides[1] + j)
+        held = m.let(m.number(0))
+        with code.when(inside(pixel, kernel.shape(x)[1:3])):
+            loaded = kernel.value(x, corner.at((image, *pixel, channel)))
+            code.line(f"{held} = {kernel.factor(0, loaded, m.width)};")
+        for (row, tap_row), (column, tap_column) in itertools.product(row_uses, column_uses):
+            total = f"{sums}[{row * columns + column}]"
+            code.accumulate(total, held, weights[tap_row, tap_column], m.dtype)
+    return sums

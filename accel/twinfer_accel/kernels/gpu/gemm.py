@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from twinfer.graph.types import DType
+from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.gpu import multipliers, ptx
 from twinfer_accel.kernels.gpu.keys import key_of, result_types
@@ -45,7 +45,7 @@ def write(product: Contraction) -> None:
     batch, band, panel = unflatten(number, layout.grid)
     multiplier = _MULTIPLIERS[problem.unit](product, layout, thread)
     if layout.stages:
-        right = RunTimeStager if kernel.constant(product.w) is None else PackedStager
+        right = RunTimeStager if product.weights is None else PackedStager
         stagers = LeftStager(multiplier, batch, band), right(multiplier, batch, panel)
         _pipeline(multiplier, stagers, split * layout.stages)
     Sums(multiplier, number).write(split)
@@ -99,8 +99,10 @@ def _problem(product: Contraction) -> Problem:
     coords, guards = product.left(batch, row, tap, Index.of(k))
     guards += product.uses_tap(batch, tap)
     left = kernel.address(product.x, coords)
-    right = kernel.address(product.w, product.right(batch, tap, Index(), Index()))
-    unit = _unit(product, left and left.dtype, right and right.dtype)
+    right = None
+    if product.weights is None:
+        right = kernel.address(product.w, product.right(batch, tap, Index(), Index()))
+    unit = _unit(product, _is_half(left), _is_half(right))
     chunk = LANES * unit.value
     pieces = chunk // math.gcd(product.depth, chunk)
     is_whole = (
@@ -117,19 +119,21 @@ def _problem(product: Contraction) -> Problem:
     return Problem(unit, *sizes, product.dtype.itemsize, cost, copies_async)
 
 
-def _unit(product: Contraction, left: DType | None, right: DType | None) -> Unit:
-    """`left` and `right` are the types in which the factors are stored, if they are."""
+def _is_half(address: Address | None) -> bool:
+    return address is not None and address.dtype == HALF
+
+
+def _unit(product: Contraction, left_is_half: bool, right_is_half: bool) -> Unit:
     kernel, features = product.kernel, product.kernel.target.features
-    weights, x = kernel.constant(product.w), kernel.dtype(product.x)
+    weights, x = product.weights, kernel.dtype(product.x)
     if product.terms < FRAGMENT:
         return Unit.SCALAR
     # Tensor cores cut their sums short instead of rounding. Only a half result hides that bias.
     if (
         ptx.TENSOR_CORES in features
-        and left is not None
-        and left == HALF
+        and left_is_half
         and all(dtype == HALF for dtype in result_types(kernel))
-        and (multipliers.as_half(weights) is not None if weights is not None else right == HALF)
+        and (multipliers.as_half(weights) is not None if weights is not None else right_is_half)
     ):
         return Unit.TENSOR_CORES
     if (

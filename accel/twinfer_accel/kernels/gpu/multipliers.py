@@ -160,7 +160,7 @@ class Dot4(ItemMultiplier):
 
     def __init__(self, product: Contraction, layout: Layout, thread: Index) -> None:
         super().__init__(product, layout, thread)
-        weights = self.kernel.constant(product.w)
+        weights = product.weights
         assert weights is not None
         self._weights, self._offset = weights, byte_offset(weights) or 0
         self.element, self.padding = self.kernel.dtype(product.x), product.zero_point

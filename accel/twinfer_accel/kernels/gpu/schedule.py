@@ -1,24 +1,39 @@
 """Chooses the schedule of a group on a GPU."""
 
-import os
+import math
 
 from twinfer.fusion.components import KernelComponent
 from twinfer.fusion.context import WorkloadContext
 from twinfer.graph import ops
+from twinfer.graph.types import Shape
 from twinfer_accel.kernels import windows
 from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.gpu import depthwise, gemm, loops
+from twinfer_accel.kernels.index import ceil_div
 from twinfer_accel.kernels.pointwise import whole_anchor
 from twinfer_accel.kernels.rows import ROW_OPERATORS
 from twinfer_accel.kernels.target import Target
+
+_SMALL = 4096
+"""Up to this many results for each multiprocessor, a step takes about as long as its launch."""
+
+
+def is_small(shape: Shape, target: Target) -> bool:
+    return math.prod(shape) <= _SMALL * target.units
 
 
 def merges(
     first: KernelComponent, second: KernelComponent, context: WorkloadContext, target: Target
 ) -> bool:
-    """Whether a depthwise convolution should run within the pointwise one that reads it."""
-    return bool(os.environ.get("MERGE"))
+    """Whether a depthwise convolution should run within the pointwise one that reads it.
+
+    That saves a launch, but neighbours no longer share loads, and each panel repeats the work.
+    """
+    source, weights = (
+        context.infos[tensor].shape for tensor in (second.sources[0], first.sources[1])
+    )
+    return is_small((*source, ceil_div(math.prod(weights[2:]), 9)), target)
 
 
 def write(kernel: Fused) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from twinfer_accel.kernels.code import Address, splat
-from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.kernels.gpu import depthwise, ptx
 from twinfer_accel.kernels.gpu.multipliers import Multiplier
 from twinfer_accel.kernels.gpu.tiles import LANES
 from twinfer_accel.kernels.gpu.vectors import WIDEST
@@ -83,8 +83,8 @@ class Stager(ABC):
         for point, guards in pieces:
             values.append(code.let(dtype, point.width, literal(blank, dtype, point.width)))
             with code.when(guards):
-                value = multiplier.term(slot, self.kernel.value(tensor, point), point.width)
-                code.line(f"{values[-1]} = {value};")
+                value = depthwise.value(self.kernel, tensor, point)
+                code.line(f"{values[-1]} = {multiplier.term(slot, value, point.width)};")
         return multiplier.chunk(splat(", ".join(values), dtype, self.layout.problem.chunk))
 
 

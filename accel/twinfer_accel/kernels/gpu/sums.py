@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.gpu import ptx
 from twinfer_accel.kernels.gpu.multipliers import ItemMultiplier, Multiplier
 from twinfer_accel.kernels.gpu.tiles import LANES
-from twinfer_accel.kernels.index import Index, ceil_div, unflatten
+from twinfer_accel.kernels.index import Index, Variable, ceil_div, unflatten
 from twinfer_accel.kernels.scalars import INT, c_type, swizzle
 
 _UNROLLED = 8
@@ -123,12 +124,19 @@ class Sums:
 
     def _finish(self, line: Index, vector: Index, total: str) -> None:
         product, code = self._product, self._code
-        width = math.gcd(product.columns, LANES)
         row = code.index("row", self._first_row + line, product.rows)
-        for first in range(0, LANES, width):
-            column = self._first_column + vector * LANES + first
-            with code.when(column.within(0, product.columns)):
-                at = code.variable("column", column, product.columns)
-                part = code.let(product.dtype, width, total + swizzle(first, width))
-                part = self._multiplier.corrected(part, self._batch, at, width)
-                product.finish(self._batch, row, at, width, part)
+        for at, width, part in each_piece(product, self._first_column + vector * LANES, total):
+            part = self._multiplier.corrected(part, self._batch, at, width)
+            product.finish(self._batch, row, at, width, part)
+
+
+def each_piece(
+    product: Contraction, start: Index, total: str
+) -> Iterator[tuple[Variable, int, str]]:
+    """Cut a vector of sums so that each piece lies wholly inside the columns, or is skipped."""
+    code, width = product.kernel.code, math.gcd(product.columns, LANES)
+    for first in range(0, LANES, width):
+        column = start + first
+        with code.when(column.within(0, product.columns)):
+            at = code.variable("column", column, product.columns)
+            yield at, width, code.let(product.dtype, width, total + swizzle(first, width))

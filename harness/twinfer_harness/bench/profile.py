@@ -1,0 +1,80 @@
+"""Each kernel's time, beside the arithmetic and the bytes that its step cannot avoid."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from twinfer.compiled import CompiledModel
+from twinfer.graph import ops
+from twinfer.graph.network import Network, Node
+from twinfer.graph.types import Array
+from twinfer.runtime.plan import Step
+from twinfer_accel.devices.device import Device
+from twinfer_accel.kernels.gpu.tiles import Unit
+from twinfer_accel.tuning.timing import step_times
+from twinfer_harness.findings import Naming
+
+_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    tensor: str
+    seconds: float
+    operations: int
+    bytes: int
+    on_tensor_cores: bool
+
+
+def profile(device: Device, model: CompiledModel, inputs: Mapping[str, Array]) -> list[Line]:
+    network = model.optimized.network
+    naming = Naming(model.plan, network)
+    return [
+        Line(
+            step.label,
+            naming.tensor(step.outputs[0]),
+            seconds,
+            sum(operations(node, network) for node in step.nodes),
+            _bytes(step),
+            choice is not None and choice.key.startswith(Unit.TENSOR_CORES.name.lower()),
+        )
+        for step, seconds, choice in step_times(device, model, inputs, _SECONDS)
+    ]
+
+
+def operations(node: Node, network: Network) -> int:
+    """Two for each term of a convolution or product, and one for each element of other arithmetic."""
+    op, (x, *others), y = (
+        node.op,
+        [network.types[x] for x in node.inputs],
+        network.types[node.outputs[0]],
+    )
+    if isinstance(op, ops.ConvTranspose):
+        return 2 * x.size * others[0].size // max(op.groups * others[0].shape[1], 1)
+    if isinstance(op, ops.Conv):
+        return 2 * y.size * math.prod(others[0].shape[1:])
+    if isinstance(op, ops.MatMul):
+        return 2 * y.size * x.shape[-1]
+    if isinstance(op, ops.Pool):
+        return y.size * math.prod(op.window.kernel)
+    computes = isinstance(
+        op, (*ops.ELEMENTWISE, ops.Reduce, ops.Softmax, ops.Normalize, ops.Resize)
+    )
+    return max(x.size, y.size) * computes
+
+
+def _bytes(step: Step) -> int:
+    """Each operand and result once. Of a table, a gather reads no more than it gives."""
+    group = step.group
+    assert group is not None
+    sizes = {
+        tensor: math.prod(info.shape) * info.data_type.itemsize
+        for member in group.components
+        for tensor in (*member.sources, *member.destinations)
+        for info in [group.context.infos[tensor]]
+    }
+    for member in group.components:
+        if isinstance(member.op, ops.Gather | ops.Slice):
+            sizes[member.sources[0]] = min(sizes[member.sources[0]], sizes[member.destinations[0]])
+    return sum(sizes[tensor] for tensor in (*group.inputs, *group.outputs))
