@@ -1,6 +1,5 @@
 """Times each step of a model in its place, with the caches as the steps before leave them."""
 
-import statistics
 import time
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -28,7 +27,7 @@ class StepTime(NamedTuple):
 def step_times(
     device: Device, model: CompiledModel, inputs: Mapping[str, Array], seconds: float
 ) -> list[StepTime]:
-    """The median of each step that runs a kernel, over about `seconds` of runs."""
+    """For each step that runs a kernel, the lower quartile of about `seconds` of runs."""
     timer = _by_the_clock if device.target.is_cpu else _by_events
     runs: list[list[StepTime]] = []
     stop = 0.0
@@ -38,7 +37,7 @@ def step_times(
         if len(runs) > _MAX_RUNS or (len(runs) > 1 and time.perf_counter() > stop):
             break
     return [
-        times[0]._replace(seconds=statistics.median(x.seconds for x in times))
+        times[0]._replace(seconds=sorted(x.seconds for x in times)[len(times) // 4])
         for times in zip(*runs[1:])
     ]
 

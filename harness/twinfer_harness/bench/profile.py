@@ -44,7 +44,7 @@ def profile(device: Device, model: CompiledModel, inputs: Mapping[str, Array]) -
 
 
 def operations(node: Node, network: Network) -> int:
-    """Two for each term of a convolution or product, and one for each element of other arithmetic."""
+    """Two for each term of a sum of products, and one for each element of other arithmetic."""
     op, (x, *others), y = (
         node.op,
         [network.types[x] for x in node.inputs],

@@ -10,7 +10,18 @@ from twinfer.errors import ArgumentError, TwinferError
 from twinfer_harness.cli.terminal import complain, say
 from twinfer_harness.host import too_large
 
-COMMANDS = ("devices", "run", "check", "compare", "fuzz", "reduce", "selftest", "plan", "bench")
+COMMANDS = (
+    "devices",
+    "run",
+    "check",
+    "compare",
+    "fuzz",
+    "reduce",
+    "selftest",
+    "plan",
+    "bench",
+    "tune",
+)
 
 
 def dispatch() -> None:

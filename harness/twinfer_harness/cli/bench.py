@@ -21,19 +21,33 @@ def bench(
     device: options.DeviceOption = None,
     shape: options.ShapeOption = None,
     input_file: options.InputOption = None,
+    image: options.ImageOption = None,
     seed: options.SeedOption = 0,
     precision: options.PrecisionOption = options.Precision.FLOAT32,
     threads: Annotated[
         int | None, typer.Option(min=1, help="For every runtime.", show_default="all cores")
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Alternating rounds.")] = 5,
+    profile: Annotated[
+        bool,
+        typer.Option("--profile", help="Time each kernel instead, against the device's peaks."),
+    ] = False,
 ) -> None:
     """Time a backend beside the reference and the installed peer, NumPy in and NumPy out."""
+    if profile:
+        from twinfer_harness.cli.profile import show_profile
+
+        twin = twinfer.backend(backend, device)
+        for model in models:
+            network, inputs = options.model_and_inputs(model, shape, input_file, seed, image)
+            loaded = twinfer.load(network, twin, precision=precision, threads=threads)
+            show_profile(model, twin, loaded.compiled, inputs)
+        return
     threads = threads or available_threads()
     rows, speedups = [], []
     for model in models:
         with progress(f"Timing {model}") as update:
-            network, inputs = options.model_and_inputs(model, shape, input_file, seed)
+            network, inputs = options.model_and_inputs(model, shape, input_file, seed, image)
             twin, peer = twinfer.backend(backend, device), peer_of(model)
             shapes = {name: network.types[name].shape for name in network.inputs}
             setup = Setup(model, shapes, threads, device, precision)

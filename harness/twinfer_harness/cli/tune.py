@@ -40,7 +40,7 @@ def tune(
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ArgumentError(f"cannot make {folder}: {error.strerror or error}") from None
-    require_writable(path)
+    require_writable(path, model)
     with progress(f"Timing {len(tuner.searches)} shapes") as update:
         tuner.measure(trials, jobs or min(available_threads(), 8), update)
     if not any(search.best for search in tuner.searches.values()):
@@ -54,8 +54,6 @@ def tune(
         raise typer.Exit(Exit[outcome.verdict.name])
     write_text(path, store.as_text(entry, store.to_extend(path, entry) | dict(outcome.schedules)))
     before, after = tuner.seconds({}), tuner.seconds(outcome.schedules)
-    say(
-        f"{len(outcome.schedules)} shapes on {entry.name}: {before * 1e3:.3f} ms to {after * 1e3:.3f} ms",
-        "bold",
-    )
+    times = f"from {before * 1e3:.3f} to {after * 1e3:.3f} ms"
+    say(f"Tuned {len(outcome.schedules)} shapes on {entry.name}, {times}", "bold")
     say(f"Stored in {path}")

@@ -10,12 +10,12 @@ from twinfer_accel.kernels.fused import Fused
 
 def result_types(kernel: Fused) -> list[DType]:
     """The types in which a kernel stores."""
-    return [kernel._group.context.infos[y].data_type for y in kernel._group.outputs]
+    return [kernel.group.context.infos[y].data_type for y in kernel.group.outputs]
 
 
 def key_of(kernel: Fused, kind: str) -> str:
     """`kind` names the family of schedules. Nothing of the model but its shapes goes in."""
-    group, words = kernel._group, [kind]
+    group, words = kernel.group, [kind]
     for component in group.components:
         op = component.op
         if isinstance(op, ops.Filter | ops.MatMul):

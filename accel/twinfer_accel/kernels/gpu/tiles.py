@@ -148,6 +148,11 @@ class Layout:
             waves * 500 * (1 + self.exchanges),
             (tile.splits > 1) * (1500 + results * 4 / 32 * (groups + tile.splits)),
             groups * warps * self.stages * instructions * max(registers - 200, 0) / 100,
+            min(instructions, 1500) + ending,
+            groups * self.stages * tile.height * max(4 - self.left_chunks, 0),
+            groups * self.stages * 40,
+            groups * results * self.exchanges * tile.slices / 16,
+            self.stages * instructions * groups * ceil_div(warps, 4),
         )
 
     def cycles(self, target: Target) -> float:
