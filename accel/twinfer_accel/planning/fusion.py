@@ -201,9 +201,8 @@ class OpenCLFusion(FusionPolicy):
 
     def _device_merges(self, depthwise: KernelComponent, pointwise: KernelComponent) -> bool:
         context, target = self.graph.context, self.target
-        return (cpu_schedule if target.is_cpu else gpu_schedule).merges(
-            depthwise, pointwise, context, target
-        )
+        merges = cpu_schedule.merges if target.is_cpu else gpu_schedule.merges
+        return merges(depthwise, pointwise, context, target)
 
     def _start_group(self, tree: list[KernelComponent]) -> None:
         anchor, tree = tree[-1], [*self._merge_source(tree), *tree]

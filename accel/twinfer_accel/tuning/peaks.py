@@ -78,7 +78,7 @@ class _Trial:
         self._queue = cl.CommandQueue(device.context, properties=timed)
         self._kernel = cl.Kernel(cl.Program(device.context, source).build(["-w"]), "measured")
         self._data = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, size)
-        cl.enqueue_fill_buffer(self._queue, self._data, np.float32(0.37), 0, size)
+        cl.enqueue_fill_buffer(self._queue, self._data, np.array([0.37], np.float32), 0, size)
         self._grid = (items,), (1,) if device.target.is_cpu else None
 
     def seconds(self, rounds: int) -> float:
