@@ -26,11 +26,16 @@ def rescale(
         shift = m.number(least)
     if least < _SHIFTS[0] or most > _SHIFTS[1]:
         shift = m.clamp(shift, *_SHIFTS)
-    may_saturate, zero = _extremes(multipliers)[0] == _LOWEST, m.number(0)
+    smallest, largest = _extremes(multipliers)
+    may_saturate, zero = smallest == _LOWEST, m.number(0)
     if rounding is Rounding.SINGLE:
         if most >= 0 or may_saturate:
             return _rounded_once(m, x, multiplier, shift)
         return _shifted_half_up(m, _upper_product(m, x, multiplier, 0), shift)
+    if _SHIFTS[0] <= least == most < 0 and 0 <= smallest <= largest <= _HIGHEST - 2 ** (-1 - most):
+        # The product has the sign of x, and room for the half of the second rounding too.
+        high = _upper_product(m, x, multiplier, 2**30 + 2 ** (30 - most))
+        return f"({high} + ({x} >> 31)) >> {-most}"
     if most > 0:
         x = m.let(f"{x} << ({shift} > {zero} ? {shift} : {zero})")
     high = _upper_product(m, x, multiplier, 2**30)

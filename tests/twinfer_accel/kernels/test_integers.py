@@ -113,12 +113,20 @@ def test_rescale_at_ties_and_extremes(cpu):
     s = Sketch()
     near = [n + (1 << bits) for bits in range(31) for n in (-1, 0, 1)]
     values = np.array([*near, *(-n for n in near), *range(-40, 40), LOWEST, HIGHEST], np.int32)
-    multipliers = np.resize(np.int32([2**30, HIGHEST, 0, -(2**30), 1518500250, -HIGHEST, 1]), 28)
+    positive = [2**30, 0, 1518500250, 1, 3 << 29]
+    mixed = [*positive, HIGHEST, -(2**30), -HIGHEST]
+    ranges = [
+        (mixed, range(-31, 0)),
+        (mixed, range(-2, 1)),
+        ([*mixed, LOWEST], [0]),
+        (mixed, range(-33, 33)),
+        ([*positive, HIGHEST - 4], [-3]),
+        ([*positive, HIGHEST], [-3]),
+        ([2**30 - 1, 1], [-31]),
+    ]
     x, results = s.input("x", (len(values), 1, 1), "int32"), []
-    for rounding, (shifts, lowest) in itertools.product(
-        ops.Rounding, [(range(-31, 0), 1), (range(-2, 1), 1), ([0], LOWEST), (range(-33, 33), 1)]
-    ):
-        constants = np.append(multipliers, lowest), np.array(shifts)[:, None]
+    for rounding, (multipliers, shifts) in itertools.product(ops.Rounding, ranges):
+        constants = np.resize(multipliers, 21), np.array(shifts)[:, None]
         operands = (s.constant(array.astype(np.int32)) for array in constants)
         results.append(s.add(ops.Rescale(rounding), x, *operands))
     assert_exact(s.done(*results), cpu, {"x": values[:, None, None]})

@@ -192,7 +192,8 @@ class _Writer:
         starts = range(0, columns, lanes)
         firsts = [code.load(self.starts + panel * tile.columns + at, lanes) for at in starts]
         totals = [[code.let(INT, lanes, x, "sum") for x in firsts] for _ in range(tile.rows)]
-        with code.loop("word", block.words, unroll=2) as word:
+        # Unrolled, the loads of the next word move up and push sums out of their registers.
+        with code.loop("word", block.words, unroll=1) as word:
             column = (panel * block.words + word) * tile.columns
             rights = [self._weights(column + at) for at in starts]
             for r, row in enumerate(totals):
