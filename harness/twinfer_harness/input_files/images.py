@@ -47,13 +47,13 @@ def read_picture(stream: IO[bytes]) -> Picture:
 
 
 def shape_for(picture: Picture, declared: DeclaredShape, settings: ImageSettings) -> Shape:
-    """An open height or width is the picture's own, and an open batch is 1."""
+    """An open extent is the picture's own, unless the model suggests more than a placeholder."""
     dimensions = _dimensions(declared)
     own = _layout(declared, settings).pack(1, 3, (picture.image.height, picture.image.width))
     if len(dimensions) == 2:
         own = picture.image.height, picture.image.width
     return tuple(
-        ours if isinstance(theirs, Open) else theirs
+        _open_extent(theirs, ours) if isinstance(theirs, Open) else theirs
         for ours, theirs in zip(own[-len(dimensions) :], dimensions)
     )
 
@@ -84,6 +84,10 @@ def to_tensor(picture: Picture, tensor: TensorType, settings: ImageSettings) -> 
     if tensor.dtype.kind == "f":
         return values.astype(tensor.dtype, order="C")
     return _whole(_quantized(values, tensor), tensor)
+
+
+def _open_extent(dimension: Open, own: int) -> int:
+    return dimension.default if dimension.default and dimension.default > 1 else own
 
 
 def _usual_range(tensor: TensorType) -> tuple[float, float]:

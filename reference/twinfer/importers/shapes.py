@@ -1,7 +1,7 @@
 """Settles the shape of each input from what the model declares and what the caller gives."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TypeAlias
@@ -10,7 +10,8 @@ from twinfer.errors import ArgumentError
 from twinfer.graph.types import Shape
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
-
+ShapeSource: TypeAlias = Shapes | Callable[[Mapping[str, "DeclaredShape"]], Shapes]
+"""The shapes, or a function that chooses them once it is told what the model declares."""
 
 _TRIAL_EXTENT = 32
 
@@ -20,8 +21,6 @@ class OpenDimensionError(ArgumentError):
 
     trial_shapes: Shapes = MappingProxyType({})
     """Arbitrary shapes that the inputs in question accept."""
-    declared: Mapping[str, "DeclaredShape"] = MappingProxyType({})
-    """What the model declares for each input."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,9 @@ class DeclaredShape:
         return "[...]" if self.dimensions is None else f"[{', '.join(map(str, self.dimensions))}]"
 
 
-def resolve_shapes(declared: Mapping[str, DeclaredShape], given: Shapes) -> dict[str, Shape]:
+def resolve_shapes(declared: Mapping[str, DeclaredShape], given: ShapeSource) -> dict[str, Shape]:
     """The shape of every input, in the order of `declared`."""
+    given = given(declared) if callable(given) else given
     if not isinstance(given, Mapping):
         raise ArgumentError(f"shapes must map input names to shapes, not be {given!r}")
     for name in given:
@@ -85,7 +85,6 @@ def resolve_shapes(declared: Mapping[str, DeclaredShape], given: Shapes) -> dict
             name: [_TRIAL_EXTENT if isinstance(d, Open) else d for d in shape.dimensions or ()]
             for name, shape in unsettled.items()
         }
-        error.declared = declared
         raise error
     return {name: shape for name, shape in shapes.items() if shape is not None}
 

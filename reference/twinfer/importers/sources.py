@@ -9,7 +9,7 @@ from twinfer.errors import ArgumentError, GraphError, ModelError
 from twinfer.graph.network import Network
 from twinfer.importers.files import read_content
 from twinfer.importers.limits import Limits, admit_network, default_limits
-from twinfer.importers.shapes import DeclaredShape, Shapes, resolve_shapes
+from twinfer.importers.shapes import DeclaredShape, ShapeSource, resolve_shapes
 
 if TYPE_CHECKING:
     import onnx
@@ -22,7 +22,7 @@ _TFLITE_IDENTIFIER = b"TFL3"
 
 def read_model(
     source: ModelSource,
-    shapes: Shapes | None = None,
+    shapes: ShapeSource | None = None,
     *,
     every_tensor: bool = False,
     limits: Limits | None = None,
@@ -62,7 +62,7 @@ def is_zoo_name(source: ModelSource) -> bool:
     return isinstance(source, str) and source.startswith(_ZOO)
 
 
-def _read_proto(source: object, shapes: Shapes, every_tensor: bool, limits: Limits) -> Network:
+def _read_proto(source: object, shapes: ShapeSource, every_tensor: bool, limits: Limits) -> Network:
     import onnx
 
     from twinfer.importers.from_onnx.reader import read_onnx
@@ -75,7 +75,7 @@ def _read_proto(source: object, shapes: Shapes, every_tensor: bool, limits: Limi
     return read_onnx(source, shapes, limits, every_tensor=every_tensor)
 
 
-def _read_file(path: Path, shapes: Shapes, every_tensor: bool, limits: Limits) -> Network:
+def _read_file(path: Path, shapes: ShapeSource, every_tensor: bool, limits: Limits) -> Network:
     content = read_content(path, limits)
     if content[4:8] == _TFLITE_IDENTIFIER:
         from twinfer.importers.from_tflite.reader import read_tflite

@@ -8,7 +8,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from support.command_line import echo_model
-from support.tflite_models import Input, Scaled, single_operator
+from support.tflite_models import VALID, Input, Scaled, TfliteWriter, options, single_operator
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), "uint8")
 GREY = RGB[..., 0]
@@ -90,6 +90,16 @@ def test_a_quantised_input_takes_a_scaling_as_real_values(read, tmp_path):
     assert_close(read(RGB, "q.tflite", "range=-1.078125,0.9140625")[0], (RGB - 138.0) / 128)
     real = np.rint((RGB / 127.5 - 1) * 128).clip(-138, 117) / 128
     assert_close(read(RGB, "q.tflite", "range=-1,1")[0], real)
+
+
+def test_the_placeholder_extents_of_a_tflite_model_are_not_used(read, tmp_path):
+    """The pool does not even fit them."""
+    writer = TfliteWriter()
+    x, y = writer.input("x", (1, 1, 1, 3), shapeSignature=[-1, -1, -1, 3]), writer.tensor("y")
+    window = {"strideH": 2, "strideW": 2, "filterHeight": 2, "filterWidth": 2}
+    writer.operator("MAX_POOL_2D", [x], [y], options("Pool2D", padding=VALID, **window))
+    (tmp_path / "open.tflite").write_bytes(writer.finish(y))
+    assert_close(read(RGB, "open.tflite"), RGB.reshape(1, 3, 2, 4, 2, 3).max((2, 4)) / 255)
 
 
 def test_what_was_done_is_stated_in_words_that_repeat_it(read, twinfer_command):

@@ -35,7 +35,7 @@ from twinfer.importers.from_onnx.node import STANDARD_DOMAINS, OnnxNode
 from twinfer.importers.from_onnx.schema import require_valid
 from twinfer.importers.from_onnx.tensors import to_array, to_dtype
 from twinfer.importers.limits import Limits, enforce
-from twinfer.importers.shapes import DeclaredShape, Open, Shapes, resolve_shapes
+from twinfer.importers.shapes import DeclaredShape, Open, ShapeSource, resolve_shapes
 from twinfer.importers.translation import Lowering, Translation, blaming
 from twinfer.importers.wiring import in_order
 
@@ -76,7 +76,7 @@ def parse_onnx(content: bytes, path: Path, limits: Limits) -> onnx.ModelProto:
 
 def read_onnx(
     model: onnx.ModelProto,
-    shapes: Shapes,
+    shapes: ShapeSource,
     limits: Limits,
     arguments: Arguments | None = None,
     every_tensor: bool = False,
@@ -101,7 +101,7 @@ def read_onnx(
         nodes = in_order(nodes)
     translation = Translation(nodes, [*inputs, *weights], outputs, limits, arguments)
     declared = {name: _declared_shape(kind, defaults) for name, kind in inputs.items()}
-    if arguments is not None:
+    if arguments is not None and not callable(shapes):
         declared = {
             x: shape for x, shape in declared.items() if x in shapes or shape.default is not None
         }

@@ -19,7 +19,7 @@ from twinfer.importers.from_tflite.flatbuffer import Tensor, parse
 from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.from_tflite.operands import require_operands
 from twinfer.importers.limits import DEFAULTS, Limits
-from twinfer.importers.shapes import Shapes, resolve_shapes
+from twinfer.importers.shapes import ShapeSource, resolve_shapes
 from twinfer.importers.translation import Lowering, Translation, blaming
 from twinfer.importers.value import Value
 from twinfer.importers.wiring import in_order
@@ -34,7 +34,7 @@ LOWERINGS: dict[str, Lowering] = {
 
 
 def read_tflite(
-    content: bytes, shapes: Shapes, limits: Limits = DEFAULTS, every_tensor: bool = False
+    content: bytes, shapes: ShapeSource, limits: Limits = DEFAULTS, every_tensor: bool = False
 ) -> Network:
     with blaming("the TFLite model is truncated or damaged"):
         graph = parse(content, limits)
