@@ -60,14 +60,15 @@ class Baseline:
         try:
             return replace(result, regressions=list(_worse(entries[setting], _entry(result))))
         except (KeyError, TypeError, AttributeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else "a value is no number"
             raise ArgumentError(
-                f"the entry for {name} in {self._path} is damaged: {error!r}"
+                f"the entry for {name} in {self._path} is damaged: {cause}; save it again"
             ) from None
 
 
 def _read(path: Path, must_exist: bool) -> _Models:
     def refuse(word: str) -> NoReturn:
-        raise ValueError(f"nothing is worse than {word}")
+        raise ValueError(f"it holds {word}, against which nothing could be worse")
 
     if not (must_exist or os.path.isfile(path)):
         return {}
@@ -81,7 +82,8 @@ def _read(path: Path, must_exist: bool) -> _Models:
     if not isinstance(models, dict) or not all(isinstance(x, dict) for x in models.values()):
         raise ArgumentError(f"{path} is not a baseline: it lists no models")
     if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise ArgumentError(f"{path} has format version {version!r}, which needs a newer twinfer")
+        why = "needs a newer twinfer" if isinstance(version, int) else "is not a whole number"
+        raise ArgumentError(f"{path} has format version {version!r}, which {why}")
     return models
 
 

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import threading
 from typing import NoReturn
 
 INTERRUPTED = 130
@@ -19,7 +20,8 @@ def main() -> None:
         sys.unraisablehook = lambda _: signal.raise_signal(signal.SIGINT)
         raise KeyboardInterrupt
 
-    is_listening = signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
+    is_main = threading.current_thread() is threading.main_thread()
+    is_listening = is_main and signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
     try:
         if is_listening:
             signal.signal(signal.SIGINT, interrupt)

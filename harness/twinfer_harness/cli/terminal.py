@@ -36,11 +36,13 @@ def most_pressing(statuses: Iterable[Exit]) -> Exit:
 def say(line: str, style: str = "", *, stderr: bool = False) -> None:
     console = Console(stderr=stderr, soft_wrap=True)
     encodable = plain(line).encode(console.encoding, "backslashreplace").decode(console.encoding)
+    # Under a progress bar, `sys.stderr` is a stand-in that writes above the bar.
+    stream = (stderr and sys.stderr) or console.file
     try:
         with console.capture() as styled:
             console.print(Text(encodable, style))
-        console.file.write(styled.get())
-        console.file.flush()
+        stream.write(styled.get())
+        stream.flush()
     except OSError as error:
         # A reader such as `head` may leave early. The files and the exit status are still due.
         with open(os.devnull, "wb") as nowhere:
@@ -91,7 +93,7 @@ def destinations(*paths: Path | None, sources: Sequence[str | Path | None] = ())
 @contextmanager
 def progress(what: str) -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal's stderr, which pulses until it is told how much is done of how much."""
-    console = Console(stderr=True)
+    console = Console(stderr=True, soft_wrap=True)
     if not console.file.isatty():
         yield lambda done, total: None
         return

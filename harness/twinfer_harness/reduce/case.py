@@ -134,7 +134,7 @@ def _plain(array: Array) -> Array:
     """Rounded to numbers that are short to write and exact to add."""
     if array.dtype.kind != "f":
         return array
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         return np.asarray(np.round(array.astype(np.float64) * _STEPS) / _STEPS + 0, array.dtype)
 
 

@@ -47,6 +47,14 @@ def test_a_baseline_says_what_got_worse(key, better, words, check, baseline, mod
     assert (status, words in out) == (1, True)
 
 
+def test_a_damaged_entry_never_passes(check, baseline, model_file):
+    sound = baseline.read_text()
+    for damage, words in ('"kernel": 3', "lacks 'kernels'"), ('"kernels": "3"', "no number"):
+        baseline.write_text(sound.replace('"kernels": 3', damage))
+        status, _, err = check(model_file, "--baseline", baseline)
+        assert (status, words in err) == (2, True)
+
+
 def test_a_baseline_sees_error_grow_within_the_bound(check, baseline, model_file):
     with faults.at_twelve_channels(lambda workload, y: y * np.float32(1 + 2**-21)):
         assert check(model_file).status == 0
