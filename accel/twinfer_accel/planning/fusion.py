@@ -17,8 +17,7 @@ from twinfer.fusion.graph import KernelComponentGraph
 from twinfer.fusion.policy import FusionPolicy
 from twinfer.graph import ops
 from twinfer.graph.types import DataLayout
-from twinfer_accel.kernels.cpu import schedule as cpu_schedule
-from twinfer_accel.kernels.cpu import winograd
+from twinfer_accel.kernels.cpu import separable, winograd
 from twinfer_accel.kernels.gpu import schedule as gpu_schedule
 from twinfer_accel.kernels.rows import ROW_OPERATORS
 from twinfer_accel.kernels.target import Target
@@ -201,7 +200,7 @@ class OpenCLFusion(FusionPolicy):
 
     def _device_merges(self, depthwise: KernelComponent, pointwise: KernelComponent) -> bool:
         context, target = self.graph.context, self.target
-        merges = cpu_schedule.merges if target.is_cpu else gpu_schedule.merges
+        merges = separable.merges if target.is_cpu else gpu_schedule.merges
         return merges(depthwise, pointwise, context, target)
 
     def _start_group(self, tree: list[KernelComponent]) -> None:

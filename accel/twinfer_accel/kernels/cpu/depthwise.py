@@ -1,6 +1,8 @@
 """Depthwise convolution on a CPU: a run of pixels by one vector of channels."""
 
 import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -19,7 +21,9 @@ from twinfer_accel.kernels.windows import (
     with_bias,
 )
 
-_MAX_TAPS = 9
+Finish: TypeAlias = Callable[[Point, str], None]
+
+MAX_TAPS = 9
 """A longer row of weights would not stay in registers."""
 
 
@@ -29,7 +33,7 @@ def applies(kernel: Fused) -> bool:
         isinstance(op, ops.Conv)
         and is_depthwise(kernel)
         and op.layout is DataLayout.NHWC
-        and op.window.kernel[-1] <= _MAX_TAPS
+        and op.window.kernel[-1] <= MAX_TAPS
     )
 
 
@@ -45,18 +49,24 @@ def _run_length(width: int, window: ops.Window, registers: int) -> int:
 
 
 def write(kernel: Fused) -> None:
-    """An item takes one output row. The last run and vector move back to fit, within it."""
+    """An item takes one output row."""
+    outer = kernel.shape(kernel.anchor.destinations[0])[:-2]
+    write_row(kernel, unflatten(kernel.code.work_item(math.prod(outer)), outer), kernel.finish)
+
+
+def write_row(kernel: Fused, row: Coords, finish: Finish) -> None:
+    """The last run and vector move back to fit."""
     op, code = kernel.anchor.op, kernel.code
     assert isinstance(op, ops.Conv)
-    *outer, width, channels = kernel.shape(kernel.anchor.destinations[0])
+    *_, width, channels = kernel.shape(kernel.anchor.destinations[0])
     lanes = vector_pieces(channels, kernel.target.lanes)[0][1]
     run = _run_length(width, op.window, kernel.target.registers)
-    row = unflatten(code.work_item(math.prod(outer)), tuple(outer))
     with code.loop("run", ceil_div(width, run), unroll=1) as number:
         first = code.index("column", _fitted(number * run, width - run), width - run + 1)
         with code.loop("vector", ceil_div(channels, lanes), unroll=1) as vector:
             channel = code.variable("c", _fitted(vector * lanes, channels - lanes), channels)
-            _write_run(kernel, op, Point((*row, first, Index.of(channel)), channel, lanes), run)
+            point = Point((*row, first, Index.of(channel)), channel, lanes)
+            _write_run(kernel, op, point, run, finish)
 
 
 def _fitted(start: Index, last: int) -> str:
@@ -72,7 +82,7 @@ def _accumulate(kernel: Fused, m: Math, total: str, value: str, weight: str) -> 
         m.code.accumulate(total, value, weight, m.dtype)
 
 
-def _write_run(kernel: Fused, op: ops.Conv, point: Point, run: int) -> None:
+def _write_run(kernel: Fused, op: ops.Conv, point: Point, run: int, finish: Finish) -> None:
     code, window, x = kernel.code, op.window, kernel.anchor.sources[0]
     image, *leading, first, channel = point.coords
     *heights, width = kernel.shape(x)[1:-1]
@@ -97,4 +107,4 @@ def _write_run(kernel: Fused, op: ops.Conv, point: Point, run: int) -> None:
                         _accumulate(kernel, m, f"{sums}[{pixel}]", value, weights[t])
     with code.loop("pixel", run, unroll=run) as pixel_index:
         at = point.at((image, *leading, first + pixel_index, channel))
-        kernel.finish(at, with_bias(kernel, m.let(f"{sums}[{pixel_index}]"), channel, at, m.dtype))
+        finish(at, with_bias(kernel, m.let(f"{sums}[{pixel_index}]"), channel, at, m.dtype))

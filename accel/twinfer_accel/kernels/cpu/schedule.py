@@ -1,22 +1,12 @@
 """Chooses the schedule of a group on a CPU."""
 
-from twinfer.fusion.components import KernelComponent
-from twinfer.fusion.context import WorkloadContext
 from twinfer.graph import ops
 from twinfer_accel.kernels import windows
 from twinfer_accel.kernels.contraction import contraction_of
-from twinfer_accel.kernels.cpu import best_index, depthwise, gemm, integer_gemm, loops, winograd
+from twinfer_accel.kernels.cpu import best_index, depthwise, gemm, integer_gemm, loops, separable, winograd
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.pointwise import whole_anchor
 from twinfer_accel.kernels.rows import ROW_OPERATORS
-from twinfer_accel.kernels.target import Target
-
-
-def merges(
-    first: KernelComponent, second: KernelComponent, context: WorkloadContext, target: Target
-) -> bool:
-    """Whether a depthwise convolution should run within the pointwise one that reads it."""
-    return False
 
 
 def write(kernel: Fused) -> None:
@@ -27,6 +17,8 @@ def write(kernel: Fused) -> None:
         best_index.write(kernel)
     elif depthwise.applies(kernel):
         depthwise.write(kernel)
+    elif separable.applies(kernel):
+        separable.write(kernel)
     elif plan := winograd.schedule(kernel.anchor, kernel.group.context, kernel.target):
         winograd.Writer(kernel, plan).write()
     elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):

@@ -1,0 +1,67 @@
+"""A depthwise convolution within a pointwise one: each row passes through a strip in the cache."""
+
+import math
+
+from twinfer.fusion.components import KernelComponent
+from twinfer.fusion.context import WorkloadContext
+from twinfer.graph import ops
+from twinfer_accel.kernels.contraction import contraction_of
+from twinfer_accel.kernels.cpu import depthwise
+from twinfer_accel.kernels.cpu.gemm import TileWriter, Tiling
+from twinfer_accel.kernels.cpu.tiles import choose_tile, on_stack, pointer
+from twinfer_accel.kernels.fused import Fused
+from twinfer_accel.kernels.index import Index, Point, ceil_div, flatten, unflatten
+from twinfer_accel.kernels.scalars import FLOAT, in_registers
+from twinfer_accel.kernels.target import Target
+
+_ROWS_PER_CORE = 8
+_NARROWEST = 16
+"""A shorter row would read the pointwise weights too often, and leave its tiles too empty."""
+
+
+def merges(
+    first: KernelComponent, second: KernelComponent, context: WorkloadContext, target: Target
+) -> bool:
+    """Whether the tensor between them would leave the cache, while a row and the weights stay."""
+    assert isinstance(first.op, ops.Conv)
+    between = context.types[second.sources[0]]
+    *outer, width, channels = between.shape
+    weights = context.types[second.sources[1]].size
+    return (
+        in_registers(between.dtype) == FLOAT
+        and first.op.window.kernel[-1] <= depthwise.MAX_TAPS
+        and math.prod(outer) >= _ROWS_PER_CORE * target.units
+        and width >= _NARROWEST
+        and 4 * between.size >= target.cache_bytes // 2
+        and 4 * (width * channels + weights) <= min(target.cache_bytes, target.local_bytes) // 2
+    )
+
+
+def applies(kernel: Fused) -> bool:
+    return isinstance(kernel.anchor.op, ops.Conv) and bool(kernel.merged(kernel.anchor.sources[0]))
+
+
+def write(kernel: Fused) -> None:
+    """An item takes one output row."""
+    code, product = kernel.code, contraction_of(kernel)
+    inner, shape, dtype = kernel.merged(product.x), kernel.shape(product.x), kernel.dtype(product.x)
+    assert inner is not None
+    outer, width = shape[:-2], shape[-2]
+    line = code.work_item(math.prod(outer))
+    strip = on_stack(code, "strip", dtype, width * product.depth)
+
+    def keep(point: Point, total: str) -> None:
+        place = strip + flatten(point.coords[-2:], shape[-2:])
+        code.store(place, point.width, inner.result(product.x, point, total))
+
+    depthwise.write_row(inner, unflatten(line, outer), keep)
+    tiling = Tiling(choose_tile(width, product.columns, kernel.target), 1, width)
+    tile = tiling.tile
+    with code.loop("panel", ceil_div(product.columns, tile.columns), unroll=1) as panel:
+        for columns, conditions in tile.panel_kinds(panel, product.columns):
+            with code.when(conditions), code.loop("tile", tiling.count, unroll=1) as number:
+                first = tiling.first_row(code, number)
+                writer = TileWriter(product, tile, Index(), line * width + first, panel, columns)
+                start = pointer(code, "a", strip + first * product.depth)
+                writer.multiply_from(lambda r, _, start=start: start + r * product.depth)
+                writer.finish()
