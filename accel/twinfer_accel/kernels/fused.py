@@ -10,7 +10,6 @@ import numpy as np
 from twinfer.fusion.components import KernelComponent
 from twinfer.fusion.stream import KernelComponentGroup
 from twinfer.graph import ops
-from twinfer.graph.ops.elementwise import COMPARISONS
 from twinfer.graph.types import Array, DType, Shape
 from twinfer_accel.kernels import elementwise
 from twinfer_accel.kernels.addressing import ADDRESS_MAPS, after_view
@@ -19,13 +18,11 @@ from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fixed_point import rescale
 from twinfer_accel.kernels.index import Coords, Index, Point, dot, flatten
 from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type, in_registers, literal, swizzle
+from twinfer_accel.kernels.shortcuts import shortcut
 from twinfer_accel.kernels.target import Target
 
 Inliner = Callable[["Fused", Any, KernelComponent, Point], str]
 """Writes the value of a component, whose op is the second argument, at a point."""
-
-_DECISIONS = {ops.Function.FLOOR, ops.Function.ROUND, *COMPARISONS}
-"""These would turn a last bit into another result."""
 
 
 class Fused:
@@ -198,18 +195,13 @@ class Fused:
         strides = [stride // info.data_type.itemsize for stride in info.strides]
         return self._pointers[tensor] + dot(coords, strides)
 
-    def _reciprocal(self, component: KernelComponent) -> float | None:
-        """A factor that may stand for a division by one number, after a sum that rounds anyway."""
-        op, divisor = component.op, self.constant(component.sources[-1])
-        if not isinstance(op, ops.Elementwise) or op.function is not ops.Function.DIV:
+    def _shortcut(self, component: KernelComponent, m: Math, x: str) -> str | None:
+        op, number = component.op, self.constant(component.sources[-1])
+        if not isinstance(op, ops.Elementwise) or number is None or number.size != 1:
             return None
-        if divisor is None or divisor.dtype != FLOAT or divisor.size != 1:
+        if number.dtype != FLOAT:
             return None
-        is_rounded = isinstance(self.anchor.op, ops.Filter | ops.MatMul) and not any(
-            isinstance(c.op, ops.Cast) or getattr(c.op, "function", None) in _DECISIONS
-            for c in self.group.components
-        )
-        return 1 / divisor.item() if is_rounded and 2**-64 < abs(divisor.item()) < 2**64 else None
+        return shortcut(m, op.function, x, number.item(), self.group.components)
 
     def _elementwise(
         self, component: KernelComponent, point: Point, known: Mapping[int, str]
@@ -224,8 +216,8 @@ class Fused:
                 coords = (c if n > 1 else Index() for c, n in zip(point.coords[first:], shape))
                 values[tensor] = self.value(tensor, point.at(coords))
         m, operands = self.math(sources[-1], point), [values[tensor] for tensor in sources]
-        if reciprocal := self._reciprocal(component):
-            expression = f"{operands[0]} * {m.number(reciprocal)}"
+        if cheaper := self._shortcut(component, m, operands[0]):
+            expression = cheaper
         elif isinstance(op, ops.Elementwise):
             expression = elementwise.FUNCTIONS[op.function](m, *operands, *op.parameters)
         elif isinstance(op, ops.BatchNorm):

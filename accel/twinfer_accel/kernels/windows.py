@@ -1,7 +1,8 @@
 """Pooling and depthwise convolution, one output at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -44,9 +45,41 @@ def _lanes_differ(op: ops.Pool | ops.Conv, point: Point) -> bool:
     return any(map(point.varies, op.layout.unpack(point.coords)[2]))
 
 
+def _in_all_lanes(
+    kernel: Fused, op: ops.Pool, component: KernelComponent, point: Point, pool: Callable[[], str]
+) -> str:
+    """`pool` tests the first lane's taps only, which will do unless the others cross an edge."""
+    if not _lanes_differ(op, point):
+        return pool()
+    code, (_, _, output) = kernel.code, op.layout.unpack(point.coords)
+    extents = op.layout.unpack(kernel.shape(component.sources[0]))[2]
+    starts, interior = under_tap(op.window, output, [Index()] * len(output)), []
+    for start, span, extent in zip(starts, op.window.spans, extents):
+        if (step := start.step(point.lane)) not in (0, 1):
+            return by_lanes(kernel, component, point)
+        interior += start.within(0, extent - span - point.width + 2) if step else []
+    m = kernel.math(component.destinations[0], point)
+    result = m.let(m.number(0))
+    with code.block(f"if ({' && '.join(interior) or 1})"):
+        code.line(f"{result} = {pool()};")
+    usual = kernel.split_vectors
+    with code.block("else"):
+        code.line(f"{result} = {by_lanes(kernel, component, point)};")
+    kernel.split_vectors = usual
+    return result
+
+
 def max_pool(kernel: Fused, op: ops.MaxPool, component: KernelComponent, point: Point) -> str:
-    if _lanes_differ(op, point):
-        return by_lanes(kernel, component, point)
+    return _in_all_lanes(kernel, op, component, point, partial(_max, kernel, op, component, point))
+
+
+def average_pool(
+    kernel: Fused, op: ops.AveragePool, component: KernelComponent, point: Point
+) -> str:
+    return _in_all_lanes(kernel, op, component, point, partial(_mean, kernel, op, component, point))
+
+
+def _max(kernel: Fused, op: ops.MaxPool, component: KernelComponent, point: Point) -> str:
     m = kernel.math(component.sources[0], point)
     best = m.let(m.number(lowest(m.dtype)))
     with _taps(kernel, op, component.sources[0], point) as (_, value):
@@ -54,11 +87,7 @@ def max_pool(kernel: Fused, op: ops.MaxPool, component: KernelComponent, point: 
     return best
 
 
-def average_pool(
-    kernel: Fused, op: ops.AveragePool, component: KernelComponent, point: Point
-) -> str:
-    if _lanes_differ(op, point):
-        return by_lanes(kernel, component, point)
+def _mean(kernel: Fused, op: ops.AveragePool, component: KernelComponent, point: Point) -> str:
     (x,), code, window = component.sources, kernel.code, op.window
     m = kernel.math(x, point)
     total = m.let(m.number(0))

@@ -9,6 +9,7 @@ import numpy as np
 from twinfer.graph import ops
 from twinfer.graph.types import DataLayout
 from twinfer_accel.kernels.cpu import x86
+from twinfer_accel.kernels.cpu.loops import fitted
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Coords, Index, Point, ceil_div, unflatten, vector_pieces
@@ -62,15 +63,11 @@ def write_row(kernel: Fused, row: Coords, finish: Finish) -> None:
     lanes = vector_pieces(channels, kernel.target.lanes)[0][1]
     run = _run_length(width, op.window, kernel.target.registers)
     with code.loop("run", ceil_div(width, run), unroll=1) as number:
-        first = code.index("column", _fitted(number * run, width - run), width - run + 1)
+        first = code.index("column", fitted(number * run, width - run), width - run + 1)
         with code.loop("vector", ceil_div(channels, lanes), unroll=1) as vector:
-            channel = code.variable("c", _fitted(vector * lanes, channels - lanes), channels)
+            channel = code.variable("c", fitted(vector * lanes, channels - lanes), channels)
             point = Point((*row, first, Index.of(channel)), channel, lanes)
             _write_run(kernel, op, point, run, finish)
-
-
-def _fitted(start: Index, last: int) -> str:
-    return f"{start} < {last} ? {start} : {last}" if start.high > last else str(start)
 
 
 def _accumulate(kernel: Fused, m: Math, total: str, value: str, weight: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from twinfer.graph import ops
 from twinfer_accel.kernels.code import Address, Code
 from twinfer_accel.kernels.contraction import Contraction
-from twinfer_accel.kernels.cpu.loops import between, run_of
+from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
 from twinfer_accel.kernels.cpu.tiles import (
     Sums,
     Tile,
@@ -59,10 +59,8 @@ class Tiling:
     def first_row(self, code: Code, number: Index) -> Index:
         height, last = self.tile.rows, self.length - self.tile.rows
         line, within = unflatten(number, (self.lines, self.count // self.lines))
-        start = within * height
-        fitted = f"{start} < {last} ? {start} : {last}" if start.high > last else start
         line = code.index("line", line, self.lines)
-        return line * self.length + code.index("row", fitted, last + 1)
+        return line * self.length + code.index("row", fitted(within * height, last), last + 1)
 
 
 def _choose_tiling(product: Contraction) -> Tiling:
@@ -149,6 +147,21 @@ def write(product: Contraction) -> None:
                 writer.finish()
 
 
+def row_start(product: Contraction, batch: Index, row: Index, tap: Coords, k: Index) -> Address:
+    """The address of a left factor. A tap that lies in the padding points at a row of zeros."""
+    kernel, (coords, guards) = product.kernel, product.left(batch, row, tap, k)
+    address = kernel.address(product.x, coords)
+    assert address is not None
+    start = pointer(kernel.code, "a", address)
+    if guards:
+        zeros = kernel.table(
+            "zeros", lambda: np.full(product.depth, product.zero_point, start.dtype)
+        )
+        holds = " & ".join(f"({test})" for test in guards)
+        kernel.code.line(f"{start.pointer} = {holds} ? {start.pointer} : {zeros.pointer};")
+    return start
+
+
 class TileWriter:
     """One tile's sums over `depth` of the depth, from `first`."""
 
@@ -198,7 +211,9 @@ class TileWriter:
         coords, guards = product.left(self.batch, self.rows[0], any_tap, Index.of(k))
         address = self.kernel.address(product.x, coords)
         if address and address.offset.step(k) == 1 and (product.depth >= _DEEP or not guards):
-            self.multiply_from(lambda r, tap: self._row_start(self.rows[r], tap))
+            self.multiply_from(
+                lambda r, tap: row_start(product, self.batch, self.rows[r], tap, self.first)
+            )
             return
         ends = [tuple(Index.of((n - 1) * last) for n in product.taps) for last in (0, 1)]
         interior = [
@@ -223,21 +238,6 @@ class TileWriter:
             add = self._adder(tap)
             with along_depth(code, self.depth) as k:
                 add(k, lambda r: self.kernel.load(starts[r] + k, Point(())))
-
-    def _row_start(self, row: Index, tap: Coords) -> Address:
-        """A row whose tap lies in the padding points at a row of zeros."""
-        product = self.product
-        coords, guards = product.left(self.batch, row, tap, self.first)
-        address = self.kernel.address(product.x, coords)
-        assert address is not None
-        start = pointer(self.code, "a", address)
-        if guards:
-            zeros = self.kernel.table(
-                "zeros", lambda: np.full(product.depth, product.zero_point, address.dtype)
-            )
-            holds = " & ".join(f"({test})" for test in guards)
-            self.code.line(f"{start.pointer} = {holds} ? {start.pointer} : {zeros.pointer};")
-        return start
 
     def _multiply_values(self, guarded: bool) -> None:
         product, kernel, code = self.product, self.kernel, self.code

@@ -28,6 +28,11 @@ _MIN_ELEMENTS = 512
 _LONGEST_KEPT = 4096
 
 
+def fitted(start: Index, last: int) -> str:
+    """`start`, moved back to `last` if it lies beyond."""
+    return f"{start} < {last} ? {start} : {last}" if start.high > last else str(start)
+
+
 def run_of(code: Code, part: Index, parts: int, count: int) -> tuple[Index, Index]:
     """The start and stop of one of `parts` nearly equal runs in range(`count`)."""
     first, stop = (f"(long)({part + n}) * {count} / {parts}" for n in (0, 1))

@@ -3,7 +3,16 @@
 from twinfer.graph import ops
 from twinfer_accel.kernels import windows
 from twinfer_accel.kernels.contraction import contraction_of
-from twinfer_accel.kernels.cpu import best_index, depthwise, gemm, integer_gemm, loops, separable, winograd
+from twinfer_accel.kernels.cpu import (
+    best_index,
+    depthwise,
+    gemm,
+    integer_gemm,
+    loops,
+    narrow,
+    separable,
+    winograd,
+)
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.pointwise import whole_anchor
 from twinfer_accel.kernels.rows import ROW_OPERATORS
@@ -22,8 +31,11 @@ def write(kernel: Fused) -> None:
     elif plan := winograd.schedule(kernel.anchor, kernel.group.context, kernel.target):
         winograd.Writer(kernel, plan).write()
     elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
-        gemm.write(contraction_of(kernel))
+        product = contraction_of(kernel)
+        (narrow if narrow.applies(product) else gemm).write(product)
     elif isinstance(op, ROW_OPERATORS):
         loops.rows(kernel)
     else:
-        loops.pointwise(kernel, kernel.shape(kernel.anchor.destinations[0]), whole_anchor)
+        # Finding a window or the neighbours costs the same for any width, so take a cache line.
+        widest = 16 if isinstance(op, ops.Pool | ops.Resize) else 0
+        loops.pointwise(kernel, kernel.shape(kernel.anchor.destinations[0]), whole_anchor, widest)

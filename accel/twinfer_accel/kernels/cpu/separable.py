@@ -5,6 +5,7 @@ import math
 from twinfer.fusion.components import KernelComponent
 from twinfer.fusion.context import WorkloadContext
 from twinfer.graph import ops
+from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.cpu import depthwise
 from twinfer_accel.kernels.cpu.gemm import TileWriter, Tiling
@@ -62,6 +63,9 @@ def write(kernel: Fused) -> None:
             with code.when(conditions), code.loop("tile", tiling.count, unroll=1) as number:
                 first = tiling.first_row(code, number)
                 writer = TileWriter(product, tile, Index(), line * width + first, panel, columns)
-                start = pointer(code, "a", strip + first * product.depth)
-                writer.multiply_from(lambda r, _, start=start: start + r * product.depth)
-                writer.finish()
+                _multiply(writer, pointer(code, "a", strip + first * product.depth))
+
+
+def _multiply(writer: TileWriter, start: Address) -> None:
+    writer.multiply_from(lambda r, _: start + r * writer.depth)
+    writer.finish()

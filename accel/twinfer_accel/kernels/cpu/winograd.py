@@ -16,7 +16,7 @@ from twinfer.fusion.context import WorkloadContext
 from twinfer.graph import ops
 from twinfer.graph.types import Array, DataLayout, Shape
 from twinfer_accel.kernels.code import Address, splat
-from twinfer_accel.kernels.cpu.loops import between, run_of
+from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
 from twinfer_accel.kernels.cpu.tiles import (
     Sums,
     Tile,
@@ -188,8 +188,8 @@ class Writer:
 
     def _corner(self, block: Index, patch: Index) -> Coords:
         """A patch's first output. Those that fill up the last block repeat the last patch."""
-        wanted, last = block * self.plan.patches + patch, self.count - 1
-        number = self.code.index("number", f"{wanted} < {last} ? {wanted} : {last}", self.count)
+        wanted = block * self.plan.patches + patch
+        number = self.code.index("number", fitted(wanted, self.count - 1), self.count)
         image, row, column = (
             self.code.index("at", at, extent)
             for at, extent in zip(unflatten(number, self.grid), self.grid)
@@ -227,10 +227,8 @@ class Writer:
 
     def _transform_input(self, corner: Coords, start: Address) -> None:
         code, lanes = self.code, vector_pieces(self.depth, self.kernel.target.lanes)[0][1]
-        last = self.depth - lanes
         with code.loop("vector", ceil_div(self.depth, lanes), unroll=1) as vector:
-            at = vector * lanes
-            channel = code.variable("c", f"{at} < {last} ? {at} : {last}", self.depth)
+            channel = code.variable("c", fitted(vector * lanes, self.depth - lanes), self.depth)
             point, first = Point((Index.of(channel),), channel, lanes), start + Index.of(channel)
             self._transform(
                 Math(code, FLOAT, lanes),

@@ -9,6 +9,7 @@ from twinfer.errors import UnsupportedError
 from twinfer.graph import ops
 from twinfer.graph.ops import Function, Reduction
 from twinfer.graph.ops.base import require
+from twinfer.graph.types import DataLayout
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.recipes.linear import halves, reduce
 from twinfer.importers.recipes.movement import flatten
@@ -58,13 +59,15 @@ def rms_normalization(node: OnnxNode, x: Value, scale: Value) -> Value:
 
 
 def lrn(node: OnnxNode, x: Value) -> Value:
-    """The mean of the squares of nearby channels is a pooling, with channels as rows."""
+    """The mean of the squares of nearby channels is a pooling along them, once they are last."""
     x.require_rank(2)
     size = node.get("size")
-    window = ops.Window((size, 1), pads=(halves(size - 1), (0, 0)))
+    window = ops.Window((size,), pads=(halves(size - 1),))
     wide = x.widened()
-    rows = (wide * wide).reshape((x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
-    mean = rows.apply(ops.AveragePool(window, counted=window.pads)).reshape(x.shape)
+    squares = (wide * wide).transpose((0, *range(2, x.rank), 1))
+    rows = squares.reshape((math.prod(squares.shape[:-1]), x.shape[1], 1))
+    mean = rows.apply(ops.AveragePool(window, DataLayout.NHWC, window.pads)).reshape(squares.shape)
+    mean = mean.transpose((0, x.rank - 1, *range(1, x.rank - 1)))
     base: Value = mean * node.get("alpha", 1e-4) + node.get("bias", 1)
     return (wide / base.map(Function.POW, node.get("beta", 0.75))).cast(x.dtype)
 

@@ -1,0 +1,121 @@
+"""Each CPU schedule, with the tiles of each family of CPU. Clang builds any width on any CPU."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import twinfer
+from support.checking import Sketch, assert_agrees
+from twinfer import DataLayout, ops
+from twinfer_accel.devices.cpu_target import second_level_cache
+from twinfer_accel.kernels.cpu.tiles import choose_tile
+from twinfer_accel.kernels.target import Target
+
+SAME, UP = ((1, 1), (1, 1)), ops.ConvTranspose
+FAMILIES = {"avx2": (8, 16), "avx512": (16, 32), "neon": (4, 32)}
+SMALL_CACHE = 64 * 1024
+"""So that small tensors take the schedules of large ones."""
+
+
+@pytest.fixture(
+    params=[pytest.param(name, marks=[pytest.mark.full] * (name != "avx2")) for name in FAMILIES]
+)
+def cpu(request, monkeypatch):
+    device, (lanes, registers) = twinfer.backend("opencl", "cpu").device, FAMILIES[request.param]
+    limits = {"lanes": lanes, "registers": registers, "cache_bytes": SMALL_CACHE}
+    monkeypatch.setattr(device, "target", replace(device.target, **limits))
+    return "cpu"
+
+
+def source_of(network):
+    plan = twinfer.compiled.CompiledModel(
+        network, [backend := twinfer.backend("opencl", "cpu")]
+    ).plan
+    return "".join(backend.write_code(step.group) for step in plan.steps if step.group)
+
+
+def assert_agrees_through(mark, network, cpu):
+    """`mark` is a name that only the schedule under test gives to a variable."""
+    assert_agrees(network, cpu)
+    assert mark in source_of(network)
+
+
+def test_deep_products_in_blocks(cpu):
+    s = Sketch()
+    dense = s.add(ops.MatMul(), s.x(150, 768), s.w(768, 77))
+    strided = s.conv(s.x(1, 23, 21, 128), 100, (3, 3), strides=(2, 2), pads=SAME)
+    given = s.add(ops.MatMul(), s.x(190, 768), s.x(768, 45))
+    assert_agrees_through("kept", s.done(dense, strided, given), cpu)
+
+
+def test_tiles_along_lines(cpu):
+    s = Sketch()
+    first = s.conv(s.x(2, 3, 7, 45), 17, (3, 3), layout="NCHW", strides=(2, 2), pads=SAME)
+    up = s.conv(s.x(1, 3, 23, 9), 11, (3, 3), strides=(2, 2), pads=((1, 0), (1, 1)), kind=UP)
+    assert_agrees_through("line", s.done(first, up), cpu)
+
+
+def test_depthwise_through_a_strip(cpu):
+    s = Sketch()
+    x = s.x(1, 8 * twinfer.backend("opencl", "cpu").device.target.units, 29, 21)
+    y = s.conv(s.relu(s.conv(x, 21, (3, 3), groups=21, pads=SAME)), 53, (1, 1))
+    assert_agrees_through("strip", s.done(y), cpu)
+
+
+def test_few_output_channels(cpu):
+    s = Sketch()
+    mask = s.f("sigmoid", s.conv(s.x(1, 3, 11, 48), 1, (2, 2), strides=(2, 2), kind=UP))
+    padded = s.conv(s.x(2, 4, 19, 12), 2, (3, 3), strides=(1, 2), pads=SAME)
+    overlapping = s.conv(s.x(1, 2, 9, 16), 2, (4, 4), strides=(2, 2), pads=SAME, kind=UP)
+    network = s.done(mask, s.f("add", padded, s.x(2, 4, 10, 2)), overlapping)
+    assert_agrees_through(".even", network, cpu)
+
+
+@pytest.mark.full
+def test_winograd_as_each_cpu_chooses_it(cpu):
+    s = Sketch()
+    network = s.done(s.relu(s.conv(s.x(1, 45, 47, 50), 72, (3, 3), pads=SAME)))
+    assert_agrees_through("halfway", network, cpu)
+
+
+@pytest.mark.full
+def test_rows_and_functions(cpu):
+    s = Sketch()
+    x = s.x(3, 83)
+    rows = s.add(ops.Softmax(1), x), s.add(ops.Normalize((1,), 1e-5), x)
+    assert_agrees_through("kept", s.done(*rows, s.f("erf", x), s.f("tanh", x)), cpu)
+
+
+def test_pooling_with_lanes_along_the_window(device):
+    s = Sketch()
+    x, window = s.x(3, 53, 1), ops.Window((5,), dilations=(2,), pads=((3, 4),))
+    pools = (kind(window, DataLayout.NHWC) for kind in (ops.MaxPool, ops.AveragePool))
+    assert_agrees(s.done(*(s.add(pool, x) for pool in pools)), device)
+
+
+def test_constant_powers_keep_their_special_values(device):
+    s = Sketch()
+    special = np.float32([0, 1, 1e-30, 1e15, 3e38, np.inf, np.nan])
+    values = np.concatenate([special, -special, np.linspace(-9, 9, 50, dtype="float32")])
+    x = s.input("x", values.shape)
+    powers = (s.f("pow", x, s.constant(np.float32(power))) for power in (0.5, 0.75, 2, 3))
+    assert_agrees(s.done(*powers), device, {"x": values})
+
+
+@pytest.mark.parametrize(("lanes", "registers"), FAMILIES.values())
+def test_a_large_product_fills_most_of_the_registers(lanes, registers):
+    tile = choose_tile(3136, 768, Target(True, lanes, 2, 1, 0, registers=registers))
+    assert tile.lanes == lanes
+    assert 0.7 * registers <= tile.rows * tile.vectors < registers
+
+
+@pytest.mark.parametrize(
+    ("size", "kibibytes"), [("1280K", 1280), ("16384K", 2048), ("0K", 128), ("?", 512)]
+)
+def test_the_cache_size_is_read_within_limits(size, kibibytes, tmp_path):
+    for number, (level, text) in enumerate([(1, "48K"), (2, size), (3, "32768K")]):
+        (folder := tmp_path / f"index{number}").mkdir()
+        (folder / "level").write_text(f"{level}\n")
+        (folder / "size").write_text(f"{text}\n")
+    assert second_level_cache(tmp_path) == 1024 * kibibytes
