@@ -71,9 +71,6 @@ class Fused:
         """The type in which a tensor's values are computed."""
         return in_registers(self.group.context.types[tensor].dtype)
 
-    def stores_half(self) -> bool:
-        return any(self.group.context.infos[y].data_type == HALF for y in self.group.outputs)
-
     def constant(self, tensor: int) -> Array | None:
         return self.group.context.constants.get(tensor)
 
@@ -191,7 +188,9 @@ class Fused:
     def _argument(self, tensor: int, coords: Coords, written: bool) -> Address:
         info = self.group.context.infos[tensor]
         if tensor not in self._pointers:
-            self._pointers[tensor] = self.code.parameter(tensor, info.data_type, written)
+            self._pointers[tensor] = self.code.parameter(
+                tensor, info.data_type, written, info.offset_first_element
+            )
         strides = [stride // info.data_type.itemsize for stride in info.strides]
         return self._pointers[tensor] + dot(coords, strides)
 
