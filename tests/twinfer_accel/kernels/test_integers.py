@@ -108,7 +108,7 @@ def test_sizes_around_every_block(cpu):
     assert_exact(s.done(*products, *others), cpu)
 
 
-def test_rescale_at_ties_and_extremes(cpu):
+def assert_rescale_is_exact(device):
     """Each range of constants has its own code."""
     s = Sketch()
     near = [n + (1 << bits) for bits in range(31) for n in (-1, 0, 1)]
@@ -129,7 +129,16 @@ def test_rescale_at_ties_and_extremes(cpu):
         constants = np.resize(multipliers, 21), np.array(shifts)[:, None]
         operands = (s.constant(array.astype(np.int32)) for array in constants)
         results.append(s.add(ops.Rescale(rounding), x, *operands))
-    assert_exact(s.done(*results), cpu, {"x": values[:, None, None]})
+    assert_exact(s.done(*results), device, {"x": values[:, None, None]})
+
+
+def test_rescale_at_ties_and_extremes(device):
+    assert_rescale_is_exact(device)
+
+
+@pytest.mark.full
+def test_rescale_in_vectors_of_every_width(cpu):
+    assert_rescale_is_exact(cpu)
 
 
 def test_the_first_best_element_of_a_row_wins():
