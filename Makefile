@@ -1,10 +1,13 @@
 PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q -n auto $(PYTEST_FLAGS)
+PYTEST := $(BIN)/pytest -q -n auto --dist worksteal $(PYTEST_FLAGS)
 BASELINE_CHECK := $(BIN)/twinfer check zoo:mobilenet_v2
 
-.PHONY: demo test test-full conformance bench baseline regressions lint clean
+# The tests start many processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-full coverage damage conformance bench baseline regressions lint wheel picture clean
 
 demo: .venv/.base
 	$(BIN)/twinfer check zoo:mobilenet_v2
@@ -16,10 +19,16 @@ test: .venv/.test
 test-full: .venv/.test
 	$(PYTEST) -m full
 
+coverage: .venv/.test
+	$(PYTEST) --cov --cov-fail-under=90
+
+damage: .venv/.test
+	PYTHONPATH=tests $(BIN)/python -m damage
+
 conformance: .venv/.base
 	$(BIN)/python -m twinfer_harness.conformance --jobs $(JOBS)
 
-bench: .venv/.test
+bench: .venv/.bench
 	$(BIN)/pytest -q benchmarks --benchmark-columns=median,iqr,rounds $(PYTEST_FLAGS)
 
 baseline: .venv/.base
@@ -36,6 +45,14 @@ lint: .venv/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+wheel:
+	PYTHON=$(PYTHON) bash ci/install.sh
+
+picture: .venv/.base
+	$(BIN)/python -m pip install --quiet ./examples/toy_backend
+	$(BIN)/python docs/make_picture.py
+	$(BIN)/python -m pip uninstall --quiet --yes toy-backend
+
 clean:
 	rm -rf .venv .benchmarks .coverage* .hypothesis .*_cache
 
@@ -49,6 +66,10 @@ $(BIN)/python:
 .venv/.test: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[test]"
 	touch $@ .venv/.base
+
+.venv/.bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	touch $@ .venv/.test .venv/.base
 
 .venv/.lint: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[test,lint]"

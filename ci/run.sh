@@ -15,9 +15,9 @@ trap 'rm -rf "$scratch"' EXIT
 mkdir "$scratch/vendors"
 export TWINFER_CACHE_DIR="$scratch/cache" OCL_ICD_VENDORS="$scratch/vendors"
 
-make lint
+# Each of these two keeps about one core busy.
+make --jobs 2 --output-sync lint wheel
 .venv/bin/twinfer devices
 make regressions
 make conformance
-make test PYTEST_FLAGS="--cov --cov-report="
-make test-full PYTEST_FLAGS="--cov --cov-append --cov-report=term"
+make coverage
