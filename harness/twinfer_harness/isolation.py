@@ -68,9 +68,11 @@ class Checker:
     def __init__(self, step_seconds: float = STEP_SECONDS) -> None:
         self._step_seconds = step_seconds
         self._child: tuple[BaseProcess, Connection] | None = None
+        self._is_used = False
 
     def run(self, job: Job, progress: Callable[[int, int], None] = lambda done, of: None) -> Result:
         process, pipe = self._child = self._child or start_server(_serve)
+        self._is_used = True
         planned, position, has_hung = None, 0, False
         seconds = patience = self._step_seconds * _LONG_WORK
         verdict = Verdict.DISAGREE
@@ -112,10 +114,12 @@ class Checker:
     def close(self) -> None:
         if self._child:
             (process, pipe), self._child = self._child, None
-            pipe.close()
-            process.join(1)
+            if self._is_used:  # Else it may still be starting, and has nothing to finish.
+                pipe.close()
+                process.join(1)
             process.kill()
             process.join()
+            pipe.close()
 
     def __enter__(self) -> Self:
         """The child starts up while the caller reads its model."""

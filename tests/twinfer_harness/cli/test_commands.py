@@ -2,6 +2,7 @@
 
 import csv
 import json
+from importlib.metadata import version
 
 import numpy as np
 import onnx
@@ -9,8 +10,14 @@ import onnxruntime
 import pytest
 
 from support.command_line import save_model
+from twinfer_harness.cli.app import COMMANDS
 
 X = np.random.default_rng(1).standard_normal((2, 3, 6, 5)).astype("float32")
+
+
+def test_help_lists_the_commands_and_version_is_the_packages(twinfer_command):
+    assert set(COMMANDS) <= set(twinfer_command("--help").out.split())
+    assert twinfer_command("--version") == (0, f"twinfer {version('twinfer')}\n", "")
 
 
 def test_devices_lists_a_working_default(twinfer_command):
