@@ -31,30 +31,41 @@ class ArenaWatch:
                 data[:] = POISON
 
     def stray_writes(
-        self, written: Sequence[str], position: int
+        self, written: Sequence[str], position: int, sweeps: bool
     ) -> Iterator[tuple[int, str | None]]:
-        """For each buffer that changed outside `written`: how many bytes, and a live victim."""
+        """For each buffer that changed outside `written`: how many bytes, and a live victim.
+
+        Unless it `sweeps`, it looks only at the bytes that the next step may write, since that
+        would hide a change. Any other change waits for a later sweep.
+        """
+        upcoming = self._plan.steps[position + 1].outputs
         for index, (handle, expected) in enumerate(zip(self._handles, self._expected)):
             with handle.mapped() as data:
-                for name in written:
-                    self._adopt(name, index, data)
+                for pair in self._bytes_of(written, index, data):
+                    np.copyto(*pair)
+                at_risk = self._bytes_of(upcoming, index, data)
+                if not sweeps and all(np.array_equal(*pair) for pair in at_risk):
+                    continue
                 if np.array_equal(data.view(np.uint64), expected.view(np.uint64)):
                     continue
                 changed = np.flatnonzero(data != expected)
                 expected[:] = data
             yield len(changed), self._tenant(index, int(changed[0]), position)
 
-    def _adopt(self, name: str, index: int, data: Array) -> None:
-        tensor = self._plan.tensors[name]
-        place = self._plan.placements.get(tensor.root)
-        if place is None or place.bin != index:
-            return
-        extent = slice(place.offset, place.offset + tensor.info.total_size)
-        ours, theirs = self._expected[index][extent], data[extent]
-        if tensor.parent is not None:
-            bits = f"u{tensor.info.data_type.itemsize}"
-            ours, theirs = (tensor.info.elements(raw).view(bits) for raw in (ours, theirs))
-        np.copyto(ours, theirs)
+    def _bytes_of(
+        self, names: Sequence[str], index: int, data: Array
+    ) -> Iterator[tuple[Array, Array]]:
+        """The expected and the actual bits of each of these tensors that lies in buffer `index`."""
+        for tensor in map(self._plan.tensors.__getitem__, names):
+            place = self._plan.placements.get(tensor.root)
+            if place is None or place.bin != index:
+                continue
+            extent = slice(place.offset, place.offset + tensor.info.total_size)
+            ours, theirs = self._expected[index][extent], data[extent]
+            if tensor.parent is not None:
+                bits = f"u{tensor.info.data_type.itemsize}"
+                ours, theirs = (tensor.info.elements(raw).view(bits) for raw in (ours, theirs))
+            yield ours, theirs
 
     def _tenant(self, index: int, offset: int, position: int) -> str | None:
         plan = self._plan

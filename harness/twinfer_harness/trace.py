@@ -1,8 +1,9 @@
 """Runs a backend's real plan, and judges each step as it completes."""
 
 import bisect
+import itertools
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +19,9 @@ from twinfer_harness.findings import Finding, Kind, Naming
 from twinfer_harness.state_diff import replay
 from twinfer_harness.values import Judgement, ValueJudge
 from twinfer_harness.verdict import Verdict
+
+_MOST_SWEEPS = 1024
+"""A plan with more steps has its whole arena compared only after every few."""
 
 
 class Trace:
@@ -35,6 +39,8 @@ class Trace:
         self._judge = ValueJudge(model.network, inputs)
         first_output = len(model.plan.steps) - len(model.outputs)
         self._output_positions = {name: at for at, name in enumerate(model.outputs, first_output)}
+        self._period = 1 + len(model.plan.steps) // _MOST_SWEEPS
+        self._strays: list[Finding] = []
         self._log_ends: list[int] = []
         """The length of the log after each step seen."""
         self._checksums: dict[str, tuple[int, int]] = {}
@@ -56,6 +62,8 @@ class Trace:
             self._on_step(None)
             self._judge_returned(self.outputs)
             self._replay_states()
+            if self._strays and self._period > 1:
+                self._blame_stray_writes()
             self._repeat("an untraced run", self._watch.poison)
             self._repeat(
                 "a run after other inputs", lambda: self._model.run_in(self._memory, other_inputs)
@@ -68,6 +76,7 @@ class Trace:
             is_state = isinstance(error, StateError) or isinstance(error.__cause__, StateError)
             position = min(len(self._log_ends), len(self._model.plan.steps) - 1)
             self._report(Kind.STATE if is_state else Kind.VALUE, position, None, str(error))
+        self.findings += self._strays
 
     def _fresh(self) -> dict[str, Array]:
         """Copies, so that a backend which writes to its inputs cannot change the evidence."""
@@ -92,13 +101,30 @@ class Trace:
             declared = self._half_weights(step), self._winograd_sizes(step)
             for judgement in self._judge.step(stored, *declared):
                 self._record(position, judgement)
-        written = network.inputs if step.kind is StepKind.INPUT else step.outputs
-        for count, victim in self._watch.stray_writes(written, position):
-            where = f", over {self._naming.tensor(victim)!r}" if victim is not None else ""
-            message = f"the step wrote {count} bytes outside its outputs{where}"
-            self._report(Kind.VALUE, position, None, message)
+        is_last = self._model.plan.steps[position + 1].kind is StepKind.OUTPUT
+        self._strays += self._stray_writes(position, is_last or position % self._period == 0)
         self._log_ends.append(len(self._log))
         self._on_step(position + 1)
+
+    def _stray_writes(self, position: int, sweeps: bool) -> Iterator[Finding]:
+        step = self._model.plan.steps[position]
+        written = self._naming.network.inputs if step.kind is StepKind.INPUT else step.outputs
+        for count, victim in self._watch.stray_writes(written, position, sweeps):
+            where = f", over {self._naming.tensor(victim)!r}" if victim is not None else ""
+            message = f"the step wrote {count} bytes outside its outputs{where}"
+            yield self._naming.finding(Kind.VALUE, position, None, message)
+
+    def _blame_stray_writes(self) -> None:
+        """A sweep that covers several steps cannot tell which wrote, so watch each in a new run."""
+        positions, found = itertools.count(), list[Finding]()
+        self._watch.poison()
+        self._model.run_in(
+            self._memory,
+            self._fresh(),
+            lambda step, handles: found.extend(self._stray_writes(next(positions), sweeps=True)),
+        )
+        earlier = " (or one of the steps just before it did, in that run only)"
+        self._strays = found or [replace(x, message=x.message + earlier) for x in self._strays]
 
     def _half_weights(self, step: Step) -> list[str]:
         rounded = self._model.optimized.half_weights
@@ -138,7 +164,7 @@ class Trace:
 
     def _repeat(self, which: str, prepare: Callable[[], object]) -> None:
         assert self.outputs is not None
-        had_findings = bool(self.findings)
+        had_findings = bool(self.findings or self._strays)
         prepare()
         for name, array in self._model.run_in(self._memory, self._fresh()).items():
             if array.tobytes() != self.outputs[name].tobytes():

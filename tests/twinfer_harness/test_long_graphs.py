@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import twinfer
-from support.long_graphs import GRAPHS, SHAPE, counting_chain, nested_joins
+from support.long_graphs import GRAPHS, SHAPE, counting_chain, nested_joins, open_fan
 from support.operands import noise
+from twinfer.numpy_backend.backend import NumpyWorkload
+from twinfer_harness import trace
 from twinfer_harness.check import check
 from twinfer_harness.values import ValueJudge
 from twinfer_harness.verdict import Verdict
@@ -40,6 +42,26 @@ def test_a_term_added_node_by_node_rounds_alike_each_time(step, verdict):
     for _ in range(50):
         y = y + np.float32(step)
     assert ValueJudge(network, {"x": x}).returned("t49", y).verdict is verdict
+
+
+@pytest.mark.parametrize("victim", [0, -1], ids=["overwritten later", "left to the end"])
+def test_a_stray_write_between_sweeps_is_found_and_blamed(victim, monkeypatch):
+    run = NumpyWorkload._run
+
+    def faulty(self, descriptor):
+        run(self, descriptor)
+        if self.group.components[0].id == 2:
+            arena = descriptor.outputs[0].get_tensor().kernel_access().buffer.data
+            arena[offsets[victim]] ^= 1
+
+    network, backend = twinfer.read_model(open_fan(8)), twinfer.backend("reference")
+    places = twinfer.load(network, backend).compiled.plan.placements
+    offsets = [places["t4"].offset, places["t0"].offset]
+    monkeypatch.setattr(trace, "_MOST_SWEEPS", 1)
+    monkeypatch.setattr(NumpyWorkload, "_run", faulty)
+    finding = check(network, backend).findings[0]
+    assert finding.nodes == ("t2",)
+    assert finding.message.startswith("the step wrote 1 bytes outside its outputs")
 
 
 def test_windows_nest_only_so_deep(shallow_stack):

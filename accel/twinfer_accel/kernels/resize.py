@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 
 import numpy as np
 
@@ -30,32 +29,28 @@ def _nearest_table(nearest: Nearest, sampling: Sampling, extent: int) -> Array:
     return np.array([min(max(index, 0), extent - 1) for index in picked], np.int32)
 
 
-def _filter(op: ops.Resize, t: Fraction) -> Fraction:
+def _filter(op: ops.Resize, t: Array) -> Array:
+    """The cubic is factored, so that it is exactly 0 at a distance of 1 or 2."""
     if op.interpolation is Interpolation.LINEAR:
-        return max(1 - t, Fraction(0))
-    a = Fraction(op.cubic_coefficient)
-    if t <= 1:
-        return (a + 2) * t**3 - (a + 3) * t**2 + 1
-    return a * (t**3 - 5 * t**2 + 8 * t - 4) if t < 2 else Fraction(0)
+        return np.asarray((1 - t).clip(0))
+    a = op.cubic_coefficient
+    return np.select([t <= 1, t < 2], [(a + 2) * t**2 - t - 1, a * (t - 2) ** 2]) * (t - 1)
 
 
+@np.errstate(all="ignore")
 def _filter_tables(op: ops.Resize, sampling: Sampling, extent: int) -> tuple[Array, Array]:
     """Indices and weights, each [outputs, taps]."""
     reach = math.ceil(sampling.stretch * (2 if op.interpolation is Interpolation.CUBIC else 1))
     numerators, d = _positions(sampling)
-    indices, weights = [], []
-    for numerator in numerators:
-        taps = range(numerator // d - reach + 1, numerator // d + reach + 1)
-        row = [
-            _filter(op, Fraction(abs(tap * d - numerator), d) / sampling.stretch)
-            if 0 <= tap < extent or not op.exclude_outside
-            else Fraction(0)
-            for tap in taps
-        ]
-        total = sum(row) or 1
-        indices.append([min(max(tap, 0), extent - 1) for tap in taps])
-        weights.append([float(weight / total) for weight in row])
-    return np.array(indices, np.int32), np.array(weights)
+    cells = np.array([min(max(n // d, -reach - 1), extent + reach) for n in numerators], np.int64)
+    shares = np.array([n % d / d for n in numerators])
+    offsets = np.arange(1 - reach, reach + 1)
+    taps = cells[:, None] + offsets
+    weights = _filter(op, np.abs(offsets - shares[:, None]) / float(sampling.stretch))
+    if op.exclude_outside:
+        weights[(taps < 0) | (taps >= extent)] = 0
+    totals = weights.sum(axis=1, keepdims=True)
+    return taps.clip(0, extent - 1).astype(np.int32), weights / np.where(totals, totals, 1)
 
 
 def resize(kernel: Fused, op: ops.Resize, component: KernelComponent, point: Point) -> str:

@@ -15,6 +15,8 @@ from twinfer.importers.arguments import Arguments
 from twinfer.importers.limits import Limits, admit_memory, admit_op, admit_tensor, enforce
 from twinfer.numpy_backend.operators import evaluate
 
+_LONGEST_STEM = 4096
+"""Each primitive of a node repeats this much of its name."""
 _MOST_TERMS = 2**30
 """A node with more terms in its sums is left for run time, so that no import takes long."""
 
@@ -92,7 +94,7 @@ class FoldingBuilder(NetworkBuilder):
         return values[tensor]
 
     def fresh_name(self, stem: str) -> str:
-        while (name := super().fresh_name(stem)) in self._model_names:
+        while (name := super().fresh_name(stem[:_LONGEST_STEM])) in self._model_names:
             pass
         return name
 

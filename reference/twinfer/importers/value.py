@@ -14,10 +14,10 @@ from twinfer.graph.ops import Function
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Array, DType, Shape
 from twinfer.importers.folding import FoldingBuilder
-from twinfer.importers.limits import enforce
 
 Operand: TypeAlias = "Value | float"
 
+_LONGEST_LIST = 2**20
 _ON_NUMBERS = (ops.Filter, ops.MatMul, ops.MaxPool, ops.Reduce, ops.CumSum)
 
 
@@ -66,7 +66,7 @@ class Value:
     def integers(self, role: str) -> tuple[int, ...]:
         array = self.array(role)
         require(array.dtype.kind in "iu", f"{role} must be integers, not {array.dtype}")
-        enforce(self.builder.limits, "max_nodes", array.size, f"{role} of {self.builder.origin!r}")
+        require(array.size <= _LONGEST_LIST, f"{role} cannot be {array.size} numbers")
         return tuple(array.ravel().tolist())
 
     def scalar(self, role: str) -> Any:

@@ -70,7 +70,8 @@ def parse_onnx(content: bytes, path: Path, limits: Limits) -> onnx.ModelProto:
         model.Clear()
     if not model.HasField("graph"):
         raise not_a_model(content)
-    load_external_data(model, path, limits)
+    with blaming("the external data is invalid"):
+        load_external_data(model, path, limits)
     return model
 
 

@@ -106,9 +106,8 @@ def _admit(
             dense = TensorType(vector(tensor.ShapeAsNumpy), np.dtype(_type_name(tensor)))
             admit_tensor(limits, dense.shape, dense.dtype, f"tensor {name!r}")
             size = abs(dense.nbytes)
-        total += (
-            len(name) + size + (_ENTRY_BYTES * quantization.ScaleLength() if quantization else 0)
-        )
+        entries = quantization.ScaleLength() + quantization.ZeroPointLength() if quantization else 0
+        total += len(name) + size + _ENTRY_BYTES * entries
         enforce(limits, "max_total_bytes", total, "the model")
 
 
@@ -134,7 +133,7 @@ def _kind(code: Any) -> str:
     newer = code._tab.GetSlot(_BUILTIN_CODE_SLOT, 0, Int32Flags)
     number = max(newer, code.DeprecatedBuiltinCode())
     if number == tflite.BuiltinOperator.CUSTOM:
-        return f"custom operator {_text(code.CustomCode())}"
+        return f"custom operator {_text(code.CustomCode()):.200}"
     return str(tflite.BUILTIN_OPCODE2NAME.get(number, f"builtin operator {number}"))
 
 

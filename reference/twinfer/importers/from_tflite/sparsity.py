@@ -35,10 +35,17 @@ def densified(values: Array, shape: Shape, sparsity: Any) -> Array:
         block = extents[inner]
         require(block > 0 and shape[axis] % block == 0, f"blocks of {block} do not fit it")
         extents[axis] //= block
+    compressed = {axis: _compressed(level) for axis, level in levels.items()}
+    stored = max([len(values), *(len(pair[0]) for pair in compressed.values() if pair)])
     coords: dict[int, Array] = {}
     count = 1
     for axis, level in levels.items():
-        parents, indices = _children(level, count, extents[axis])
+        if pair := compressed[axis]:
+            parents, indices = _children(*pair, count, extents[axis])
+        else:
+            fits = 0 < level.DenseSize() == extents[axis] and count * extents[axis] <= stored
+            require(fits, f"a dense level of {level.DenseSize()} does not fit it")
+            parents, indices = np.divmod(np.arange(count * extents[axis]), extents[axis])
         coords = {outer: coord[parents] for outer, coord in coords.items()} | {axis: indices}
         count = len(indices)
     require(count == len(values), f"it has {len(values)} values for {count} places")
@@ -50,15 +57,18 @@ def densified(values: Array, shape: Shape, sparsity: Any) -> Array:
     return dense
 
 
-def _children(level: Any, count: int, extent: int) -> tuple[Array, Array]:
-    """For each branch below `count` others, which of those it hangs from, and its index."""
+def _compressed(level: Any) -> tuple[Array, Array] | None:
+    """The segments and indices of a level that is not dense."""
     if level.Format() == tflite.DimensionType.DENSE:
-        require(
-            level.DenseSize() == extent, f"a level has {level.DenseSize()} places, not {extent}"
-        )
-        return np.divmod(np.arange(count * extent), max(extent, 1))
-    segments = _integers(level.ArraySegmentsType(), level.ArraySegments())
-    indices = _integers(level.ArrayIndicesType(), level.ArrayIndices())
+        return None
+    return (
+        _integers(level.ArraySegmentsType(), level.ArraySegments()),
+        _integers(level.ArrayIndicesType(), level.ArrayIndices()),
+    )
+
+
+def _children(segments: Array, indices: Array, count: int, extent: int) -> tuple[Array, Array]:
+    """For each branch below `count` others, which of those it hangs from, and its index."""
     lengths = np.diff(segments)
     require(
         len(segments) == count + 1
