@@ -1,6 +1,7 @@
 """Valid nodes whose attributes overflow a kernel's 32-bit indices or are not finite."""
 
 import numpy as np
+import pytest
 from onnx.helper import make_node
 
 import twinfer
@@ -20,7 +21,7 @@ NODES = [
     ("AveragePool", [], {"kernel_shape": [999, 2], "auto_pad": "SAME_UPPER"}),
     ("Slice", [[1], [2**63 - 1], [2], [2**63 - 1]], {}),
     ("Pad", [[0, 0, 0, 0, 0, 0, 99, 0]], {"mode": "reflect"}),
-    ("Clip", [np.float32(NAN), np.float32(INF)], {}),
+    ("Clip", [np.float32(INF), np.float32(-INF)], {}),
     ("LeakyRelu", [], {"alpha": INF}),
     ("InstanceNormalization", [noise(4), noise(4)], {"epsilon": NAN}),
     ("BatchNormalization", [np.abs(noise(4))] * 4, {"epsilon": INF}),
@@ -33,6 +34,7 @@ NODES = [
 ]
 
 
+@pytest.mark.full
 def test_the_twins_agree(device):
     nodes, constants = [], {}
     for number, (kind, operands, attributes) in enumerate(NODES):

@@ -120,6 +120,7 @@ def test_missing_external_data(tmp_path):
         ("Gather", [IMAGE, [1]], {}, "an index leaves"),
         ("Resize", [IMAGE], {}, "either scales or sizes"),
         ("ReduceSum", [IMAGE], {"keepdims": 2}, "keepdims must be 0 or 1"),
+        ("Clip", [IMAGE, np.float32("nan")], {}, "is NaN"),
         ("Concat", [IMAGE, None], {"axis": 0}, "left out"),
         ("Slice", [IMAGE, [0], [1], [0], [0]], {}, "a step is 0"),
         ("Slice", [IMAGE, [0, 1], [1, 2], [1, -3]], {}, "repeat"),

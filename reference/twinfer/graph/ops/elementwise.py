@@ -1,6 +1,7 @@
 """Primitives that compute each element from the same element of each operand."""
 
 import enum
+import math
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -93,6 +94,7 @@ class Elementwise(Op):
         require(
             len(self.parameters) == function.parameters, f"takes {function.parameters} parameters"
         )
+        require(not any(map(math.isnan, self.parameters)), "a parameter is NaN")
         values = operands
         if function is Function.WHERE:
             require(operands[0].dtype.kind == "b", f"{operands[0]} is no condition")
