@@ -106,6 +106,8 @@ class Launch(Repeatable):
             for buffer in sorted(buffers, key=lambda buffer: buffer.serial):
                 accesses.enter_context(buffer.device_access(self._queue, buffer in written))
             self._enqueue()
+        for part, program in workload.parts:
+            program.keep(part.kernel.name)
         if self._device.reports:
             self._queue.finish()
             self._device.reports.require_none()

@@ -1,9 +1,7 @@
 """An open device: its context, its limits and the programs built for it."""
 
-import hashlib
-import shutil
+import itertools
 import threading
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -11,12 +9,12 @@ import numpy as np
 import pyopencl as cl
 
 from twinfer.errors import DeviceError
-from twinfer_accel.devices import advice, oclgrind
-from twinfer_accel.devices.cache import cache_folder
+from twinfer_accel.devices import linker, oclgrind
+from twinfer_accel.devices.compiler import Compiler
 from twinfer_accel.devices.discovery import DeviceEntry, candidates
-from twinfer_accel.devices.driver import driver_errors
+from twinfer_accel.devices.driver import Process, driver_errors
 from twinfer_accel.devices.jobs import Crew
-from twinfer_accel.devices.program import Program, TeamProgram
+from twinfer_accel.devices.program import Program
 from twinfer_accel.devices.targets import target_of
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.program import distinct, program_source
@@ -27,6 +25,8 @@ PHONE_ALLOCATION = 256 * 2**20
 
 _KERNELS_PER_PROGRAM = 128
 """A program costs PoCL 0.3 s before its first kernel, and each kernel more as it grows."""
+_BYTES_PER_BUILDER = 80_000
+"""Less source than this does not pay for another process."""
 _KEPT_PROGRAMS = 256
 
 
@@ -34,8 +34,6 @@ class Device:
     def __init__(self, entry: DeviceEntry) -> None:
         self.entry = entry
         handle = entry.handle
-        if entry.is_pocl and not shutil.which("ld"):
-            raise DeviceError(f"{entry.name} has no linker. {advice.how_to_get_a_linker()}")
         self.reports = oclgrind.Reports() if entry.kind == "oclgrind" else None
         with driver_errors(f"opening {entry.name}"):
             self.context = cl.Context([handle])
@@ -46,12 +44,7 @@ class Device:
         self.shares_host_memory = self.target.is_cpu
         self.epoch = object()
         """Replaced whenever a tensor changes state, so that a launch knows to look again."""
-        self._build_options = ["-w"]
-        if self.reports:
-            # Oclgrind cannot interpret all that its own optimiser emits.
-            self._build_options.append("-cl-opt-disable")
-        if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-            self._build_options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        self._compiler = Compiler(entry, self.queue, self.target.is_cpu)
         self._programs: dict[tuple[str, ...], Program] = {}
         self._building = threading.Lock()
 
@@ -61,53 +54,49 @@ class Device:
 
     def build(self, kernels: Sequence[Kernel]) -> dict[str, Program]:
         """The program of each kernel, by name. Equal kernels compile once."""
-        unique, programs = distinct(kernels), {}
-        for start in range(0, len(unique), _KERNELS_PER_PROGRAM):
-            program = self._program(unique[start : start + _KERNELS_PER_PROGRAM])
-            programs.update(dict.fromkeys(program.numbers, program))
-        return programs
-
-    def _program(self, kernels: Sequence[Kernel]) -> Program:
-        names = tuple(kernel.name for kernel in kernels)
+        parts = _shares(distinct(kernels), self._compiler.builders)
+        shares = {tuple(kernel.name for kernel in share): share for share in parts}
+        Process.require_unforked()
         with self._building:
-            program = self._programs.pop(names, None)
-            if program is None:
-                built = self._compile(program_source(kernels, self.target))
-                is_team = self.target.is_cpu
-                program = (
-                    TeamProgram(built, names, self.queue) if is_team else Program(built, names)
-                )
-            self._programs[names] = program
-            if len(self._programs) > _KEPT_PROGRAMS:
+            missing = (names for names in shares if names not in self._programs)
+            sources = {names: program_source(shares[names], self.target) for names in missing}
+            self._programs.update(self._compiler.programs(sources))
+            used = {names: self._programs.pop(names) for names in shares}
+            self._programs.update(used)
+            while len(self._programs) > _KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-        return program
+        return {name: program for names, program in used.items() for name in names}
 
     def try_a_kernel(self) -> None:
         """Raise `DeviceError` unless the device can compile and run."""
         source = (
             "__kernel void square(__global int *x) { x[get_global_id(0)] *= x[get_global_id(0)]; }"
         )
+        if self.entry.is_pocl:
+            linker.require(self.entry)
         values = np.arange(4, dtype=np.int32)
         with driver_errors("running a trial kernel"):
             memory = cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
-            cl.Kernel(self._compile(source), "square")(self.queue, (4,), (1,), memory)
+            cl.Kernel(self._compiler.from_source(source), "square")(self.queue, (4,), (1,), memory)
             cl.enqueue_copy(self.queue, values, memory)
         if values.tolist() != [0, 1, 4, 9]:
             raise DeviceError(f"a trial kernel gave {values.tolist()} instead of [0, 1, 4, 9]")
 
-    def _compile(self, source: str) -> cl.Program:
-        """PoCL and NVIDIA cache on disk themselves; for other drivers PyOpenCL does."""
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", cl.CompilerWarning)
-                folder = str(cache_folder() / "programs")
-                program = cl.Program(self.context, source)
-                program.build(self._build_options, cache_dir=folder)
-                return program
-        except cl.Error as error:
-            kept = cache_folder() / f"failed-{hashlib.sha256(source.encode()).hexdigest()[:12]}.cl"
-            kept.write_text(source)
-            raise DeviceError(f"{self.entry.name} cannot build {kept}: {error}") from error
+
+def _shares(kernels: Sequence[Kernel], builders: int) -> list[Sequence[Kernel]]:
+    """Consecutive kernels for each program, with about as much source in each."""
+    sizes = [len(kernel.signature_and_body) for kernel in kernels]
+    total = sum(sizes)
+    count = max(min(total // _BYTES_PER_BUILDER, builders), 1)
+    starts = itertools.accumulate(sizes, initial=0)
+    parts: list[list[Kernel]] = [[] for _ in range(count)]
+    for kernel, size, start in zip(kernels, sizes, starts):
+        parts[(start + size // 2) * count // total].append(kernel)
+    return [
+        part[first : first + _KERNELS_PER_PROGRAM]
+        for part in parts
+        for first in range(0, len(part), _KERNELS_PER_PROGRAM)
+    ]
 
 
 _open: dict[DeviceEntry, Device] = {}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyopencl as cl
 
-from twinfer_accel.devices.cache import cache_folder
+from twinfer_accel.devices import scratch
 
 _WHEEL_RELEASE = "PoCL 3.0-rc2 "
 _TRIPLE_OFFSET, _CPU_OFFSET = 632, 640
@@ -39,12 +39,10 @@ def substitute_cpu(flags: frozenset[str]) -> str:
 
 
 def configure() -> None:
-    """Set PoCL's environment, which it reads once, when platforms are first listed.
-
-    PoCL's cache key does not see a substituted CPU name, so each name has its own folder.
-    """
-    folder = cache_folder() / f"pocl-{substitute_cpu(cpu_flags())}"
-    os.environ.setdefault("POCL_CACHE_DIR", str(folder))
+    """Set PoCL's environment, which it reads once, when platforms are first listed."""
+    # A folder that the user names is theirs to look after; one inherited from a parent is not.
+    if Path(os.environ.get("POCL_CACHE_DIR") or scratch.PREFIX).name.startswith(scratch.PREFIX):
+        os.environ["POCL_CACHE_DIR"] = str(scratch.scratch_folder())
     if sys.platform == "linux":
         os.environ.setdefault("POCL_MAX_PTHREAD_COUNT", str(len(os.sched_getaffinity(0))))
 

@@ -13,8 +13,15 @@ from twinfer_accel.kernels.cpu import team
 
 
 class Program:
-    def __init__(self, built: cl.Program, names: Sequence[str]) -> None:
-        self.built = built
+    """`keep` is told a kernel's name after a launch, and caches any code that the launch made."""
+
+    def __init__(
+        self,
+        built: cl.Program,
+        names: Sequence[str],
+        keep: Callable[[str], None] = lambda name: None,
+    ) -> None:
+        self.built, self.keep = built, keep
         self.numbers = {name: number for number, name in enumerate(names)}
         """The position of each kernel in the source."""
 

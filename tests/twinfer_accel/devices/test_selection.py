@@ -66,16 +66,6 @@ def test_a_substitute_needs_all_its_flags(flags, name):
     assert pocl.substitute_cpu(frozenset(flags.split())) == name
 
 
-def test_a_second_process_loads_from_the_cache(wheel, tmp_path):
-    def binaries():
-        assert python(RUN_A_KERNEL, tmp_path).stdout.startswith("0.03125")
-        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.so")}
-
-    first = binaries()
-    assert first
-    assert binaries() == first
-
-
 def test_no_device_is_exit_3_with_an_install_command(tmp_path):
     code = """
 import sys, pyopencl

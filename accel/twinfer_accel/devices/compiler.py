@@ -1,0 +1,131 @@
+"""Turns sources into programs: from the cache, or else by building them, several at once."""
+
+import hashlib
+import json
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+
+import pyopencl as cl
+
+from twinfer.errors import DeviceError
+from twinfer_accel.devices import linker, pocl
+from twinfer_accel.devices.builders import builders, child_build
+from twinfer_accel.devices.cache import ProgramCache
+from twinfer_accel.devices.discovery import DeviceEntry, list_devices
+from twinfer_accel.devices.pocl_files import PoclFiles
+from twinfer_accel.devices.program import Program, TeamProgram
+from twinfer_accel.devices.scratch import require_room
+from twinfer_accel.kernels.cpu import team
+
+_Names = tuple[str, ...]
+
+_in_pocl = threading.Lock()
+"""All of PoCL's devices build in one folder."""
+
+
+class Compiler:
+    """`is_team` says that each source ends in a CPU's team."""
+
+    def __init__(self, entry: DeviceEntry, queue: cl.CommandQueue, is_team: bool) -> None:
+        self._entry, self._queue, self._is_team = entry, queue, is_team
+        self._context, self._cache = queue.context, ProgramCache()
+        handle = entry.handle
+        self._options = ["-w"]
+        if entry.kind == "oclgrind":
+            # Oclgrind cannot interpret all that its own optimiser emits.
+            self._options.append("-cl-opt-disable")
+        if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        driver = (handle.platform.version, handle.name, handle.version, handle.driver_version)
+        cpu = (entry.substituted_cpu, sorted(pocl.cpu_flags())) if entry.is_pocl else ()
+        added = (cl.__file__, os.environ.get("PYOPENCL_BUILD_OPTIONS"))
+        self._identity = repr((driver, cpu, self._options, added))
+        # A child cannot launch PoCL's other kernels, and so could not make their machine code.
+        self.builders = builders() if is_team or entry.kind == "gpu" else 1
+
+    def programs(self, sources: Mapping[_Names, str]) -> dict[_Names, Program]:
+        """For each source, under the names of its kernels."""
+        ready: dict[_Names, Program] = {}
+        missing = [
+            names for names, source in sources.items() if not self._cache.has(self._key(source))
+        ]
+        for start in range(0, len(missing), self.builders):
+            own, *others = missing[start : start + self.builders]
+            if self._entry.is_pocl:
+                linker.require(self._entry)
+            with ExitStack() as stack:
+                children = []
+                for names in others if self._cache.is_writable() else ():
+                    with suppress(OSError):
+                        child = child_build(self._entry, sources[names], names, self._is_team)
+                        children.append(stack.enter_context(child))
+                ready[own] = self.program(sources[own], own)
+                for running in children:
+                    running.wait()
+        # If a child has failed, building here either works or says why not.
+        return {x: ready.get(x) or self.program(source, x) for x, source in sources.items()}
+
+    def program(self, source: str, names: Sequence[str]) -> Program:
+        if not self._entry.is_pocl:
+            return Program(self._from_binary(source), names)
+        files = PoclFiles(self._cache, self._key(source))
+        with _in_pocl, files.building([team.NAME] if self._is_team else names):
+            if not files.is_complete:
+                linker.require(self._entry)
+            built = self.from_source(source)
+        if not self._is_team:
+            return Program(built, names, files.keep)
+        program = TeamProgram(built, names, self._queue)
+        files.keep(team.NAME)
+        return program
+
+    def from_source(self, source: str) -> cl.Program:
+        if self._entry.is_pocl:
+            require_room()
+        with self._building(source):
+            # Given a bare program, PyOpenCL leaves out its own cache, which is pickled.
+            return cl.Program(cl._cl._Program(self._context, source)).build(self._options)
+
+    def _from_binary(self, source: str) -> cl.Program:
+        key = self._key(source)
+        if binary := self._cache.read(key):
+            with suppress(cl.Error), _quietly():
+                program = cl.Program(self._context, [self._entry.handle], [binary])
+                return program.build(self._options)
+        program = self.from_source(source)
+        with suppress(cl.Error):
+            if self._entry.kind != "oclgrind" and (binary := program.binaries[0]):
+                self._cache.write(key, bytes(binary))
+        return program
+
+    def _key(self, source: str) -> str:
+        return hashlib.sha256(f"{self._identity}{source}".encode()).hexdigest()
+
+    @contextmanager
+    def _building(self, source: str) -> Iterator[None]:
+        try:
+            with _quietly():
+                yield
+        except cl.Error as error:
+            kept = self._cache.keep_failed(self._key(source), source) or "a program"
+            raise DeviceError(f"{self._entry.name} cannot build {kept}: {error}") from error
+
+
+def _quietly() -> AbstractContextManager[None]:
+    return warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
+
+
+def build_for_parent() -> None:
+    """The whole life of a child of `child_build`."""
+    device, source, names, is_team = json.load(sys.stdin)
+    entry = list_devices()[device]
+    compiler = Compiler(entry, cl.CommandQueue(cl.Context([entry.handle])), is_team)
+    linker.trust(entry)
+    compiler.program(source, names)
+    if not entry.is_pocl:
+        # A driver whose binary is not yet machine code, as NVIDIA's, now caches the rest too.
+        compiler.program(source, names)

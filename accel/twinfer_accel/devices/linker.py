@@ -1,0 +1,44 @@
+"""Finds a broken linker before PoCL does, which would abort the process."""
+
+import glob
+import shutil
+import subprocess
+
+from twinfer.errors import DeviceError
+from twinfer_accel.devices import advice
+from twinfer_accel.devices.builders import child_build, has_interpreter
+from twinfer_accel.devices.discovery import DeviceEntry
+from twinfer_accel.devices.scratch import scratch_folder
+from twinfer_accel.kernels.cpu.team import CALLER_LEADS, team_source
+
+_working: set[DeviceEntry] = set()
+
+
+def require(entry: DeviceEntry) -> None:
+    """A quick trial settles the usual case. PoCL may know other folders, so it has the last say."""
+    if entry in _working:
+        return
+    if not shutil.which("ld"):
+        raise DeviceError(f"{entry.name} has no linker. {advice.how_to_get_a_linker()}")
+    if CALLER_LEADS and (complaint := _trial_link()) and has_interpreter():
+        # A source that no cache holds.
+        unseen = f'__constant char unseen[] = "{scratch_folder().name}";'
+        with child_build(entry, f"{unseen}\n{team_source([], True)}", [], True) as child:
+            if child.wait():
+                cure = advice.how_to_get_a_linker()
+                raise DeviceError(f"{entry.name} cannot link ({complaint}). {cure}")
+    trust(entry)
+
+
+def trust(entry: DeviceEntry) -> None:
+    _working.add(entry)
+
+
+def _trial_link() -> str | None:
+    folders = [f"-L{folder}" for folder in glob.glob("/usr/lib*/gcc/*/*")]
+    command = ["ld", "-shared", "-o", str(scratch_folder() / "trial.so"), *folders, "-lgcc", "-lc"]
+    try:
+        ended = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        return str(error)
+    return (ended.stderr.strip().partition("\n")[0] or "ld failed") if ended.returncode else None
