@@ -49,7 +49,7 @@ def as_input(name: str, value: Any, expected: TensorType) -> Array:
 def shape_advice(given: Shape, expected: Shape) -> str:
     """The end of a message, if `given` looks like a common mistake for `expected`."""
     batched = (1, *given) if len(given) + 1 == len(expected) else given
-    if batched == expected:
+    if expected and given == expected[1:]:
         return "; add the batch axis with x[None]"
     if len(batched) != len(expected) or len(expected) < 3:
         return ""

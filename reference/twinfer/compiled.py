@@ -8,7 +8,7 @@ import numpy as np
 
 from twinfer.arrays import as_input, require_input_names
 from twinfer.backends.base import Backend
-from twinfer.errors import DeviceError
+from twinfer.errors import BindingError, DeviceError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer.memory.blocks import MemoryStrategy
@@ -82,11 +82,15 @@ class CompiledModel:
         except IndexError:
             memory = self.create_working_mem_handle()
         try:
-            return self.run_in(memory, inputs)
+            results = self.run_in(memory, inputs)
+        except BindingError:
+            self._idle.append(memory)
+            raise
         except MemoryError as error:
             raise out_of_memory("running the model", error) from None
-        finally:
-            self._idle.append(memory)
+        # After any other error or an interrupt, the memory may be in any state and is dropped.
+        self._idle.append(memory)
+        return results
 
     def run_in(
         self, memory: WorkingMemHandle, inputs: Mapping[str, Any], observer: Observer | None = None

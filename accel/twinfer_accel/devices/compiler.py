@@ -88,14 +88,17 @@ class Compiler:
             require_room()
         with self._building(source):
             # Given a bare program, PyOpenCL leaves out its own cache, which is pickled.
-            return cl.Program(cl._cl._Program(self._context, source)).build(self._options)
+            program = cl.Program(cl._cl._Program(self._context, source))
+            program.build(self._options)
+            return program
 
     def _from_binary(self, source: str) -> cl.Program:
         key = self._key(source)
         if binary := self._cache.read(key):
             with suppress(cl.Error), _quietly():
                 program = cl.Program(self._context, [self._entry.handle], [binary])
-                return program.build(self._options)
+                program.build(self._options)
+                return program
         program = self.from_source(source)
         with suppress(cl.Error):
             if self._entry.kind != "oclgrind" and (binary := program.binaries[0]):

@@ -116,7 +116,7 @@ class Buffer(DeviceBuffer):
 
     def __del__(self) -> None:
         # A CPU device works in `host` itself, which must outlive the queued kernels.
-        for queue in self._queues:
+        for queue in getattr(self, "_queues", ()):
             queue.finish()
 
     def _refresh(self, queue: cl.CommandQueue) -> None:
