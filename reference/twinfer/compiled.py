@@ -1,6 +1,6 @@
 """A thin convenience over the runtime: arrays in and out by name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -36,17 +36,20 @@ def out_of_memory(doing: str, error: MemoryError) -> DeviceError:
 
 
 class CompiledModel:
-    """A network of fixed shapes that is ready to run, from any number of threads."""
+    """A network of fixed shapes that is ready to run, from any number of threads.
+
+    If `network` is a function that reads one, its weights need not stay in memory.
+    """
 
     def __init__(
         self,
-        network: Network,
+        network: Network | Callable[[], Network],
         backends: Sequence[Backend],
         options: Options | None = None,
         strategy: MemoryStrategy | None = None,
     ) -> None:
-        self.network = network
-        """The model as imported."""
+        self._imported = network
+        network = network if isinstance(network, Network) else network()
         self.optimized = optimize(network, backends, options=options or options_for(backends))
         self.inputs = {name: TensorInfo.of(network.types[name]) for name in network.inputs}
         self.outputs = {
@@ -54,10 +57,16 @@ class CompiledModel:
         }
         self._sources = {name: network.types[name] for name in network.inputs}
         self._results = {name: network.types[tensor] for name, tensor in network.outputs.items()}
+        del network
         self._strategy = strategy
         self._runtime = backends[0].create_runtime()
         self._id = self._runtime.load_network(self.optimized, strategy=strategy)
         self._idle = [self.create_working_mem_handle()]
+
+    @cached_property
+    def network(self) -> Network:
+        """The model as imported."""
+        return self._imported if isinstance(self._imported, Network) else self._imported()
 
     @property
     def plan(self) -> Plan:
@@ -97,7 +106,7 @@ class CompiledModel:
     ) -> dict[str, Array]:
         """`run`, in a working memory of the caller's choice."""
         if type(inputs) is not dict or inputs.keys() != self._sources.keys():
-            require_input_names(inputs, self.network.inputs)
+            require_input_names(inputs, list(self._sources))
         arrays: dict[int, Array] = {}
         for name, source in self._sources.items():
             arrays[len(arrays)] = as_input(name, inputs[name], source)

@@ -23,6 +23,8 @@ from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.info import TensorInfo
 
 _KEPT_SHAPES = 4
+_KEPT_BYTES = 2**24
+"""Larger weights, as imported, are read again if they are asked for."""
 
 
 class Model:
@@ -45,13 +47,13 @@ class Model:
             )
         if not isinstance(limits, Limits | None):
             raise ArgumentError(f"limits are a twinfer.Limits, not {limits!r}")
-        self._stamp, self._limits = _stamp(source), limits
+        stamp = _stamp(source)
         self._recent: dict[frozenset[tuple[str, Shape]], CompiledModel] = {}
         self._compiling = threading.Lock()
         self._latest: CompiledModel | OpenDimensionError
-        network = None
+        networks = []
         try:
-            network = read_model(source, shapes, limits=limits)
+            networks.append(read_model(source, shapes, limits=limits))
         except OpenDimensionError as error:
             if shapes:
                 raise
@@ -59,13 +61,15 @@ class Model:
             # Missing operators are refused now. Any other fault may come from the trial shapes.
             with contextlib.suppress(ModelError, ArgumentError):
                 read_model(source, error.trial_shapes, limits=limits)
-        self._source = None if shapes or isinstance(source, Network) else _pinned(source)
+        self._is_fixed = bool(shapes) or isinstance(source, Network)
+        is_named = isinstance(source, str | os.PathLike)
+        self._origin = _Origin(source, stamp, limits) if is_named or not self._is_fixed else None
         self._backends = [
             registry.backend(b, device, threads) if isinstance(b, str) else b for b in backends
         ]
         self._options = options_for(self._backends, precision)
-        if network:
-            self._compile(network)
+        if networks:
+            self._compile(networks)
 
     @property
     def compiled(self) -> CompiledModel:
@@ -85,7 +89,7 @@ class Model:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, as new arrays. Any number of threads may call this at once."""
         latest = self._latest
-        if isinstance(latest, CompiledModel) and (self._source is None or latest.takes(inputs)):
+        if isinstance(latest, CompiledModel) and (self._is_fixed or latest.takes(inputs)):
             return latest.run(inputs)
         if not isinstance(inputs, Mapping):
             raise BindingError("inputs are a dictionary of arrays under the model's names")
@@ -94,9 +98,9 @@ class Model:
         with self._compiling:
             if key in self._recent:
                 self._latest = self._recent[key] = self._recent.pop(key)
-            elif self._source is not None:
+            elif self._origin and not self._is_fixed:
                 try:
-                    self._compile(self._read(self._source, shapes))
+                    self._compile([self._read(self._origin, shapes)])
                 except MemoryError as error:
                     raise out_of_memory("loading the model for new shapes", error) from None
             compiled = self.compiled
@@ -106,11 +110,9 @@ class Model:
         """A run, at the shapes last used, whose inputs and outputs stay on the device."""
         return self.compiled.on_device(inputs)
 
-    def _read(self, source: ModelSource, shapes: Shapes) -> Network:
-        if _stamp(source) != self._stamp:
-            raise ModelError(f"{source} has changed or gone since it was loaded, so load it again")
+    def _read(self, origin: "_Origin", shapes: Shapes) -> Network:
         try:
-            return read_model(source, shapes, limits=self._limits)
+            return origin.read(shapes)
         except ArgumentError as error:
             latest = self._latest
             known: Mapping[str, Sequence[int]] = (
@@ -122,10 +124,19 @@ class Model:
             cause = f"{error}{next(filter(None, advice), '')}"
             raise BindingError(f"the arrays do not fit the model: {cause}") from None
 
-    def _compile(self, network: Network) -> None:
-        key = frozenset((name, network.types[name].shape) for name in network.inputs)
+    def _compile(self, networks: list[Network]) -> None:
+        """Takes the one network out of `networks`, so that no caller keeps its weights alive."""
+        shapes = {name: networks[0].types[name].shape for name in networks[0].inputs}
+        key, origin = frozenset(shapes.items()), self._origin
+        is_large = sum(x.nbytes for x in networks[0].constants.values()) > _KEPT_BYTES
+
+        def read() -> Network:
+            if origin and is_large:
+                return networks.pop() if networks else origin.read(shapes)
+            return networks[0]
+
         if key not in self._recent:
-            self._recent[key] = CompiledModel(network, self._backends, self._options)
+            self._recent[key] = CompiledModel(read, self._backends, self._options)
         self._latest = self._recent[key]
         if len(self._recent) > _KEPT_SHAPES:
             del self._recent[next(iter(self._recent))]
@@ -139,6 +150,21 @@ def _require_backends(backends: Sequence[str | Backend], threads: int | None) ->
             raise ArgumentError(f"a backend is a name or a Backend, not {backend!r}")
         if threads is not None and isinstance(backend, Backend):
             raise ArgumentError("give threads to twinfer.backend(), which made this backend")
+
+
+class _Origin:
+    """Where a model can be read again."""
+
+    def __init__(
+        self, source: ModelSource, stamp: tuple[int, int] | None, limits: Limits | None
+    ) -> None:
+        self._source, self._stamp, self._limits = _pinned(source), stamp, limits
+
+    def read(self, shapes: Shapes) -> Network:
+        source = self._source
+        if _stamp(source) != self._stamp:
+            raise ModelError(f"{source} has changed or gone since it was loaded, so load it again")
+        return read_model(source, shapes, limits=self._limits)
 
 
 def _pinned(source: ModelSource) -> ModelSource:

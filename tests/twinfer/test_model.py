@@ -1,5 +1,8 @@
 """`load` and `Model.run`."""
 
+import gc
+import weakref
+
 import numpy as np
 import onnx
 import pytest
@@ -86,3 +89,20 @@ def test_a_model_outlasts_a_change_of_directory_or_of_its_proto(open_model, monk
     monkeypatch.chdir("..")
     proto.Clear()
     np.testing.assert_equal(*(model.run(images(2)) for model in models))
+
+
+def test_large_weights_are_not_kept_as_imported(open_model, monkeypatch):
+    monkeypatch.setattr("twinfer.model._KEPT_BYTES", 0)
+    read = []
+
+    def read_model(*given, **named):
+        network = twinfer.read_model(*given, **named)
+        read.append(weakref.ref(network))
+        return network
+
+    monkeypatch.setattr("twinfer.model.read_model", read_model)
+    shapes = {"x": (2, 3, 6, 5)}
+    model = twinfer.load(open_model, "reference", shapes=shapes)
+    gc.collect()
+    assert [network() for network in read] == [None]
+    assert str(model.compiled.network) == str(twinfer.read_model(open_model, shapes))

@@ -131,7 +131,7 @@ def test_resident_runs_chain_and_stay_bound(backend, launches):
         with second.outputs["y"].mapped() as y:
             np.testing.assert_array_equal(y, expected(expected(x)["z"])["y"])
     assert not launches
-    with first.inputs["x"].mapped(), pytest.raises(twinfer.StateError, match="(?i)mapped"):
+    with first.inputs["x"].mapped(), pytest.raises(twinfer.StateError, match=r"mapped|MAPPED"):
         first.run()
     with pytest.raises(twinfer.BindingError, match="must be a TensorHandle"):
         model.on_device({"x": x})
