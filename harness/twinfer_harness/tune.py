@@ -5,6 +5,7 @@ compile trials at once, and take turns on the device.
 """
 
 import multiprocessing
+import os
 import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -28,6 +29,7 @@ from twinfer_accel.tuning.store import Schedules
 from twinfer_accel.tuning.timing import step_times
 from twinfer_harness.findings import Finding
 from twinfer_harness.isolation import Checker, Job
+from twinfer_harness.result import Result
 from twinfer_harness.verdict import Verdict
 
 _TIMING_SECONDS = 0.1
@@ -111,10 +113,8 @@ class Tuner:
                 tuned = partial(_using, subject.device, winners)
                 result = checker.run(replace(job, context=tuned), progress)
                 findings += result.findings
-                blamed = {self._keys.get(finding.step) for finding in result.findings}
                 if result.verdict is not Verdict.DISAGREE:
-                    trusted = {key: x for key, x in winners.items() if key not in blamed}
-                    return Outcome(trusted, findings, result.verdict)
+                    return Outcome(self._judged(winners, result), findings, result.verdict)
                 first = next(x for x in result.findings if x.verdict is Verdict.DISAGREE)
                 if (key := self._keys.get(first.step, "")) not in winners:
                     break
@@ -125,6 +125,14 @@ class Tuner:
         """Of all steps that were measured, with these in place of their present schedules."""
         searches = [(key, self.searches[key]) for key in self._keys.values()]
         return sum(s.seconds.get(schedules.get(key, s.present), 0) for key, s in searches)
+
+    def _judged(self, winners: Schedules, result: Result) -> Schedules:
+        """An inconclusive check vouches only for the steps before its first finding."""
+        if result.verdict is Verdict.AGREE:
+            return winners
+        first = min((finding.step for finding in result.findings), default=0)
+        doubtful = {key for position, key in self._keys.items() if position >= first}
+        return {key: schedule for key, schedule in winners.items() if key not in doubtful}
 
     def _next(self, widely: bool) -> Schedules:
         return {key: x for key, search in self.searches.items() if (x := search.take(widely))}
@@ -151,6 +159,8 @@ _turn: list[Lock] = []
 
 def _enter(turn: Lock) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Trial programs would push the user's out of the cache.
+    os.environ["TWINFER_CACHE_MB"] = "0"
     _turn.append(turn)
 
 
@@ -160,7 +170,7 @@ def _try(subject: Subject, schedules: Schedules) -> dict[tuple[str, Schedule], f
         with _turn[0]:
             times = step_times(backend.device, model, subject.inputs, _TIMING_SECONDS)
     found = defaultdict(list)
-    for _, seconds, choice in times:
+    for _, seconds, choice, floor in times:
         if choice:
-            found[choice.key, tuple(choice.chosen)].append(seconds)
+            found[choice.key, tuple(choice.chosen)].append(max(seconds - floor, 0))
     return {trial: sum(seconds) / len(seconds) for trial, seconds in found.items()}

@@ -1,7 +1,9 @@
 """On a GPU, each kernel is a launch of its own."""
 
+import ctypes
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 
 import numpy as np
@@ -41,13 +43,18 @@ class GridLauncher(Launcher):
         scratch = _on_device(self._device, zeros, cl.mem_flags.READ_WRITE, "scratch")
         self._own, self._queue = [*compiled.constants, *scratch], queue.flushed()
         self._grid = (self.kernel.items,), (self.kernel.group_size,)
-        self._bound, self._is_aligned = program.kernel(self.kernel.name), True
+        self._is_aligned = True
+        self._take(program, self.kernel.name)
+
+    def _take(self, program: Program, name: str) -> None:
+        self._bound = program.kernel(name)
+        self._launch_directly = _direct_launch(self._queue, self._bound, *self._grid)
 
     def set_places(self, places: Sequence[Place]) -> None:
         starts = [place.buffer.origin + place.offset for place in places]
         if self._is_aligned and any(map(operator.mod, starts, self.kernel.aligned)):
             slower = self.kernel.unaligned()
-            self._bound = self._device.build([slower])[slower.name].kernel(slower.name)
+            self._take(self._device.build([slower])[slower.name], slower.name)
             self._is_aligned = False
         arguments: list[cl.Buffer | np.uint64] = [*self._own]
         for place, start in zip(places, starts):
@@ -58,10 +65,33 @@ class GridLauncher(Launcher):
             order.append(self)
 
     def enqueue(self) -> None:
-        cl.enqueue_nd_range_kernel(self._queue, self._bound, *self._grid)
+        if self._launch_directly() != cl.status_code.SUCCESS:
+            self.enqueue_on(self._queue)
 
     def enqueue_on(self, queue: cl.CommandQueue) -> cl.Event:
         return cl.enqueue_nd_range_kernel(queue, self._bound, *self._grid)
+
+
+@functools.cache
+def _loader() -> ctypes.CDLL:
+    """PyOpenCL's extension module, through which its OpenCL loader's functions are found."""
+    return ctypes.CDLL(cl._cl.__file__)
+
+
+def _direct_launch(
+    queue: cl.CommandQueue, kernel: cl.Kernel, items: tuple[int], group: tuple[int]
+) -> Callable[[], int | None]:
+    """PyOpenCL asks for an event with every launch, which costs a fifth of its time.
+
+    If this way fails, or there is none, PyOpenCL launches the kernel or names the error.
+    """
+    try:
+        enqueue = _loader().clEnqueueNDRangeKernel
+    except (OSError, AttributeError):
+        return lambda: None
+    handles = (ctypes.c_void_p(x.int_ptr) for x in (queue, kernel))
+    sizes = ((ctypes.c_size_t * 1)(*size) for size in (items, group))
+    return functools.partial(enqueue, *handles, 1, None, *sizes, 0, None, None)
 
 
 def _on_device(device: Device, array: Array, access: int, what: str) -> list[cl.Buffer]:

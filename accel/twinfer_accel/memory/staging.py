@@ -1,6 +1,7 @@
 """Copies to and from a discrete GPU by way of pinned memory, which it reads at full speed."""
 
 import functools
+import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,7 +16,7 @@ from twinfer_accel.memory.stream import OpenCLStream
 _LARGEST = 256 * 2**20
 """Pinned pages cannot be swapped out, so a larger array is left to the driver."""
 _PART = 2**20
-_COPIERS = 4
+_COPIERS = min(os.cpu_count() or 1, 8)
 """One core copies more slowly than the bus."""
 
 

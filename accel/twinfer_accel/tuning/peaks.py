@@ -7,6 +7,7 @@ import pyopencl as cl
 
 from twinfer_accel.devices.device import Device, driver_errors
 from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.tuning.timing import span, timing_queue
 
 _CHAINS = 12
 """Independent sums, which hide each other's latency."""
@@ -74,9 +75,8 @@ def _steps_a_second(device: Device, source: str) -> float:
 
 class _Trial:
     def __init__(self, device: Device, source: str, items: int, size: int) -> None:
-        timed = cl.command_queue_properties.PROFILING_ENABLE
-        self._queue = cl.CommandQueue(device.context, properties=timed)
-        self._kernel = cl.Kernel(cl.Program(device.context, source).build(["-w"]), "measured")
+        self._queue = timing_queue(device)
+        self._kernel = cl.Kernel(device._compiler.from_source(source), "measured")
         self._data = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, size)
         cl.enqueue_fill_buffer(self._queue, self._data, np.array([0.37], np.float32), 0, size)
         self._grid = (items,), (1,) if device.target.is_cpu else None
@@ -86,4 +86,4 @@ class _Trial:
         arguments = (self._queue, *self._grid, self._data, np.int32(rounds))
         events = [self._kernel(*arguments) for _ in range(5)]
         self._queue.finish()
-        return max(min(event.profile.end - event.profile.start for event in events), 1) * 1e-9
+        return min(map(span, events))

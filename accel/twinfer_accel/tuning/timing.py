@@ -1,7 +1,8 @@
 """Times each step of a model in its place, with the caches as the steps before leave them."""
 
+import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import pyopencl as cl
@@ -22,6 +23,8 @@ class StepTime(NamedTuple):
     step: Step
     seconds: float
     choice: Choice | None = None
+    floor: float = 0.0
+    """What an empty kernel was timed at just before. It differs from process to process."""
 
 
 def step_times(
@@ -37,9 +40,16 @@ def step_times(
         if len(runs) > _MAX_RUNS or (len(runs) > 1 and time.perf_counter() > stop):
             break
     return [
-        times[0]._replace(seconds=sorted(x.seconds for x in times)[len(times) // 4])
+        times[0]._replace(
+            seconds=_lower_quartile([x.seconds for x in times]),
+            floor=_lower_quartile([x.floor for x in times]),
+        )
         for times in zip(*runs[1:])
     ]
+
+
+def _lower_quartile(values: Sequence[float]) -> float:
+    return sorted(values)[len(values) // 4]
 
 
 def _by_events(
@@ -59,16 +69,32 @@ def _by_events(
         model.run_in(memory, inputs, observe)
     finally:
         binding_order.reset(token)
-    queue = cl.CommandQueue(device.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-    while True:
-        with driver_errors("timing kernels"):
-            events = [[launcher.enqueue_on(queue) for launcher in own] for _, own in steps]
+    queue = timing_queue(device)
+    with driver_errors("timing kernels"):
+        empty = cl.Kernel(device._compiler.from_source("__kernel void empty(void) {}"), "empty")
+        while True:
+            events = [
+                [cl.enqueue_nd_range_kernel(queue, empty, (1,), (1,))]
+                + [launcher.enqueue_on(queue) for launcher in own]
+                for _, own in steps
+            ]
             queue.finish()
-            spans = [sum(x.profile.end - x.profile.start for x in own) for own in events]
-        yield [
-            StepTime(step, span * 1e-9, own[0].kernel.choice)
-            for (step, own), span in zip(steps, spans)
-        ]
+            floor = statistics.median([span(own[0]) for own in events] or [0])
+            yield [
+                StepTime(step, sum(map(span, timed[1:])), own[0].kernel.choice, floor)
+                for (step, own), timed in zip(steps, events)
+            ]
+
+
+def timing_queue(device: Device) -> cl.CommandQueue:
+    with driver_errors("creating a queue"):
+        timed = cl.command_queue_properties.PROFILING_ENABLE
+        return cl.CommandQueue(device.context, properties=timed)
+
+
+def span(event: cl.Event) -> float:
+    """In seconds."""
+    return max(event.profile.end - event.profile.start, 1) * 1e-9
 
 
 def _by_the_clock(

@@ -39,7 +39,7 @@ def profile(device: Device, model: CompiledModel, inputs: Mapping[str, Array]) -
             _bytes(step),
             choice is not None and choice.key.startswith(Unit.TENSOR_CORES.name.lower()),
         )
-        for step, seconds, choice in step_times(device, model, inputs, _SECONDS)
+        for step, seconds, choice, _ in step_times(device, model, inputs, _SECONDS)
     ]
 
 

@@ -15,6 +15,7 @@ from support.checking import Sketch, assert_agrees
 from twinfer import DataLayout, ops
 from twinfer.compiled import options_for
 from twinfer_accel import workload
+from twinfer_accel.devices import probe
 from twinfer_accel.kernels.code import Code
 from twinfer_accel.kernels.gpu import ptx
 from twinfer_harness.check import check
@@ -120,7 +121,7 @@ def seeds(quick, full):
 @pytest.mark.parametrize("network", [floats, depthwise])
 def test_portable_schedules(bench, network, seed):
     assert_agrees(network(), bench.portable().picking(seed).backend)
-    assert bench.kinds() <= {"scalar", "depthwise"}
+    assert bench.kinds() <= {"portable", "depthwise"}
 
 
 @pytest.mark.parametrize("seed", seeds(1, 4))
@@ -173,3 +174,38 @@ def test_a_sibling_waits_for_what_its_epilogue_reads(bench):
     later = s.add(ops.Softmax(3), s.conv(x, 4, (1, 1)))
     network = s.done(s.f("mul", later, s.conv(x, 4, (1, 1))))
     assert_agrees(network, bench.backend)
+
+
+def test_a_tensor_may_start_anywhere_in_its_buffer(bench):
+    """Kernels read whole vectors, unless they are bound to a tensor that is not aligned."""
+    s, backend = Sketch(), bench.backend
+    network = s.done(s.f("neg", s.x(8)))
+    model = twinfer.load(network, backend).compiled
+    (step,) = (step for step in model.plan.steps if step.group)
+    (work,) = backend.workload_factory.create_workloads([step.group])
+    factory = backend.tensor_handle_factory
+    parent = factory.create_tensor_handle(twinfer.TensorInfo((20,), "float32"), False)
+    source, result = (factory.create_sub_tensor_handle(parent, (8,), (at,)) for at in (1, 11))
+    parent.allocate()
+    with parent.mapped() as elements:
+        elements[:] = np.arange(20)
+    stream = backend.create_stream()
+    work.bind(twinfer.WorkingMemDescriptor([source], [result]), stream)()
+    stream.finish()
+    with parent.mapped() as elements:
+        assert elements.tolist() == [*range(11), *range(-1, -9, -1), 19]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("feature", ptx.DEFINITIONS)
+def test_the_probe_wants_the_right_values(monkeypatch, feature):
+    context = twinfer.backend("opencl", "emulated").device.context
+    monkeypatch.setattr(probe, "_KERNEL", probe._KERNEL.replace("{{\n", "{" + warps.STATE, 1))
+    monkeypatch.setitem(ptx.DEFINITIONS, feature, warps.DEFINITIONS[feature])
+    assert probe.passes(context, feature)
+    monkeypatch.setitem(
+        probe._BODIES, feature, probe._BODIES[feature] + "found[lane].s1 += lane == 9;"
+    )
+    assert not probe.passes(context, feature)
+    monkeypatch.setitem(ptx.DEFINITIONS, feature, "")
+    assert not probe.passes(context, feature)

@@ -34,7 +34,8 @@ _MULTIPLIERS: dict[Unit, type[Multiplier]] = {
 def write(product: Contraction) -> None:
     kernel, code = product.kernel, product.kernel.code
     problem = _problem(product)
-    key = key_of(kernel, problem.unit.name.lower() + "+async" * problem.copies_async)
+    kind = problem.unit.name.lower() + "+async" * problem.copies_async
+    key = key_of(kernel, kind if kernel.target.features else "portable")
     space = problem, kernel.target
     tile = code.choose(key, partial(ranked_tiles, *space), partial(legal_tile, *space))
     layout = Layout(problem, tile)

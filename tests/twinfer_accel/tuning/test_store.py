@@ -1,0 +1,104 @@
+"""Tuning files, and the search that fills them."""
+
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+import twinfer
+from support.checking import Sketch
+from twinfer import ops
+from twinfer.compiled import options_for
+from twinfer.runtime.optimize import optimize
+from twinfer.runtime.planner import Planner
+from twinfer_accel.kernels.generate import generate
+from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.kernels.target import Target
+from twinfer_accel.tuning import store
+from twinfer_accel.tuning.search import Search
+
+H100 = Target(False, 4, 132, 1024, 48 * 1024, True, features=frozenset(ptx.DEFINITIONS))
+VERSION_1 = (
+    '{"format_version": 1, "device": "Mali G7", "driver": "r4.1", "schedules": {"a": "4 8"}}'
+)
+
+
+def gpu(name="Mali G7", driver="r4.1"):
+    return SimpleNamespace(name=name, handle=SimpleNamespace(driver_version=driver))
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("TWINFER_TUNING", str(tmp_path))
+    return tmp_path / "mali-g7_r4.1.json"
+
+
+def choices(network, target, monkeypatch, precision="float32"):
+    backend = twinfer.backend("opencl", "emulated")
+    monkeypatch.setattr(backend.device, "target", target)
+    optimized = optimize(network, [backend], options=options_for([backend], precision))
+    steps = Planner(optimized, twinfer.ConstantMemoryStrategy()).plan.steps
+    kernels = [kernel for step in steps if step.group for kernel, _ in generate(step.group, target)]
+    return [kernel.choice for kernel in kernels if kernel.choice]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_of_version_1_opens(path, encoding):
+    path.write_text(VERSION_1, encoding)
+    assert store.schedules_of(gpu()) == {"a": (4, 8)}
+    assert store.schedules_of(gpu("Mali G71")) == {}
+    assert json.loads(store.as_text(gpu(), {"a": (4, 8)})) == json.loads(VERSION_1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "[1]",
+        "[" * 100_000,
+        VERSION_1[:-9],
+        VERSION_1.replace(": 1,", ": 2,"),
+        VERSION_1.replace('"4 8"', "[4, 8]"),
+        VERSION_1.replace("4 8", "4 -8"),
+        VERSION_1.replace("Mali G7", "Adreno"),
+    ],
+    ids=range(8),
+)
+def test_a_damaged_file_is_ignored_but_never_overwritten(path, text):
+    path.write_text(text)
+    with pytest.warns(RuntimeWarning, match="is ignored"):
+        assert store.schedules_of(gpu()) == {}
+    assert store.to_extend(path, gpu()) == {}
+    assert path.with_suffix(".ignored").read_text() == text
+
+
+def test_another_drivers_file_is_stale(path):
+    path.write_text(VERSION_1)
+    with pytest.warns(RuntimeWarning, match=r"stale, made for the driver 'r4\.1'"):
+        assert store.schedules_of(gpu(driver="r5")) == {}
+
+
+def test_a_tuned_schedule_is_taken_only_if_it_is_legal(monkeypatch):
+    s = Sketch()
+    network = s.done(s.add(ops.MatMul(), s.x(70, 90), s.w(90, 50)))
+    (default,) = choices(network, H100, monkeypatch)
+    other = default.ranked()[-1]
+    (tuned,) = choices(network, replace(H100, tuned={default.key: tuple(other)}), monkeypatch)
+    assert tuned.chosen == other != default.chosen
+    for illegal in (0,) * 8, (1, 2), other._replace(depth=10**6), other._replace(splits=5):
+        with pytest.warns(RuntimeWarning, match="stale"):
+            (kept,) = choices(network, replace(H100, tuned={default.key: illegal}), monkeypatch)
+        assert kept.chosen == default.chosen
+
+
+def test_the_search_spreads_out_and_then_closes_in():
+    ranked = [(a, b, c) for a in range(3) for b in range(3) for c in range(3)]
+    search = Search((0, 0, 0), ranked)
+    assert [search.take(widely=True) for _ in range(2)] == [(0, 0, 0), (1, 1, 1)]
+    search.record((0, 0, 0), 2.0)
+    search.record((1, 1, 1), 1.0)
+    assert search.take(widely=False) == (0, 1, 1)
+    search.strike((1, 1, 1))
+    assert search.best == (0, 0, 0)
+    assert len({search.take(widely=False) for _ in range(30)} - {None}) == 24
