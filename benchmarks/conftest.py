@@ -4,11 +4,9 @@ Both sides of a ratio run in processes of their own, in alternating rounds. pyte
 the rounds and keeps our times, so its options to save and compare runs work on them.
 """
 
-import platform
 import statistics
 from collections import defaultdict
 
-import cpuinfo
 import pytest
 from rich.console import Console
 from rich.table import Table
@@ -29,6 +27,7 @@ TARGETS = {
     "scaling": ("Check of 10,000 nodes over one of 1,000", "≤ 15"),
 }
 _AVERAGED = ("float", "quantized", "tiny")
+_FLAGS = ("avx2", "avx512f", "avx_vnni", "avx512_vnni")
 _ROWS = defaultdict(list)
 
 
@@ -110,8 +109,8 @@ def pytest_terminal_summary(terminalreporter):
             table.add_row(f"  {name}", ours, other, f"{ratio:.2f}×" if ratio else "")
     console = Console(width=120, color_system=None, markup=False)
     with console.capture() as text:
-        processor = cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()
-        console.print(f"{processor}, {available_threads()} threads")
-        console.print(twinfer.backend("opencl", "cpu").device_name, table)
+        backend = twinfer.backend("opencl", "cpu")
+        flags = ", ".join(flag for flag in _FLAGS if flag in backend.device.target.features)
+        console.print(f"{backend.device_name}; {available_threads()} threads; {flags}", table)
     terminalreporter.section("targets")
     terminalreporter.line(text.get())

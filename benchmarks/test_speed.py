@@ -60,7 +60,7 @@ def test_inference(name, bench):
         bench.missing(f"the peer of {name} is not installed")
     with ExitStack() as stack:
         # Where floats are quantised on the way, one rounding error can move a value a whole step.
-        twin = case.ours(stack, 0.2 if name in SECTIONS["dynamic"] else 1e-2)
+        twin = case.ours(stack, 5e-2 if name in SECTIONS["dynamic"] else 1e-2)
         peer = Entrant(stack, runtime, case.setup, case.inputs)
         ours, theirs = bench.alternate(twin.round, peer.round)
     bench.row(name, "ms", ours, theirs, theirs / ours)
