@@ -176,18 +176,19 @@ class TileWriter:
         # Packed panels are padded to whole vectors. Weights given at run time are read exactly.
         padded = columns if self.panels is None else ceil_div(columns, tile.lanes) * tile.lanes
         self.sums = Sums(self.code, product.dtype, tile.rows, vector_pieces(padded, tile.lanes))
-        self._ahead: Address | None = None
-        self._ahead_step = 0
+        self.ahead: Address | None = None
+        """Where prefetching starts. Each term takes it `ahead_step` elements further."""
+        self.ahead_step = 0
 
     def look_ahead(self, turn: Index, turns: int) -> None:
         """While multiplying, fetch one of `turns` shares of the weights that come next."""
         if self.panels is None:
             return
         product, width = self.product, self.tile.columns
-        self._ahead_step, stop = ceil_div(width, turns), self.first + self.depth
+        self.ahead_step, stop = ceil_div(width, turns), self.first + self.depth
         following = f"{stop} < {product.depth} ? {stop} : {product.terms}"
         term = self.code.index("following", following, product.terms + 1)
-        self._ahead = self.panels + term * width + turn * (self.depth * self._ahead_step)
+        self.ahead = self.panels + term * width + turn * (self.depth * self.ahead_step)
 
     def finish(self) -> None:
         product, code, sums = self.product, self.code, self.sums
@@ -263,7 +264,7 @@ class TileWriter:
         product, kernel, code, columns = self.product, self.kernel, self.code, self.tile.columns
         before = flatten(tap, product.taps) * product.depth * columns
         weights = self.panels and pointer(code, "b", self.panels + before + self.first * columns)
-        ahead = self._ahead and pointer(code, "ahead", self._ahead + before)
+        ahead = self.ahead and pointer(code, "ahead", self.ahead + before)
 
         def right(k: Index, start: int, width: int) -> str:
             if weights is None:
@@ -277,7 +278,7 @@ class TileWriter:
 
         def add(k: Index, left: Callable[[int], str]) -> None:
             if ahead:
-                prefetch(code, ahead + k * self._ahead_step)
+                prefetch(code, ahead + k * self.ahead_step)
             self.sums.add(lambda r: kernel.factor(0, left(r), 1), partial(right, k))
 
         return add

@@ -11,7 +11,7 @@ from twinfer_accel.kernels.cpu import depthwise
 from twinfer_accel.kernels.cpu.gemm import TileWriter, Tiling
 from twinfer_accel.kernels.cpu.tiles import choose_tile, on_stack, pointer
 from twinfer_accel.kernels.fused import Fused
-from twinfer_accel.kernels.index import Index, Point, ceil_div, flatten, unflatten
+from twinfer_accel.kernels.index import Coords, Index, Point, ceil_div, flatten, unflatten
 from twinfer_accel.kernels.scalars import FLOAT, in_registers
 from twinfer_accel.kernels.target import Target
 
@@ -58,12 +58,30 @@ def write(kernel: Fused) -> None:
     depthwise.write_row(inner, unflatten(line, outer), keep)
     tiling = Tiling(choose_tile(width, product.columns, kernel.target), 1, width)
     tile = tiling.tile
-    with code.loop("panel", ceil_div(product.columns, tile.columns), unroll=1) as panel:
+    panels = ceil_div(product.columns, tile.columns)
+    coming, size = _next_input(inner, unflatten(line, outer))
+    with code.loop("panel", panels, unroll=1) as panel:
         for columns, conditions in tile.panel_kinds(panel, product.columns):
             with code.when(conditions), code.loop("tile", tiling.count, unroll=1) as number:
                 first = tiling.first_row(code, number)
                 writer = TileWriter(product, tile, Index(), line * width + first, panel, columns)
+                if coming:
+                    writer.ahead_step = ceil_div(size, panels * tiling.count * product.depth)
+                    turn = panel * tiling.count + number
+                    writer.ahead = coming + turn * (product.depth * writer.ahead_step)
                 _multiply(writer, pointer(code, "a", strip + first * product.depth))
+
+
+def _next_input(kernel: Fused, row: Coords) -> tuple[Address | None, int]:
+    """Where the input lies that the next row adds to this one's, and how many elements it has."""
+    op, x = kernel.anchor.op, kernel.anchor.sources[0]
+    assert isinstance(op, ops.Conv)
+    if len(row) != 2:
+        return None, 0
+    window = op.window
+    below = row[1] * window.strides[0] + (window.spans[0] - window.pads[0][0])
+    size = window.strides[0] * math.prod(kernel.shape(x)[2:])
+    return kernel.address(x, (row[0], below, Index(), Index())), size
 
 
 def _multiply(writer: TileWriter, start: Address) -> None:
