@@ -211,11 +211,13 @@ class TileWriter:
         any_tap = tuple(Index.of(Variable(f"tap{i}", n)) for i, n in enumerate(product.taps))
         coords, guards = product.left(self.batch, self.rows[0], any_tap, Index.of(k))
         address = self.kernel.address(product.x, coords)
-        if address and address.offset.step(k) == 1 and (product.depth >= _DEEP or not guards):
-            self.multiply_from(
-                lambda r, tap: row_start(product, self.batch, self.rows[r], tap, self.first)
-            )
+        step = address.offset.step(k) if address else None
+        if guards and step == 1 and product.depth >= _DEEP:
+            self.multiply_from(self._guarded_starts)
             return
+        unguarded = partial(self._multiply_values, guarded=False)
+        if step is not None:
+            unguarded = partial(self.multiply_from, self._starts, step)
         ends = [tuple(Index.of((n - 1) * last) for n in product.taps) for last in (0, 1)]
         interior = [
             test
@@ -223,22 +225,39 @@ class TileWriter:
             for tap in ends
             for test in product.left(self.batch, row, tap, Index())[1]
         ]
-        if not guards or not interior:
-            self._multiply_values(guarded=bool(guards))
-            return
-        with code.when(list(dict.fromkeys(interior))):
-            self._multiply_values(guarded=False)
-        with code.block("else"):
+        if not guards:
+            unguarded()
+        elif not interior:
             self._multiply_values(guarded=True)
+        else:
+            with code.when(list(dict.fromkeys(interior))):
+                unguarded()
+            with code.block("else"):
+                self._multiply_values(guarded=True)
 
-    def multiply_from(self, start: Callable[[int, Coords], Address]) -> None:
-        """`start` gives the address of a row's first factor for a tap. The others follow it."""
+    def multiply_from(self, starts: Callable[[Coords], list[Address]], step: int = 1) -> None:
+        """`starts` gives each row's first factor for a tap. The others follow, `step` apart."""
         product, code = self.product, self.code
         with code.loops("tap", product.taps) as tap, code.when(product.uses_tap(self.batch, tap)):
-            starts = [start(r, tap) for r in range(self.tile.rows)]
-            add = self._adder(tap)
+            firsts, add = starts(tap), self._adder(tap)
             with along_depth(code, self.depth) as k:
-                add(k, lambda r: self.kernel.load(starts[r] + k, Point(())))
+                add(k, lambda r: self.kernel.load(firsts[r] + k * step, Point(())))
+
+    def _guarded_starts(self, tap: Coords) -> list[Address]:
+        return [row_start(self.product, self.batch, row, tap, self.first) for row in self.rows]
+
+    def _starts(self, tap: Coords) -> list[Address]:
+        """Rows at fixed distances share a pointer."""
+        product, starts = self.product, []
+        pointers: dict[Index, Address] = {}
+        for row in self.rows:
+            at = self.kernel.address(product.x, product.left(self.batch, row, tap, self.first)[0])
+            assert at is not None
+            varying = Index(at.offset.terms)
+            if varying not in pointers:
+                pointers[varying] = pointer(self.code, "a", at) + -at.offset.constant
+            starts.append(pointers[varying] + at.offset.constant)
+        return starts
 
     def _multiply_values(self, guarded: bool) -> None:
         product, kernel, code = self.product, self.kernel, self.code

@@ -85,5 +85,5 @@ def _next_input(kernel: Fused, row: Coords) -> tuple[Address | None, int]:
 
 
 def _multiply(writer: TileWriter, start: Address) -> None:
-    writer.multiply_from(lambda r, _: start + r * writer.depth)
+    writer.multiply_from(lambda _: [start + r * writer.depth for r in range(writer.tile.rows)])
     writer.finish()
