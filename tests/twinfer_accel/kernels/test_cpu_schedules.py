@@ -49,6 +49,7 @@ def test_deep_products_in_blocks(cpu):
     assert_agrees_through("kept", s.done(dense, strided, given), cpu)
 
 
+@pytest.mark.full
 def test_tiles_along_lines(cpu):
     s = Sketch()
     first = s.conv(s.x(2, 3, 7, 45), 17, (3, 3), layout="NCHW", strides=(2, 2), pads=SAME)
@@ -58,7 +59,7 @@ def test_tiles_along_lines(cpu):
 
 def test_depthwise_through_a_strip(cpu):
     s = Sketch()
-    x = s.x(1, 8 * twinfer.backend("opencl", "cpu").device.target.units, 29, 21)
+    x = s.x(1, max(109, 2 * twinfer.backend("opencl", "cpu").device.target.units), 29, 21)
     y = s.conv(s.relu(s.conv(x, 21, (3, 3), groups=21, pads=SAME)), 53, (1, 1))
     assert_agrees_through("strip", s.done(y), cpu)
 

@@ -82,6 +82,7 @@ def test_awkward_images_raise_no_false_alarm(size, x):
     assert verdict(x) is Verdict.AGREE
 
 
+@pytest.mark.full
 def test_a_kernel_that_spreads_infinity_is_caught(size, monkeypatch):
     monkeypatch.setattr(winograd.Writer, "_sum_plainly", lambda *_: None)
     x = gaussian()
@@ -114,7 +115,7 @@ def _one_weight_off_by_a_hundredth(monkeypatch):
     "plant",
     [
         pytest.param(_inputs_in_half, marks=pytest.mark.full),
-        _weights_in_half,
+        pytest.param(_weights_in_half, marks=pytest.mark.full),
         _one_weight_off_by_a_hundredth,
     ],
 )

@@ -15,9 +15,10 @@ from twinfer_accel.kernels.index import Coords, Index, Point, ceil_div, flatten,
 from twinfer_accel.kernels.scalars import FLOAT, in_registers
 from twinfer_accel.kernels.target import Target
 
-_ROWS_PER_CORE = 8
-_NARROWEST = 16
-"""A shorter row would read the pointwise weights too often, and leave its tiles too empty."""
+_CACHED_BYTES = 256 * 1024
+"""What counts as staying in a core's cache. It is fixed so that machines agree on a plan."""
+_SHORTEST = 16
+"""A shorter row would read the pointwise weights too often, and fewer rows share out badly."""
 
 
 def merges(
@@ -31,10 +32,10 @@ def merges(
     return (
         in_registers(between.dtype) == FLOAT
         and first.op.window.kernel[-1] <= depthwise.MAX_TAPS
-        and math.prod(outer) >= _ROWS_PER_CORE * target.units
-        and width >= _NARROWEST
-        and 4 * between.size >= target.cache_bytes // 2
-        and 4 * (width * channels + weights) <= min(target.cache_bytes, target.local_bytes) // 2
+        and math.prod(outer) >= max(_SHORTEST, 2 * target.units)
+        and width >= _SHORTEST
+        and 4 * between.size >= _CACHED_BYTES
+        and 4 * (width * channels + weights) <= min(_CACHED_BYTES, target.local_bytes)
     )
 
 
