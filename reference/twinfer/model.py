@@ -13,6 +13,7 @@ from twinfer.backends import registry
 from twinfer.backends.base import Backend
 from twinfer.compiled import CompiledModel, options_for, out_of_memory
 from twinfer.errors import ArgumentError, BindingError, ModelError
+from twinfer.garbage import collection_paused
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array, Shape
 from twinfer.importers import Limits, ModelSource, read_model
@@ -203,6 +204,7 @@ def load(
         backend if isinstance(backend, Sequence) and not isinstance(backend, str) else [backend]
     )
     try:
-        return Model(source, shapes, backends, device, precision, threads, limits)
+        with collection_paused():
+            return Model(source, shapes, backends, device, precision, threads, limits)
     except MemoryError as error:
         raise out_of_memory("loading the model", error) from None

@@ -32,6 +32,7 @@ class ProgramCache:
         if not text.isdecimal():
             raise ArgumentError(f"TWINFER_CACHE_MB must be a whole number, not {text!r}")
         self._limit = int(text) * 2**20
+        """Zero leaves the cache unread and unchanged."""
         self._room, self._has_warned = 0, False
 
     def has(self, key: str) -> bool:
@@ -44,6 +45,8 @@ class ProgramCache:
 
     def read(self, key: str) -> bytes | None:
         path = self._folder / f"{key}.bin"
+        if not self._limit:
+            return None
         try:
             content = path.read_bytes()
         except OSError:
@@ -57,6 +60,8 @@ class ProgramCache:
 
     def write(self, key: str, binary: bytes) -> None:
         """Warns, once, if the folder cannot take it."""
+        if not self._limit:
+            return
         try:
             self._store(f"{key}.bin", _head(key, binary) + binary)
             # Listing the folder takes long, so it waits until a fair part may have been added.

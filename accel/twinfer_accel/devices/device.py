@@ -44,7 +44,7 @@ class Device:
         self.shares_host_memory = self.target.is_cpu
         self.epoch = object()
         """Replaced whenever a tensor changes state, so that a launch knows to look again."""
-        self._compiler = Compiler(entry, self.queue, self.target.is_cpu)
+        self.compiler = Compiler(entry, self.queue, self.target.is_cpu)
         self._programs: dict[tuple[str, ...], Program] = {}
         self._building = threading.Lock()
 
@@ -54,13 +54,13 @@ class Device:
 
     def build(self, kernels: Sequence[Kernel]) -> dict[str, Program]:
         """The program of each kernel, by name. Equal kernels compile once."""
-        parts = _shares(distinct(kernels), self._compiler.builders)
+        parts = _shares(distinct(kernels), self.compiler.builders)
         shares = {tuple(kernel.name for kernel in share): share for share in parts}
         Process.require_unforked()
         with self._building:
             missing = (names for names in shares if names not in self._programs)
             sources = {names: program_source(shares[names], self.target) for names in missing}
-            self._programs.update(self._compiler.programs(sources))
+            self._programs.update(self.compiler.programs(sources))
             used = {names: self._programs.pop(names) for names in shares}
             self._programs.update(used)
             while len(self._programs) > _KEPT_PROGRAMS:
@@ -77,7 +77,7 @@ class Device:
         values = np.arange(4, dtype=np.int32)
         with driver_errors("running a trial kernel"):
             memory = cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
-            cl.Kernel(self._compiler.from_source(source), "square")(self.queue, (4,), (1,), memory)
+            cl.Kernel(self.compiler.from_source(source), "square")(self.queue, (4,), (1,), memory)
             cl.enqueue_copy(self.queue, values, memory)
         if values.tolist() != [0, 1, 4, 9]:
             raise DeviceError(f"a trial kernel gave {values.tolist()} instead of [0, 1, 4, 9]")

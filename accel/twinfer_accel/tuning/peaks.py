@@ -76,7 +76,7 @@ def _steps_a_second(device: Device, source: str) -> float:
 class _Trial:
     def __init__(self, device: Device, source: str, items: int, size: int) -> None:
         self._queue = timing_queue(device)
-        self._kernel = cl.Kernel(device._compiler.from_source(source), "measured")
+        self._kernel = cl.Kernel(device.compiler.from_source(source), "measured")
         self._data = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, size)
         cl.enqueue_fill_buffer(self._queue, self._data, np.array([0.37], np.float32), 0, size)
         self._grid = (items,), (1,) if device.target.is_cpu else None

@@ -71,7 +71,7 @@ def _by_events(
         binding_order.reset(token)
     queue = timing_queue(device)
     with driver_errors("timing kernels"):
-        empty = cl.Kernel(device._compiler.from_source("__kernel void empty(void) {}"), "empty")
+        empty = cl.Kernel(device.compiler.from_source("__kernel void empty(void) {}"), "empty")
         while True:
             events = [
                 [cl.enqueue_nd_range_kernel(queue, empty, (1,), (1,))]
