@@ -8,11 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from support.command_line import twinfer_command  # noqa: F401
 from twinfer_harness.operator_table import operator_table
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^```python[ \t]*\n(.*?)^```", re.MULTILINE | re.DOTALL)
+COMMAND = re.compile(r"(?:`|^\$ |^(?=twinfer \w+ .*--))twinfer (\w+)([^`\n]*)", re.MULTILINE)
+OPTION = re.compile(r"--[\w-]+")
 
 
 def run_examples(page):
@@ -39,3 +42,12 @@ def test_a_failing_example_fails_at_its_line(tmp_path):
 
 def test_the_operator_table_is_current():
     assert operator_table() in (ROOT / "docs/operators.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_shown_have_the_options_shown(page, twinfer_command):  # noqa: F811
+    for command, rest in COMMAND.findall(page.read_text(encoding="utf-8")):
+        status, usage, _ = twinfer_command(command, "--help")
+        assert status == 0, command
+        assert set(OPTION.findall(rest)) <= set(OPTION.findall(usage)), (command, rest)
