@@ -9,14 +9,14 @@ from functools import partial
 import pytest
 
 import twinfer
-from support.long_graphs import GRAPHS
+from support.long_graphs import TIMED
 from twinfer_harness.check import check
 from twinfer_harness.report import as_lines
 from twinfer_harness.verdict import Verdict
 
 
 @pytest.mark.section("scaling")
-@pytest.mark.parametrize("graph", GRAPHS)
+@pytest.mark.parametrize("graph", TIMED)
 def test_scaling(graph, bench, tmp_path):
     backend = twinfer.backend("opencl", device="cpu")
     for count in 100, 1_000, 10_000:

@@ -108,7 +108,7 @@ class Trace:
 
     def _stray_writes(self, position: int, sweeps: bool) -> Iterator[Finding]:
         step = self._model.plan.steps[position]
-        written = self._naming.network.inputs if step.kind is StepKind.INPUT else step.outputs
+        written = step.outputs if position else (*self._naming.network.inputs, *step.outputs)
         for count, victim in self._watch.stray_writes(written, position, sweeps):
             where = f", over {self._naming.tensor(victim)!r}" if victim is not None else ""
             message = f"the step wrote {count} bytes outside its outputs{where}"

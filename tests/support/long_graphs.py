@@ -81,6 +81,20 @@ def open_fan(count):
     return graph.model(*(graph.conv("x") for _ in range(count)))
 
 
+def split_fan(count):
+    parts = [f"p{i}" for i in range(count - 1)]
+    graph = _Graph()
+    graph.nodes.append(make_node("Split", ["x"], parts, num_outputs=len(parts)))
+    outputs = [graph.add("Abs", part) for part in parts]
+    return make_model(graph.nodes, {"x": [len(parts), 16]}, outputs)
+
+
+def many_inputs(count):
+    graph, names = _Graph(), [f"x{i}" for i in range(count)]
+    outputs = [graph.add("Abs", name) for name in names]
+    return make_model(graph.nodes, dict.fromkeys(names, (16,)), outputs)
+
+
 def nested_joins(count):
     """Each concat could be a window on the next."""
     graph = _Graph()
@@ -108,14 +122,5 @@ def folded_chain(count):
     return graph.model(x)
 
 
-GRAPHS = [
-    fused_chain,
-    counting_chain,
-    unfusable_chain,
-    residual_ladder,
-    joined_fan,
-    summed_fan,
-    open_fan,
-    moving_chain,
-    folded_chain,
-]
+TIMED = [fused_chain, unfusable_chain, residual_ladder, summed_fan, joined_fan, split_fan]
+GRAPHS = [*TIMED, counting_chain, open_fan, many_inputs, moving_chain, folded_chain]

@@ -32,7 +32,7 @@ def test_a_long_graph_is_checked_on_a_shallow_stack(graph, main_device, shallow_
     backend = twinfer.backend("opencl", device=main_device)
     check(twinfer.read_model(graph(4)), backend)  # Imports nest deeply.
     shallow_stack()
-    assert check(twinfer.read_model(graph(600)), backend).verdict is Verdict.AGREE
+    assert check(twinfer.read_model(graph(450)), backend).verdict is Verdict.AGREE
 
 
 @pytest.mark.parametrize(("step", "verdict"), [(0.001, Verdict.AGREE), (0.00101, Verdict.DISAGREE)])

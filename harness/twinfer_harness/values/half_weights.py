@@ -1,12 +1,14 @@
 """Weights that a backend has folded and then rounded to half."""
 
+import functools
+
 import numpy as np
 
 from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Function
 from twinfer.graph.types import Array
-from twinfer.numpy_backend.operators import exact
+from twinfer.numpy_backend.operators import evaluate
 from twinfer_harness.values.estimate import Error, Estimate, NoBoundError
 from twinfer_harness.values.float32 import U
 from twinfer_harness.values.half import to_half
@@ -97,8 +99,12 @@ def _per_channel(network: Network, node: Node, gain: Array) -> Array:
 
 def _constant(network: Network, name: str) -> Array | None:
     """The value of a constant, or of a rearranged constant."""
-    node = network.producers.get(name)
-    if node is None or not isinstance(node.op, ops.Reshape | ops.Reorder):
-        return network.constants.get(name)
-    source = _constant(network, node.inputs[0])
-    return None if source is None else exact(node.op, [source])[0].astype(source.dtype)
+    moves = []
+    while (node := network.producers.get(name)) and isinstance(node.op, ops.Reshape | ops.Reorder):
+        moves.append(node.op)
+        name = node.inputs[0]
+    if name not in network.constants:
+        return None
+    return functools.reduce(
+        lambda value, move: evaluate(move, [value])[0], reversed(moves), network.constants[name]
+    )

@@ -1,5 +1,7 @@
 """The part of a network between a tensor and the values already known."""
 
+import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -7,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array, DType
 from twinfer_harness.values import bounds
@@ -48,8 +51,8 @@ class Piece:
                 needed |= fresh
                 pending += fresh
         sources = frozenset(name for name in needed if name in known)
-        positions = sorted({network.positions[name] for name in needed - sources})
-        return cls(network, target, tuple(network.nodes[at] for at in positions), sources)
+        ordered = sorted(needed - sources, key=lambda name: (network.positions[name], name))
+        return cls(network, target, tuple(_maker(network, name) for name in ordered), sources)
 
     def shortened(self, known: Iterable[str]) -> "Piece":
         """This piece, with the values of more tensors known."""
@@ -125,6 +128,22 @@ class Piece:
     def _rounds_to_half(self, node: Node) -> bool:
         dtype, result = self._dtype(node), self.network.types[node.outputs[0]].dtype
         return bool(dtype == result == np.float16) and not only_moves(node.op, dtype)
+
+
+def _maker(network: Network, name: str) -> Node:
+    """A node with this one result. Only a split has more, and a piece may need one in thousands."""
+    node = network.producers[name]
+    if not isinstance(node.op, ops.Split):
+        return node
+    shape, start = network.types[name].shape, _starts(node)[name]
+    starts = tuple(start * (axis == node.op.axis) for axis in range(len(shape)))
+    return Node(ops.Slice(starts, (1,) * len(shape), shape), node.inputs, (name,), node.origin)
+
+
+@functools.lru_cache(16)
+def _starts(split: Node) -> dict[str, int]:
+    assert isinstance(split.op, ops.Split)
+    return dict(zip(split.outputs, itertools.accumulate(split.op.sizes, initial=0)))
 
 
 def _draws(x: Estimate) -> float:

@@ -2,7 +2,8 @@
 
 import enum
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -75,7 +76,13 @@ class TensorType:
         return np.require(np.frombuffer(data, stored).reshape(self.shape), self.dtype, "A")
 
     def with_shape(self, shape: Shape) -> "TensorType":
-        return replace(self, shape=tuple(int(extent) for extent in shape))
+        return TensorType(tuple(map(int, shape)), self.dtype, self.quantization)
 
     def __str__(self) -> str:
-        return f"{self.dtype.name}{list(self.shape)}"
+        return f"{_name(self.dtype)}{list(self.shape)}"
+
+
+@cache
+def _name(dtype: DType) -> str:
+    """NumPy is slow to spell it, and type checks word their complaints in advance."""
+    return dtype.name

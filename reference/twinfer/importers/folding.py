@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -68,7 +67,7 @@ class FoldingBuilder(NetworkBuilder):
             return tuple(new.get(name, name) for name in names)
 
         self._nodes[self._first_node :] = [
-            replace(node, inputs=renamed(node.inputs), outputs=renamed(node.outputs))
+            Node(node.op, renamed(node.inputs), renamed(node.outputs), node.origin)
             for node in self._nodes[self._first_node :]
         ]
         return list(renamed(tensors))

@@ -43,10 +43,8 @@ def require_axis(axis: int, operand: TensorType) -> None:
 
 
 def require_one_dtype(operands: Sequence[TensorType]) -> None:
-    require(
-        len({operand.dtype for operand in operands}) == 1,
-        f"operands differ in type: {', '.join(map(str, operands))}",
-    )
+    if len({operand.dtype for operand in operands}) != 1:
+        raise GraphError(f"operands differ in type: {', '.join(map(str, operands))}")
 
 
 def require_float(operand: TensorType) -> None:

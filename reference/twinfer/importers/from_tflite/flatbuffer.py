@@ -62,9 +62,9 @@ def parse(content: bytes, limits: Limits) -> Subgraph:
         kinds = [_kind(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
         stored = [graph.Tensors(i) for i in range(graph.TensorsLength())]
         operators = [graph.Operators(i) for i in range(graph.OperatorsLength())]
-        _admit(stored, operators, buffers, limits)
+        given = [*_admitted_names(stored, operators, buffers, limits)]
         inputs, outputs = vector(graph.InputsAsNumpy), vector(graph.OutputsAsNumpy)
-        names = _unique_names(stored, inputs + outputs)
+        names = _unique_names(given, inputs + outputs)
         tensors = {name: _tensor(name, tensor, buffers) for name, tensor in zip(names, stored)}
         nodes = [_node(operator, kinds, names, tensors) for operator in operators]
     return Subgraph(tensors, nodes, [names[i] for i in inputs], [names[i] for i in outputs])
@@ -92,10 +92,13 @@ def _entry(entries: Sequence[_Entry], index: int, what: str) -> _Entry:
     return entries[index]
 
 
-def _admit(
+def _admitted_names(
     tensors: Sequence[Any], operators: Sequence[Any], buffers: Sequence[memoryview], limits: Limits
-) -> None:
-    """Many tables may share one long vector, so a small file can decode to any size."""
+) -> Iterator[str]:
+    """Each tensor's name, as long as the tensors so far keep to the limits.
+
+    Many tables may share one long vector, so a small file can decode to any size.
+    """
     total = _ENTRY_BYTES * sum(each.InputsLength() + each.OutputsLength() for each in operators)
     for tensor in tensors:
         name, quantization = _text(tensor.Name()), tensor.Quantization()
@@ -109,6 +112,7 @@ def _admit(
         entries = quantization.ScaleLength() + quantization.ZeroPointLength() if quantization else 0
         total += len(name) + size + _ENTRY_BYTES * entries
         enforce(limits, "max_total_bytes", total, "the model")
+        yield name
 
 
 def _node(
@@ -141,9 +145,8 @@ def _text(stored: bytes | None) -> str:
     return (stored or b"").decode(errors="replace")
 
 
-def _unique_names(tensors: Sequence[Any], favoured: Shape) -> list[str]:
+def _unique_names(given: Sequence[str], favoured: Shape) -> list[str]:
     """An empty or repeated name gains the tensor's index. Inputs and outputs choose first."""
-    given = [_text(tensor.Name()) for tensor in tensors]
     owners: dict[str, int] = {}
     for index in (*favoured, *range(len(given))):
         owners.setdefault(_entry(given, index, "tensor"), index)
@@ -224,6 +227,6 @@ def _obstacle(tensor: Any, type_name: str) -> str | None:
         return "blockwise or custom quantised"
     if type_name not in _SUPPORTED_TYPES:
         return type_name
-    if tensor.Sparsity() is not None and quantization is not None and quantization.ScaleLength():
+    if quantization is not None and tensor.Sparsity() is not None and quantization.ScaleLength():
         return "sparse quantised"
     return "variable" if tensor.IsVariable() else None
