@@ -34,7 +34,9 @@ def _filter(op: ops.Resize, t: Array) -> Array:
     if op.interpolation is Interpolation.LINEAR:
         return np.asarray((1 - t).clip(0))
     a = op.cubic_coefficient
-    return np.select([t <= 1, t < 2], [(a + 2) * t**2 - t - 1, a * (t - 2) ** 2]) * (t - 1)
+    return np.asarray(
+        np.select([t <= 1, t < 2], [(a + 2) * t**2 - t - 1, a * (t - 2) ** 2]) * (t - 1)
+    )
 
 
 @np.errstate(all="ignore")

@@ -82,7 +82,6 @@ GREEDY = {
     ),
     "functions": (lambda: calling([[i + 1] * 2 for i in range(40)] + [[]]), "max_nodes"),
     "recursion": (lambda: calling([[1], [0]]), "in a cycle: 'f[01]' -> 'f[01]'"),
-    "nesting": (lambda: calling([[i + 1] for i in range(150)] + [[]]), "nest 152 deep"),
     "tflite input": (lambda: tflite_input([HUGE, HUGE]), "max_tensor_bytes"),
     "tflite rank": (lambda: tflite_input([1] * 100), "max_rank"),
     "tflite window": (lambda: tflite_pool(2**30), "max_span"),
@@ -139,6 +138,10 @@ def test_each_limit_is_exact_and_adjustable(model, name, needed, monkeypatch):
     monkeypatch.setenv("TWINFER_LIMITS", f"max_span=1e3, {name}={needed - 1}")
     with pytest.raises(ModelError, match=complaint):
         read_model(model)
+
+
+def test_functions_may_nest_deeper_than_python_does():
+    assert len(read_model(calling([[i + 1] for i in range(1100)] + [[]])).nodes) == 1101
 
 
 def test_folded_constants_count_towards_the_total():

@@ -6,12 +6,13 @@ import sys
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 from onnx import helper
 from onnx.helper import make_node
 
-from support.onnx_models import make_model, single_node
-from support.operands import data, floats, noise, outputs_of
+from support.onnx_models import make_model, run_onnxruntime, single_node
+from support.operands import assert_same_outputs, data, floats, noise, outputs_of
 from support.tflite_models import TfliteWriter
 from twinfer.errors import ArgumentError, ModelError
 from twinfer.importers import read_model
@@ -93,6 +94,27 @@ def test_local_functions_are_inlined():
     )
     model.opset_import.append(helper.make_opsetid("local", 1))
     assert outputs_of(read_model(model), {"x": floats(1, 2)})["y"].tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("opset", [17, 21])
+@pytest.mark.parametrize(
+    ("call", "outer", "inner"),
+    [
+        ("", "s: float = 0.5", "s"),
+        ("<s = 0.25>", "s: float = 0.5", "s"),
+        ("", "s", "s: float = 0.3"),
+    ],
+)
+def test_a_function_keeps_its_defaults_and_its_opset(call, outer, inner, opset):
+    head = f'<domain: "own", opset_import: ["": {opset}, "own": 1]>'
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 21, "own": 1]>
+        graph (float[2] x) => (float[2] y) {{ c__1 = Neg(x)  y = own.Outer{call}(c__1) }}
+        {head} Outer<{outer}>(a) => (b) {{ c = own.Inner<s: float = @s>(a)  b = own.Inner(c) }}
+        {head} Inner<{inner}>(a) => (b) {{ c = LeakyRelu<alpha: float = @s>(a)  b = Add(a, c) }}
+    """)
+    inputs = {"x": floats(1, -2)}
+    assert_same_outputs(outputs_of(read_model(model), inputs), run_onnxruntime(model, inputs))
 
 
 def test_external_data_is_read_from_beside_the_model(tmp_path):

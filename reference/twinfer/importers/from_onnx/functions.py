@@ -7,7 +7,7 @@ import onnx
 from onnx import helper
 
 from twinfer.errors import GraphError, UnsupportedError
-from twinfer.importers.from_onnx.node import OnnxNode
+from twinfer.importers.from_onnx.node import OnnxNode, with_attributes
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -29,7 +29,7 @@ def inlined(node: OnnxNode, find: Finder) -> Lowering | None:
         opset = next(entry.version for entry in body.opset_import if not entry.domain)
         values = dict(zip(body.input, operands))
         for proto in body.node:
-            inner = OnnxNode.of(_with_attributes(proto, attributes), opset)
+            inner = OnnxNode.of(with_attributes(proto, attributes), opset)
             lowering = find(inner)
             if lowering is None:
                 raise UnsupportedError(f"(its definition needs {inner.kind})")
@@ -61,19 +61,6 @@ def _body(schema: Any, node: OnnxNode, operands: Sequence[Value | None]) -> byte
     if not content:
         raise UnsupportedError("in a form for which the standard gives no definition")
     return bytes(content)
-
-
-def _with_attributes(
-    proto: onnx.NodeProto, given: dict[str, onnx.AttributeProto]
-) -> onnx.NodeProto:
-    """`proto` with its references to the outer node's attributes filled in or dropped."""
-    result = helper.make_node(proto.op_type, proto.input, proto.output, domain=proto.domain)
-    for attribute in proto.attribute:
-        source = given[attribute.ref_attr_name] if attribute.ref_attr_name else attribute
-        if source.type != onnx.AttributeProto.UNDEFINED:
-            result.attribute.append(source)
-            result.attribute[-1].name = attribute.name
-    return result
 
 
 def _results(node: OnnxNode, computed: Sequence[Value | None]) -> list[Value]:

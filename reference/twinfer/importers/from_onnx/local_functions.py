@@ -1,88 +1,100 @@
-"""The functions that a model defines for itself, expanded where they are called."""
+"""The functions that a model defines for itself, expanded where they are called.
+
+`onnx.inliner` drops an attribute's default, and skips a function of another opset.
+"""
 
 import graphlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import onnx
-import onnx.inliner
-from google.protobuf.message import DecodeError
 
-from twinfer.errors import ModelError, UnsupportedError
-from twinfer.importers.from_onnx.node import STANDARD_DOMAINS
+from twinfer.errors import ModelError
+from twinfer.graph.ops.base import require
+from twinfer.importers.from_onnx.node import (
+    STANDARD_DOMAINS,
+    OnnxNode,
+    standard_opset,
+    with_attributes,
+)
 from twinfer.importers.limits import Limits, enforce
 from twinfer.importers.wiring import describe_cycle
 
-_DEEPEST = 100
-"""The inliner recurses once for each level of calls."""
-
 _Key: TypeAlias = tuple[str, str, str]
+_WHOLE = "the model with its functions expanded"
 
 
-class _Expansion(NamedTuple):
-    nodes: int = 0
-    size: int = 0
-    depth: int = 0
+def expanded_nodes(model: onnx.ModelProto, opset: int, limits: Limits) -> list[OnnxNode]:
+    """The graph's nodes, with each call replaced by its function's."""
+    functions = {_key(f.domain, f.name, f.overload): f for f in model.functions}
+    if not functions:
+        enforce(limits, "max_nodes", len(model.graph.node), "the model")
+        return [OnnxNode.of(proto, opset) for proto in model.graph.node]
+    require(len(functions) == len(model.functions), "two functions have the same name")
+    enforce(limits, "max_nodes", _count(model.graph.node, functions), _WHOLE)
+    suffixes, size, nodes = _suffixes(model), 0, []
+    stack = [(iter(model.graph.node), opset)]
+    while stack:
+        protos, version = stack[-1]
+        if (proto := next(protos, None)) is None:
+            stack.pop()
+            continue
+        size += proto.ByteSize()
+        enforce(limits, "max_total_bytes", size, _WHOLE)
+        if (function := functions.get(_callee(proto))) is None:
+            nodes.append(OnnxNode.of(proto, version))
+        else:
+            body = _body(function, proto, next(suffixes))
+            stack.append((body, standard_opset(function.opset_import, version)))
+    return nodes
 
 
-def expanded(model: onnx.ModelProto, limits: Limits) -> onnx.ModelProto:
-    """A few functions that each call the next twice make billions of nodes, so count first."""
-    if not model.functions:
-        return model
-    whole = _expansion(model)
-    what = "the model with its functions expanded"
-    enforce(limits, "max_nodes", whole.nodes, what)
-    enforce(limits, "max_total_bytes", whole.size, what)
-    if whole.depth > _DEEPEST:
-        raise ModelError(f"the model's functions nest {whole.depth} deep, and {_DEEPEST} may")
-    try:
-        return onnx.inliner.inline_local_functions(model)
-    except (RuntimeError, ValueError, DecodeError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"the model's functions cannot be inlined: {error}") from None
-
-
-def _expansion(model: onnx.ModelProto) -> _Expansion:
-    bodies = {_key(f.domain, f.name, f.overload): [*_nested(f.node)] for f in model.functions}
-    if len(bodies) < len(model.functions):
-        raise ModelError("two of the model's functions have the same name")
-    main = [*_nested(model.graph.node)]
-    calls = [node for body in (main, *bodies.values()) for node in body if _callee(node) in bodies]
-    arguments = [attribute for call in calls for attribute in call.attribute]
-    arguments += [default for function in model.functions for default in function.attribute_proto]
-    if any(argument.HasField("g") or argument.graphs for argument in arguments):
-        raise UnsupportedError("the model passes a subgraph to a function, which is control flow")
-    largest = max((argument.ByteSize() for argument in arguments), default=0)
-    callees = {key: [k for k in map(_callee, body) if k in bodies] for key, body in bodies.items()}
-    known: dict[_Key, _Expansion] = {}
+def _count(graph: Iterable[onnx.NodeProto], functions: Mapping[_Key, onnx.FunctionProto]) -> int:
+    """Nodes and calls. A few functions that each call the next twice make billions."""
+    callees = {key: [*map(_callee, function.node)] for key, function in functions.items()}
+    counts: dict[_Key, int] = {}
     try:
         for key in graphlib.TopologicalSorter(callees).static_order():
-            known[key] = _total(bodies[key], known, largest)
+            counts[key] = min(1 + sum(map(counts.__getitem__, callees.get(key, ()))), 2**63)
     except graphlib.CycleError as error:
         cycle = describe_cycle([name for _, name, _ in reversed(error.args[1])])
         raise ModelError(f"the model's functions call each other in a cycle: {cycle}") from None
-    return _total(main, known, largest)
+    return sum(counts.get(_callee(node), 1) for node in graph)
 
 
-def _total(
-    nodes: Iterable[onnx.NodeProto], known: Mapping[_Key, _Expansion], argument_size: int
-) -> _Expansion:
-    """A call counts as a node too. Counts saturate, so that each stays a small number."""
-    count = size = depth = 0
-    for node in nodes:
-        inner = known.get(_callee(node), _Expansion())
-        references = sum(bool(attribute.ref_attr_name) for attribute in node.attribute)
-        count += 1 + inner.nodes
-        size += node.ByteSize() + references * argument_size + inner.size
-        depth = max(depth, inner.depth)
-    return _Expansion(min(count, 2**63), min(size, 2**63), depth + 1)
+def _suffixes(model: onnx.ModelProto) -> Iterator[str]:
+    """One for each call, which makes its inner names unlike any others."""
+    graph = model.graph
+    names = [entry.name for entry in (*graph.input, *graph.initializer)]
+    names += [name for node in graph.node for name in node.output]
+    taken = {str(name).rpartition("__")[2] for name in names}
+    return (f"__{number}" for number in itertools.count(1) if str(number) not in taken)
 
 
-def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    pending = list(nodes)
-    while pending:
-        node = pending.pop()
+def _body(
+    function: onnx.FunctionProto, call: onnx.NodeProto, suffix: str
+) -> Iterator[onnx.NodeProto]:
+    fits = len(call.input) <= len(function.input) and len(call.output) <= len(function.output)
+    require(fits, f"a call of {function.name!r} has too many operands or results")
+    require(all(isinstance(x, str) for x in (*call.input, *call.output)), "a name is not text")
+    names = {"": ""} | dict(itertools.zip_longest(function.input, call.input, fillvalue=""))
+    results = [(inner, outer) for inner, outer in zip(function.output, call.output) if outer]
+    for inner, outer in results:
+        names.setdefault(inner, outer)
+
+    def renamed(inner: Iterable[str]) -> list[str]:
+        return [names.get(name, f"{name}{suffix}") for name in inner]
+
+    attributes = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
+    for proto in function.node:
+        node = with_attributes(proto, attributes)
+        node.name = f"{proto.name}{suffix}" if proto.name else ""
+        node.input[:], node.output[:] = renamed(proto.input), renamed(proto.output)
         yield node
-        pending += [x for a in node.attribute for graph in (a.g, *a.graphs) for x in graph.node]
+    for inner, outer in results:
+        if names[inner] != outer:  # It is also an operand, or another result.
+            yield onnx.helper.make_node("Identity", [names[inner]], [outer])
 
 
 def _callee(node: onnx.NodeProto) -> _Key:

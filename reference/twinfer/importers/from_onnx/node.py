@@ -1,16 +1,20 @@
 """An ONNX node as its lowering sees it."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import onnx
 
-from twinfer.errors import GraphError
+from twinfer.errors import GraphError, UnsupportedError
+from twinfer.graph.ops.base import require
 from twinfer.importers.value import Value
 from twinfer.importers.wiring import SourceNode
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+FIRST_OPSET = 7
+"""An older model may use the operators that had reached their form of this opset."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,32 @@ class OnnxNode(SourceNode):
     def integers(self, attribute: str, operand: Value | None) -> tuple[int, ...] | None:
         """A list that is an attribute in early opsets and an operand in later ones."""
         return self.get(attribute) if operand is None else operand.integers(attribute)
+
+
+def standard_opset(imports: Iterable[onnx.OperatorSetIdProto], default: int) -> int:
+    versions = (entry.version for entry in imports if entry.domain in STANDARD_DOMAINS)
+    opset, latest = max(versions, default=default), onnx.defs.onnx_opset_version()
+    if not 1 <= opset <= latest:
+        raise UnsupportedError(
+            f"the model uses ONNX opset {opset}; convert it to one from {FIRST_OPSET} to {latest}"
+        )
+    return opset
+
+
+def with_attributes(
+    proto: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]
+) -> onnx.NodeProto:
+    """A node of a function, with its references to the call's attributes filled in or dropped."""
+    result = onnx.NodeProto()
+    result.CopyFrom(proto)
+    result.ClearField("attribute")
+    for attribute in proto.attribute:
+        source = given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if source is not None and source.type != onnx.AttributeProto.UNDEFINED:
+            require(isinstance(attribute.name, str), "an attribute's name is not text")
+            result.attribute.append(source)
+            result.attribute[-1].name = attribute.name
+    return result
 
 
 def _plain(value: object) -> object:

@@ -30,17 +30,14 @@ from twinfer.importers.from_onnx import (
     softmax,
 )
 from twinfer.importers.from_onnx.external import load_external_data
-from twinfer.importers.from_onnx.local_functions import expanded
-from twinfer.importers.from_onnx.node import STANDARD_DOMAINS, OnnxNode
+from twinfer.importers.from_onnx.local_functions import expanded_nodes
+from twinfer.importers.from_onnx.node import FIRST_OPSET, OnnxNode, standard_opset
 from twinfer.importers.from_onnx.schema import require_valid
 from twinfer.importers.from_onnx.tensors import to_array, to_dtype
-from twinfer.importers.limits import Limits, enforce
+from twinfer.importers.limits import Limits
 from twinfer.importers.shapes import DeclaredShape, Open, ShapeSource, resolve_shapes
 from twinfer.importers.translation import Lowering, Translation, blaming
 from twinfer.importers.wiring import in_order
-
-FIRST_OPSET = 7
-"""An older model may use the operators that had reached their form of this opset."""
 
 DEFAULT_PREFIX = "twinfer.default."
 """A metadata entry under this prefix and a dimension's name gives that dimension a default."""
@@ -88,9 +85,8 @@ def read_onnx(
     """
     opset = _opset(model)
     with blaming("the model is invalid"):
-        graph = expanded(model, limits).graph
-        enforce(limits, "max_nodes", len(graph.node), "the model")
-        nodes: Sequence[OnnxNode] = [OnnxNode.of(node, opset) for node in graph.node]
+        graph = model.graph
+        nodes: Sequence[OnnxNode] = expanded_nodes(model, opset, limits)
         weights: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {
             **{tensor.name: tensor for tensor in graph.initializer},
             **{tensor.values.name: tensor for tensor in graph.sparse_initializer},
@@ -118,14 +114,7 @@ def _opset(model: onnx.ModelProto) -> int:
         raise ModelError("the model has no graph")
     if not model.opset_import:
         raise ModelError("the model names no operator set; it may be truncated")
-    latest = onnx.defs.onnx_opset_version()
-    standard = (entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS)
-    opset: int = max(standard, default=latest)
-    if not 1 <= opset <= latest:
-        raise UnsupportedError(
-            f"the model uses ONNX opset {opset}; convert it to one from {FIRST_OPSET} to {latest}"
-        )
-    return opset
+    return standard_opset(model.opset_import, onnx.defs.onnx_opset_version())
 
 
 def _default_extents(model: onnx.ModelProto) -> dict[str, int]:
