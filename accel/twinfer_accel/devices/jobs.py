@@ -2,8 +2,10 @@
 
 import atexit
 import ctypes
+import functools
 import itertools
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,8 +20,18 @@ from twinfer_accel.kernels.cpu import team
 
 _GROUPS_PER_WORKER = 4
 """PoCL deals out groups in shrinking runs. With this many, every thread gets some."""
+_WORKERS = 3
+"""The position of their count among a job's words."""
+_TIMED_RUNS = 8
+_BRIEF_SECONDS = 20e-6
+"""A job that takes less than this is not worth waking helpers for."""
 _STACK_BYTES = 2 * 2**20
 """Twice what a step's private arrays may take."""
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 class _Stack(threading.local):
@@ -28,7 +40,7 @@ class _Stack(threading.local):
     def __init__(self) -> None:
         self.is_large = False
         if team.CALLER_LEADS:
-            libc, size = ctypes.CDLL(None), ctypes.c_size_t()
+            libc, size = _libc(), ctypes.c_size_t()
             attributes = ctypes.create_string_buffer(128)
             if not libc.pthread_getattr_np(ctypes.c_ulong(threading.get_ident()), attributes):
                 libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
@@ -76,6 +88,7 @@ class Crew:
                 self._kernel = kernel
             missing = helpers - (self._hired - self._counters[self._departed]) % 2**32
             if missing > 0:
+                self._counters[team.Crew.LEADERS_CORE] = _libc().sched_getcpu() % 2**32
                 # An interrupt is raised after a call, so here it cannot part the count and launch.
                 self._hired += missing
                 cl.enqueue_nd_range_kernel(self._queue, self._kernel, (missing,), (1,))
@@ -108,6 +121,7 @@ class Job:
             words = np.array(fields, np.uint64)
             self._parts.append((part[0].program, words, ctypes.c_void_p(words.ctypes.data)))
             start += self.table.itemsize * sum(len(step.words) for step in part)
+        self._runs_to_time = _TIMED_RUNS if self._helpers else 0
         self._launches: dict[int, tuple[cl.Kernel, cl.Buffer]] = {}
 
     def run(self) -> None:
@@ -120,7 +134,15 @@ class Job:
                 continue
             if self._helpers:
                 self._crew.muster(self._helpers, program)
+            if not self._runs_to_time:
+                program.lead(address)
+                continue
+            start = time.perf_counter()
             program.lead(address)
+            self._runs_to_time -= 1
+            if time.perf_counter() - start < _BRIEF_SECONDS:
+                words[_WORKERS] = 1
+                self._helpers = self._runs_to_time = 0
 
     def _launch(self, program: TeamProgram, words: Array) -> None:
         with driver_errors("running a job"):

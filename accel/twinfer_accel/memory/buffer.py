@@ -16,7 +16,7 @@ from twinfer_accel.memory.queue import Queue
 
 
 class Buffer(DeviceBuffer):
-    """The driver is given `host` as the buffer's host pointer, so every map lands there.
+    """Every map lands in `host`: it is the buffer's host pointer, or else the map is copied there.
 
     A view therefore keeps its memory alive and can never dangle. It also stays in place when
     the map is closed and opened again: OpenCL forbids overlapping write maps, and kernels on
@@ -45,13 +45,17 @@ class Buffer(DeviceBuffer):
         self._range = (0, 0)
         self._mapping: Any = None
         self._arrival: cl.Event | None = None
+        backing = self._backing()
+        self._is_staged = backing is not self.host
         with driver_errors(f"allocating {size} bytes"):
-            self.memory = cl.Buffer(
-                device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=self._backing()
-            )
+            self.memory = cl.Buffer(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=backing)
 
     def _backing(self) -> Array:
-        return self.host
+        """Caller memory may be misaligned, or overlap another buffer's, which OpenCL forbids."""
+        return aligned_bytes(self.host.size) if self.is_mirror else self.host
+
+    def _staging(self) -> Array:
+        return self.host[slice(*self._range)]
 
     def driver_maps(self) -> int | None:
         if self.device.entry.kind == "oclgrind":
@@ -76,6 +80,8 @@ class Buffer(DeviceBuffer):
             with driver_errors("waiting for a map"):
                 self._arrival.wait()
             self._arrival = None
+            if self._is_staged:
+                self._staging()[:] = self._mapping
 
     def close(self) -> None:
         self.open_maps -= 1
@@ -145,5 +151,7 @@ class Buffer(DeviceBuffer):
 
     def _unmap(self) -> None:
         self.wait()
+        if self._is_staged:
+            self._mapping[:] = self._staging()
         self._mapping.base.release(self.device.queue).wait()
         self._mapping = None

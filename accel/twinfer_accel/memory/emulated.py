@@ -47,12 +47,6 @@ class EmulatedBuffer(Buffer):
             _require_no_late_write(self.host[high:stop])
         super().open(start, stop)
 
-    def wait(self) -> None:
-        arriving = self._arrival is not None
-        super().wait()
-        if arriving:
-            self._staging()[:] = self._mapping
-
     def close(self) -> None:
         super().close()
         if not self.open_maps and not self.is_mirror:
@@ -71,19 +65,11 @@ class EmulatedBuffer(Buffer):
                 guard[:] = POISON
                 raise ExecutionError(f"a kernel wrote {side} its buffer of {self.size} bytes")
 
-    def _staging(self) -> Array:
-        return self.host[slice(*self._range)]
-
     def _map(self, start: int, stop: int) -> None:
         super()._map(start, stop)
         self._stale = self.host[:0]
         if not self.is_mirror:
             self._staging()[:] = POISON
-
-    def _unmap(self) -> None:
-        self.wait()
-        self._mapping[:] = self._staging()
-        super()._unmap()
 
 
 def _require_no_late_write(staging: Array) -> None:

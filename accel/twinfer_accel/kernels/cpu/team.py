@@ -43,6 +43,7 @@ class Crew(enum.IntEnum):
 
     SEATS = 0
     JOB = 2
+    LEADERS_CORE = 4
     IS_TAKEN = LINE
     DEPARTED = 2 * LINE
     SIZE = 3 * LINE
@@ -135,13 +136,39 @@ APART __attribute__((naked)) void dispatch(__global const ulong *step, int item)
     __asm__ volatile("jmp *(%rdi)");
 }
 
+enum { SCHED_YIELD = 24, SET_AFFINITY = 203, GET_AFFINITY = 204, GETCPU = 309 };
+
+static long linux_call(long number, long a, long b, long c)
+{
+    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c) : "rcx", "r11", "memory");
+    return number;
+}
+
 // The thread that is waited for may have lost its core, so a long wait gives this one away.
 static void relax(uint spins)
 {
     __asm__ volatile("pause");
-    long sched_yield = 24;
-    if (spins % 256 == 0)
-        __asm__ volatile("syscall" : "+a"(sched_yield) : : "rcx", "r11", "memory");
+    if (spins % 256 == 0) linux_call(SCHED_YIELD, 0, 0, 0);
+}
+
+static int own_core(void)
+{
+    int core = -1;
+    linux_call(GETCPU, (long)&core, 0, 0);
+    return core;
+}
+
+// Linux often wakes a thread on its waker's core, though another is idle, and is slow to move it.
+static void step_aside(int core)
+{
+    uchar allowed[128] = {0};
+    if (core < 0 || core >= 8 * 128 || core != own_core()) return;
+    const long size = linux_call(GET_AFFINITY, 0, 128, (long)allowed);
+    if (size <= 0) return;
+    allowed[core / 8] ^= 1 << core % 8;
+    linux_call(SET_AFFINITY, 0, size, (long)allowed);
+    allowed[core / 8] ^= 1 << core % 8;
+    linux_call(SET_AFFINITY, 0, size, (long)allowed);
 }
 
 // Every worker rounds alike, whatever mode another library has left the caller's thread in.
@@ -165,6 +192,7 @@ APART void lead(__global const Job *job)
         return;
     }}
     *(__global ulong *)(crew + {Crew.JOB}) = (ulong)job;
+    POST(crew + {Crew.LEADERS_CORE}, own_core());
     POST(crew + {Crew.SEATS}, seats);
     work(job, 0, job->workers);
     wait_for((__global int *)job->counters, seats - SWAP(crew + {Crew.SEATS}, 0));
@@ -176,6 +204,7 @@ static void help(__global int *crew)
 {{
     ulong idle_since = __builtin_ia32_rdtsc();
     for (uint spins = 1; (ulong)__builtin_ia32_rdtsc() - idle_since < PATIENCE; spins++) {{
+        if (spins % 256 == 1) step_aside(PEEK(crew + {Crew.LEADERS_CORE}));
         const int seat = PEEK(crew + {Crew.SEATS});
         if (seat && __sync_bool_compare_and_swap(crew + {Crew.SEATS}, seat, seat - 1)) {{
             __global const Job *job = (__global const Job *)*(__global ulong *)(crew + {Crew.JOB});
