@@ -90,9 +90,9 @@ def hang():
 def slow_judge():
     step = ValueJudge.step
 
-    def slow(self, stored, half_weights):
+    def slow(self, stored, *declared):
         time.sleep(1.5 * (stored[0][0].source == "second.out"))
-        return step(self, stored, half_weights)
+        return step(self, stored, *declared)
 
     return mock.patch.object(ValueJudge, "step", slow)
 

@@ -169,8 +169,8 @@ def test_a_channel_tail_fault_in_mobilenet(twinfer_command, monkeypatch, main_de
 
     def without_tail(self, descriptor, stream):
         launch, result = bind(self, descriptor, stream), descriptor.outputs[0]
-        conv = next((c for c in self.group.components if isinstance(c.op, ops.Conv)), None)
-        channels = self.group.context.types[conv.sources[1]].shape[0] if conv else 0
+        convs = [c for c in self.group.components if isinstance(c.op, ops.Conv)]
+        channels = self.group.context.types[convs[-1].sources[1]].shape[0] if convs else 0
         whole = channels // 16 * 16
 
         def run():
