@@ -57,6 +57,16 @@ def test_tiles_along_lines(cpu):
     assert_agrees_through("line", s.done(first, up), cpu)
 
 
+@pytest.mark.full
+def test_depthwise_transposed_and_weights_given_at_run_time(cpu):
+    s = Sketch()
+    x, pads = s.x(2, 4, 5, 19), ((-1, 2), (2, -2))
+    up = s.conv(x, 19, (3, 5), groups=19, strides=(4, 2), pads=pads, kind=UP)
+    window = ops.Window((3, 3), pads=SAME)
+    given = s.add(ops.Conv(window, 1, DataLayout.NHWC), s.x(1, 40, 41, 9), s.x(27, 9, 3, 3))
+    assert_agrees_through("packed", s.done(up, given), cpu)
+
+
 def test_depthwise_through_a_strip(cpu):
     s = Sketch()
     x = s.x(1, max(109, 2 * twinfer.backend("opencl", "cpu").device.target.units), 29, 21)

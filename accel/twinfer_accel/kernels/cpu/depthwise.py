@@ -105,3 +105,50 @@ def _write_run(kernel: Fused, op: ops.Conv, point: Point, run: int, finish: Fini
     with code.loop("pixel", run, unroll=run) as pixel_index:
         at = point.at((image, *leading, first + pixel_index, channel))
         finish(at, with_bias(kernel, m.let(f"{sums}[{pixel_index}]"), channel, at, m.dtype))
+
+
+def is_transposed(kernel: Fused) -> bool:
+    """Whether the anchor is a depthwise transposed convolution, with the channels last."""
+    op = kernel.anchor.op
+    return (
+        isinstance(op, ops.ConvTranspose)
+        and op.layout is DataLayout.NHWC
+        and op.groups > 1
+        and kernel.shape(kernel.anchor.sources[1])[:2] == (op.groups, 1)
+        and set(op.window.dilations) == {1}
+    )
+
+
+def write_transposed(kernel: Fused) -> None:
+    """An item takes one output row, a pixel by a vector of channels at a time."""
+    code = kernel.code
+    *outer, width, channels = kernel.shape(kernel.anchor.destinations[0])
+    lanes = vector_pieces(channels, 16)[0][1]
+    row = unflatten(code.work_item(math.prod(outer)), tuple(outer))
+    with (
+        code.loop("column", width, unroll=1) as column,
+        code.loop("vector", ceil_div(channels, lanes), unroll=1) as vector,
+    ):
+        channel = code.variable("c", fitted(vector * lanes, channels - lanes), channels)
+        _write_transposed(kernel, Point((*row, column, Index.of(channel)), channel, lanes))
+
+
+def _write_transposed(kernel: Fused, point: Point) -> None:
+    """One output, from the taps that fall on whole input pixels: every stride-th of them."""
+    op, code, x = kernel.anchor.op, kernel.code, kernel.anchor.sources[0]
+    assert isinstance(op, ops.ConvTranspose)
+    m, window = kernel.math(kernel.anchor.destinations[0], point), op.window
+    image, *output, channel = point.coords
+    nearest = []
+    for at, stride, (before, _) in zip(output, window.strides, window.pads):
+        lift = ceil_div(max(-before, 0), stride)
+        pixel, tap = divmod(at + before + lift * stride, stride)
+        nearest.append((pixel - lift, tap))
+    total = m.let(m.number(0))
+    with code.loops("back", tuple(map(ceil_div, window.kernel, window.strides))) as back:
+        source = tuple(pixel - n for (pixel, _), n in zip(nearest, back))
+        taps = tuple(tap + n * s for (_, tap), n, s in zip(nearest, back, window.strides))
+        with code.when(inside(source, kernel.shape(x)[1:-1]) + inside(taps, window.kernel)):
+            value = kernel.factor(0, kernel.value(x, point.at((image, *source, channel))), m.width)
+            code.accumulate(total, value, depthwise_weights(kernel, taps, channel, point), m.dtype)
+    kernel.finish(point, with_bias(kernel, total, channel, point, m.dtype))

@@ -11,6 +11,7 @@ from twinfer.graph import ops
 from twinfer_accel.kernels.code import Address, Code
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
+from twinfer_accel.kernels.cpu.panels import Panel
 from twinfer_accel.kernels.cpu.tiles import (
     Sums,
     Tile,
@@ -39,6 +40,8 @@ _LOCATING_CYCLES = 8
 """What it costs to find a pixel from the number of its row."""
 _MANY_TILES = 64
 """Over more tiles than this, the first one's wait for the weights is of no account."""
+_WORTH_PACKING = 4
+"""From this many tiles on, it pays to pack weights that are given at run time."""
 
 
 @dataclass(frozen=True)
@@ -124,27 +127,26 @@ def write(product: Contraction) -> None:
     blocks = product.depth // depth if depth else 1
     kept = on_stack(code, "kept", product.dtype, most * size) if blocks > 1 else None
     for columns, conditions in tile.panel_kinds(panel, product.columns):
-        with (
-            code.when(conditions),
-            code.loop("block", blocks, unroll=1) as block,
-            between(code, "tile", first, stop, tiling.count) as number,
-        ):
-            row = tiling.first_row(code, number)
-            writer = TileWriter(product, tile, batch, row, panel, columns)
-            writer.first, writer.depth = block * depth, depth
-            if 1 < most <= _MANY_TILES and (blocks > 1 or product.columns > tile.columns):
-                writer.look_ahead(number - first, most)
-            if kept is None:
+        with code.when(conditions), code.loop("block", blocks, unroll=1) as block:
+            part = Panel(product, tile, batch, panel, columns)
+            part.first, part.depth = block * depth, depth
+            if most >= _WORTH_PACKING:
+                part.pack()
+            with between(code, "tile", first, stop, tiling.count) as number:
+                writer, turn = TileWriter(part, tiling.first_row(code, number)), number - first
+                if 1 < most <= _MANY_TILES and (blocks > 1 or product.columns > tile.columns):
+                    writer.look_ahead(turn, most)
+                if kept is None:
+                    writer.multiply()
+                    writer.finish()
+                    continue
+                with code.when(block.within(1, blocks)):
+                    writer.sums.load(kept + turn * size, tile.columns)
                 writer.multiply()
-                writer.finish()
-                continue
-            with code.when(block.within(1, blocks)):
-                writer.sums.load(kept + (number - first) * size, tile.columns)
-            writer.multiply()
-            with code.when(block.within(0, blocks - 1)):
-                writer.sums.store(kept + (number - first) * size, tile.columns)
-            with code.block("else"):
-                writer.finish()
+                with code.when(block.within(0, blocks - 1)):
+                    writer.sums.store(kept + turn * size, tile.columns)
+                with code.block("else"):
+                    writer.finish()
 
 
 def row_start(product: Contraction, batch: Index, row: Index, tap: Coords, k: Index) -> Address:
@@ -163,45 +165,44 @@ def row_start(product: Contraction, batch: Index, row: Index, tap: Coords, k: In
 
 
 class TileWriter:
-    """One tile's sums over `depth` of the depth, from `first`."""
+    """The sums of one tile, whose first row is `row`, over a panel."""
 
-    def __init__(
-        self, product: Contraction, tile: Tile, batch: Index, row: Index, panel: Index, columns: int
-    ) -> None:
-        self.product, self.kernel, self.code = product, product.kernel, product.kernel.code
-        self.tile, self.batch, self.panel, self.columns = tile, batch, panel, columns
-        self.first, self.depth = Index(), product.depth
-        self.rows = [row + offset for offset in range(tile.rows)]
-        self.panels = product.packed(batch, panel, tile.columns, product.terms)
-        # Packed panels are padded to whole vectors. Weights given at run time are read exactly.
-        padded = columns if self.panels is None else ceil_div(columns, tile.lanes) * tile.lanes
-        self.sums = Sums(self.code, product.dtype, tile.rows, vector_pieces(padded, tile.lanes))
+    def __init__(self, panel: Panel, row: Index) -> None:
+        self.panel, self.product, self.tile, self.batch = (
+            panel,
+            panel.product,
+            panel.tile,
+            panel.batch,
+        )
+        self.kernel, self.code = panel.product.kernel, panel.product.kernel.code
+        self.first, self.depth = panel.first, panel.depth
+        self.rows = [row + offset for offset in range(self.tile.rows)]
+        self.sums = Sums(self.code, self.product.dtype, self.tile.rows, panel.vectors)
         self.ahead: Address | None = None
         """Where prefetching starts. Each term takes it `ahead_step` elements further."""
         self.ahead_step = 0
 
     def look_ahead(self, turn: Index, turns: int) -> None:
         """While multiplying, fetch one of `turns` shares of the weights that come next."""
-        if self.panels is None:
+        if self.panel.constant is None:
             return
         product, width = self.product, self.tile.columns
         self.ahead_step, stop = ceil_div(width, turns), self.first + self.depth
         following = f"{stop} < {product.depth} ? {stop} : {product.terms}"
         term = self.code.index("following", following, product.terms + 1)
-        self.ahead = self.panels + term * width + turn * (self.depth * self.ahead_step)
+        self.ahead = self.panel.constant + term * width + turn * (self.depth * self.ahead_step)
 
     def finish(self) -> None:
         product, code, sums = self.product, self.code, self.sums
         with code.loop("r", self.tile.rows, unroll=self.tile.rows) as r:
             for total, (start, width) in zip(sums.names, sums.vectors):
-                for first, narrow in vector_pieces(min(width, self.columns - start), width):
+                for first, narrow in vector_pieces(min(width, self.panel.columns - start), width):
                     value = f"{total}[{r}]" + (swizzle(first, narrow) if narrow < width else "")
-                    column, held = self._column(start + first), code.let(sums.dtype, narrow, value)
+                    column, held = (
+                        self.panel.column(start + first),
+                        code.let(sums.dtype, narrow, value),
+                    )
                     product.finish(self.batch, self.rows[0] + r, column, narrow, held)
-
-    def _column(self, start: int) -> Variable:
-        at = self.panel * self.tile.columns + start
-        return self.code.variable("column", at, self.product.columns)
 
     def multiply(self) -> None:
         product, code = self.product, self.code
@@ -282,14 +283,13 @@ class TileWriter:
         """A function that adds a tap's k-th terms, given the left factor of each row."""
         product, kernel, code, columns = self.product, self.kernel, self.code, self.tile.columns
         before = flatten(tap, product.taps) * product.depth * columns
-        weights = self.panels and pointer(code, "b", self.panels + before + self.first * columns)
+        packed = self.panel.start(tap)
+        weights = packed and pointer(code, "b", packed)
         ahead = self.ahead and pointer(code, "ahead", self.ahead + before)
 
         def right(k: Index, start: int, width: int) -> str:
             if weights is None:
-                column = self._column(start)
-                coords = product.right(self.batch, tap, self.first + k, Index.of(column))
-                value = kernel.value(product.w, Point(coords, column, width))
+                value = self.panel.given(tap, k, start, width)
             else:
                 at = weights + k * columns + start
                 value = code.let(kernel.dtype(product.w), width, code.load(at, width))

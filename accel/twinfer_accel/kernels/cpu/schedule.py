@@ -26,6 +26,8 @@ def write(kernel: Fused) -> None:
         best_index.write(kernel)
     elif depthwise.applies(kernel):
         depthwise.write(kernel)
+    elif depthwise.is_transposed(kernel):
+        depthwise.write_transposed(kernel)
     elif separable.applies(kernel):
         separable.write(kernel)
     elif plan := winograd.schedule(kernel.anchor, kernel.group.context, kernel.target):

@@ -9,6 +9,7 @@ from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.cpu import depthwise
 from twinfer_accel.kernels.cpu.gemm import TileWriter, Tiling
+from twinfer_accel.kernels.cpu.panels import Panel
 from twinfer_accel.kernels.cpu.tiles import choose_tile, on_stack, pointer
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Coords, Index, Point, ceil_div, flatten, unflatten
@@ -65,7 +66,9 @@ def write(kernel: Fused) -> None:
         for columns, conditions in tile.panel_kinds(panel, product.columns):
             with code.when(conditions), code.loop("tile", tiling.count, unroll=1) as number:
                 first = tiling.first_row(code, number)
-                writer = TileWriter(product, tile, Index(), line * width + first, panel, columns)
+                writer = TileWriter(
+                    Panel(product, tile, Index(), panel, columns), line * width + first
+                )
                 if coming:
                     writer.ahead_step = ceil_div(size, panels * tiling.count * product.depth)
                     turn = panel * tiling.count + number
