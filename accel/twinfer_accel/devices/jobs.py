@@ -74,7 +74,7 @@ class Crew:
             unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
             self._queue = cl.CommandQueue(context, properties=unordered)
             self._memory = cl.Buffer(context, cl.mem_flags.USE_HOST_PTR, hostbuf=counters)
-        atexit.register(self._wait)
+        atexit.register(self._dismiss)
 
     def muster(self, helpers: int, program: TeamProgram) -> None:
         """Launch as many helpers as are missing, without waiting for them. Any program will do."""
@@ -87,18 +87,19 @@ class Crew:
                 kernel.set_arg(1, np.int32(team.Task.HELP))
                 self._kernel = kernel
             missing = helpers - (self._hired - self._counters[self._departed]) % 2**32
-            if missing > 0:
+            if missing > 0 and not self._counters[team.Crew.IS_DISMISSED]:
                 self._counters[team.Crew.LEADERS_CORE] = _libc().sched_getcpu() % 2**32
                 # An interrupt is raised after a call, so here it cannot part the count and launch.
                 self._hired += missing
                 cl.enqueue_nd_range_kernel(self._queue, self._kernel, (missing,), (1,))
                 self._queue.flush()
 
-    def _wait(self) -> None:
-        """Helpers must be gone before the interpreter frees their counters."""
-        with self._hiring:
-            if not Process.is_forked:
-                self._queue.finish()
+    def _dismiss(self) -> None:
+        """Helpers must be gone before their counters are freed, though daemon threads run on."""
+        if not Process.is_forked:
+            with self._hiring:
+                self._counters[team.Crew.IS_DISMISSED] = 1
+            self._queue.finish()
 
 
 class Job:

@@ -8,7 +8,7 @@ from twinfer.errors import DeviceError
 from twinfer_accel.devices import advice
 from twinfer_accel.devices.builders import child_build, has_interpreter
 from twinfer_accel.devices.discovery import DeviceEntry
-from twinfer_accel.devices.scratch import scratch_folder
+from twinfer_accel.devices.scratch import require_room, scratch_folder
 from twinfer_accel.kernels.cpu.team import CALLER_LEADS, team_source
 
 _working: set[DeviceEntry] = set()
@@ -20,6 +20,7 @@ def require(entry: DeviceEntry) -> None:
         return
     if not shutil.which("ld"):
         raise DeviceError(f"{entry.name} has no linker. {advice.how_to_get_a_linker()}")
+    require_room()
     if CALLER_LEADS and (complaint := _trial_link()) and has_interpreter():
         # A source that no cache holds.
         unseen = f'__constant char unseen[] = "{scratch_folder().name}";'

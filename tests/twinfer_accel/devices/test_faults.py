@@ -138,6 +138,21 @@ print(os.wait()[1], run(model))
     assert printed(start(code)).split() == ["True", "True", "0", "True"]
 
 
+@pytest.mark.full
+def test_a_process_ends_while_daemon_threads_keep_running_a_model():
+    code = """
+import threading
+model, runs = twinfer.load(network(), device='cpu'), threading.Semaphore(0)
+def serve():
+    while run(model):
+        runs.release()
+for _ in range(3):
+    threading.Thread(target=serve, daemon=True).start()
+print(all(runs.acquire() for _ in range(300)))
+"""
+    assert printed(start(code)) == "True"
+
+
 def test_the_cache_drops_what_was_used_least_recently(tmp_path, monkeypatch):
     monkeypatch.setenv("TWINFER_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TWINFER_CACHE_MB", "1")

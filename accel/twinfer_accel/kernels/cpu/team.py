@@ -44,6 +44,7 @@ class Crew(enum.IntEnum):
     SEATS = 0
     JOB = 2
     LEADERS_CORE = 4
+    IS_DISMISSED = 5
     IS_TAKEN = LINE
     DEPARTED = 2 * LINE
     SIZE = 3 * LINE
@@ -204,6 +205,7 @@ static void help(__global int *crew)
 {{
     ulong idle_since = __builtin_ia32_rdtsc();
     for (uint spins = 1; (ulong)__builtin_ia32_rdtsc() - idle_since < PATIENCE; spins++) {{
+        if (PEEK(crew + {Crew.IS_DISMISSED})) break;
         if (spins % 256 == 1) step_aside(PEEK(crew + {Crew.LEADERS_CORE}));
         const int seat = PEEK(crew + {Crew.SEATS});
         if (seat && __sync_bool_compare_and_swap(crew + {Crew.SEATS}, seat, seat - 1)) {{
