@@ -106,8 +106,9 @@ def _share_out(product: Contraction, tiling: Tiling) -> tuple[int, Coords]:
     row_bytes = max(product.depth, 2 * tiling.tile.columns) * product.dtype.itemsize
     cached = ceil_div(product.rows * row_bytes, min(target.cache_bytes, target.local_bytes) // 2)
     wanted = ceil_div(_ITEMS_PER_CORE * target.units, panels * product.batches)
-    # Each core takes a run of the items, so the larger factor is the one that they share out.
-    by_panels = cached == 1 and product.columns * math.prod(product.taps) > product.rows
+    # Each core takes a run of the items, so they share out the weights if those are the larger.
+    activations = product.rows * (product.depth + product.columns)
+    by_panels = cached == 1 and product.terms * product.columns > activations
     unit = 1 if by_panels else target.units
     chunks = min(ceil_div(max(wanted, cached), unit) * unit, tiling.count)
     item = code.work_item(chunks * product.batches * panels)
