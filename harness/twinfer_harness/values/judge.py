@@ -40,7 +40,8 @@ class ValueJudge:
         self._network = network
         self._known = {**network.constants, **{name: np.array(x) for name, x in inputs.items()}}
         self._bad_copies: dict[str, Array] = {}
-        self._half_copies: dict[str, Array] = {}
+        self._declared_copies: dict[str, Array] = {}
+        """What steps with declared arithmetic stored, under each tensor that it rearranges."""
         self._returned: dict[str, Array] = {}
 
     def step(
@@ -58,7 +59,7 @@ class ValueJudge:
         """
         weights, sizes, complaint = self._declared(half_weights, winograd or {})
         fresh: dict[str, Array] = {}
-        half_copies: dict[str, Array] = {}
+        declared_copies: dict[str, Array] = {}
         judgements: dict[int, Judgement] = {}
         for position in _widest_first(stored):
             derivation, array = stored[position]
@@ -82,12 +83,12 @@ class ValueJudge:
             elif judgements[position].verdict is Verdict.DISAGREE:
                 self._bad_copies[name] = got
                 continue
-            if halved:
-                half_copies.update(self._rearranged_from(name, got))
+            if halved or weights or sizes:
+                declared_copies.update(self._rearranged_from(name, got))
         self._known.update(fresh)
-        for name, copy in half_copies.items():
+        for name, copy in declared_copies.items():
             if name not in self._known or not np.array_equal(copy, self._known[name], True):
-                self._half_copies[name] = copy
+                self._declared_copies[name] = copy
         return [replace(judgements[i], peak=peak(array)) for i, (_, array) in enumerate(stored)]
 
     def returned(self, output_name: str, array: Array) -> Judgement:
@@ -142,18 +143,20 @@ class ValueJudge:
             return best
         if not piece.sources.isdisjoint(self._bad_copies):
             # The step may have read a bad copy, which has had its finding.
-            second = judge_piece(piece, {**known, **self._half_copies, **self._bad_copies}, got)
+            second = judge_piece(piece, {**known, **self._declared_copies, **self._bad_copies}, got)
             if second.verdict is not Verdict.DISAGREE:
                 return second
         return diagnosed(best, *reading, got)
 
     def _readings(self, piece: Piece) -> Iterator[dict[str, Array]]:
-        """The sets of half copies that the piece may have read: all, none, then the mixtures."""
-        names = sorted({n for node in piece.nodes for n in node.inputs if n in self._half_copies})
+        """The sets of copies that the piece may have read: all, none, then the mixtures."""
+        names = sorted(
+            {n for node in piece.nodes for n in node.inputs if n in self._declared_copies}
+        )
         sizes = dict.fromkeys([len(names), *range(len(names))])
         subsets = chain.from_iterable(combinations(names, size) for size in sizes)
         for subset in islice(subsets, _MOST_READINGS):
-            yield {name: self._half_copies[name] for name in subset}
+            yield {name: self._declared_copies[name] for name in subset}
 
     def _refusal(self, derivation: Derivation, array: Array) -> Judgement | None:
         """The judgement on an array that cannot be read as the tensor it claims to be."""

@@ -17,7 +17,7 @@ from twinfer.numpy_backend.operators import evaluate
 _LONGEST_STEM = 4096
 """Each primitive of a node repeats this much of its name."""
 _MOST_TERMS = 2**30
-"""A node with more terms in its sums is left for run time, so that no import takes long."""
+"""A node with more terms in its sums is left for run time, so that it cannot hold up the import."""
 
 
 class FoldingBuilder(NetworkBuilder):

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from twinfer.graph import ops
+from twinfer.graph.builder import NetworkBuilder
 from twinfer.graph.network import Derivation
 from twinfer.graph.ops import Function, Reduction
+from twinfer.numpy_backend.operators import evaluate
 from twinfer_harness.values import HALF_STORAGE, HALF_WEIGHTS, ValueJudge
 from twinfer_harness.verdict import Verdict
 
@@ -181,3 +183,27 @@ def test_a_half_store_may_stand_for_an_equal_rearrangement(chain, rng):
         judge = ValueJudge(piece.network, piece.inputs)
         judge.step([(Derivation(first), stored)])
         assert judge.step([(Derivation(piece.last), F16(np.sin(F32(read))))])[0].verdict is verdict
+
+
+@pytest.mark.parametrize("declared", ["half weights", "Winograd"])
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_declared_arithmetic_holds_for_an_equal_rearrangement(rng, declared, is_copy):
+    """The output is a sibling of the stored tensor, so no step declares anything for it."""
+    x, w = (np.float32(rng.standard_normal(shape)) for shape in [(1, 1, 4, 4), (2, 1, 3, 3)])
+    builder = NetworkBuilder()
+    conv = ops.Conv(ops.Window((3, 3)))
+    builder.add(conv, builder.input("x", x.shape), builder.constant(w), name="y")
+    for name in "stored", "sibling":
+        builder.output(builder.add(ops.Transpose((0, 2, 3, 1)), "y", name=name))
+    judge = ValueJudge(builder.build(), {"x": x})
+    if declared == "Winograd":
+        got = evaluate(conv, [x, w])[0].transpose(0, 2, 3, 1).copy()
+        got.flat[0] += 2**-24 * 14 * evaluate(conv, [abs(x), abs(w)])[0].flat[0]
+        arithmetic = {"winograd": {"y": 2}}
+    else:
+        got = evaluate(conv, [x, np.float32(np.float16(w))])[0].transpose(0, 2, 3, 1)
+        arithmetic = {"half_weights": ["y"]}
+    assert judge.returned("sibling", got).verdict is Verdict.DISAGREE
+    assert judge.step([(Derivation("stored"), got)], **arithmetic)[0].verdict is Verdict.AGREE
+    returned = got if is_copy else got * np.float32(1.001)
+    assert (judge.returned("sibling", returned).verdict is Verdict.AGREE) == is_copy
