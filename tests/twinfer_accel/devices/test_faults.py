@@ -12,6 +12,7 @@ import twinfer
 from twinfer import DeviceError, ops
 from twinfer_accel.devices import advice
 from twinfer_accel.devices.cache import ProgramCache
+from twinfer_accel.devices.compiler import Compiler
 
 PRELUDE = """
 import os, numpy as np, twinfer
@@ -165,6 +166,24 @@ def test_the_cache_drops_what_was_used_least_recently(tmp_path, monkeypatch):
     assert sorted(entries(tmp_path)) == ["a.bin", "c.bin", "d.bin"]
     (tmp_path / "binaries" / "a.bin").rename(tmp_path / "binaries" / "e.bin")
     assert cache.read("e") is None
+
+
+def test_another_drivers_binaries_are_cached_and_a_refused_one_is_rebuilt(tmp_path, monkeypatch):
+    """PoCL stands in for a GPU's driver."""
+    device = twinfer.backend("opencl", "cpu").device
+    monkeypatch.setenv("TWINFER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(type(device.entry), "is_pocl", False)
+    compiler, built = Compiler(device.entry, device.queue, is_team=False), []
+    build = compiler.from_source
+    monkeypatch.setattr(compiler, "from_source", lambda source: built.append(1) or build(source))
+    source = "__kernel void one(__global int *x) { *x = 1; }"
+    for builds in 1, 1, 2:
+        if builds == 2:
+            ProgramCache().write(next(tmp_path.glob("binaries/*.bin")).stem, b"from another driver")
+        assert compiler.program(source, ["one"]).kernel("one").num_args == 1
+        assert len(built) == builds
+    with pytest.raises(DeviceError, match=r"cannot build .*failed-\w+\.cl"):
+        compiler.program("nonsense", [])
 
 
 def softmax(rows):
