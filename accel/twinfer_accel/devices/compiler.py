@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 
 import pyopencl as cl
 
@@ -71,22 +71,34 @@ class Compiler:
 
     def program(self, source: str, names: Sequence[str]) -> Program:
         if not self._entry.is_pocl:
-            return Program(self._from_binary(source), names)
+            built = self._from_binary(source)
+            return Program(lambda: built, names)
         files = PoclFiles(self._cache, self._key(source))
-        with _in_pocl, files.building([team.NAME] if self._is_team else names):
-            if not files.is_complete:
-                linker.require(self._entry)
-            built = self.from_source(source)
+        with _in_pocl:
+            files.restore([team.NAME] if self._is_team else names)
         if not self._is_team:
-            return Program(built, names, files.keep)
-        program = TeamProgram(built, names, self._queue)
-        files.keep(team.NAME)
+            built = self._from_files(source, files)
+            return Program(lambda: built, names, files.keep)
+        program = TeamProgram(lambda: self._from_files(source, files), names)
+        program.code = files.machine_code()
+        if program.code is None:
+            program.introduce(self._queue)
+            files.keep(team.NAME)
+            if program.code:
+                files.keep_offsets(program.code)
         return program
 
-    def from_source(self, source: str) -> cl.Program:
+    def _from_files(self, source: str, files: PoclFiles) -> cl.Program:
+        with _in_pocl, files.building():
+            if not files.is_complete:
+                linker.require(self._entry)
+            return self.from_source(source, files.is_complete)
+
+    def from_source(self, source: str, is_cached: bool = False) -> cl.Program:
+        """A cached build may run in the background, and so leaves the warning filters alone."""
         if self._entry.is_pocl:
             require_room()
-        with self._building(source):
+        with self._building(source), nullcontext() if is_cached else _quietly():
             # Given a bare program, PyOpenCL leaves out its own cache, which is pickled.
             program = cl.Program(cl._cl._Program(self._context, source))
             program.build(self._options)
@@ -111,8 +123,7 @@ class Compiler:
     @contextmanager
     def _building(self, source: str) -> Iterator[None]:
         try:
-            with _quietly():
-                yield
+            yield
         except cl.Error as error:
             kept = self._cache.keep_failed(self._key(source), source) or "a program"
             raise DeviceError(f"{self._entry.name} cannot build {kept}: {error}") from error

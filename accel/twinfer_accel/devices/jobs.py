@@ -1,19 +1,22 @@
 """The host's side of a CPU's team: lists of steps, and the threads that do them."""
 
 import atexit
+import contextlib
 import ctypes
-import functools
 import itertools
 import threading
 import time
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyopencl as cl
 
+from twinfer.errors import DeviceError
 from twinfer.graph.types import Array
 from twinfer_accel.devices.driver import Process, driver_errors
+from twinfer_accel.devices.machine_code import libc
 from twinfer_accel.devices.program import TeamProgram
 from twinfer_accel.host_memory import aligned_bytes
 from twinfer_accel.kernels.cpu import team
@@ -29,22 +32,17 @@ _STACK_BYTES = 2 * 2**20
 """Twice what a step's private arrays may take."""
 
 
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
 class _Stack(threading.local):
     """A thread with a small stack leaves its jobs to the driver's threads."""
 
     def __init__(self) -> None:
         self.is_large = False
         if team.CALLER_LEADS:
-            libc, size = _libc(), ctypes.c_size_t()
+            size = ctypes.c_size_t()
             attributes = ctypes.create_string_buffer(128)
-            if not libc.pthread_getattr_np(ctypes.c_ulong(threading.get_ident()), attributes):
-                libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
-                libc.pthread_attr_destroy(attributes)
+            if not libc().pthread_getattr_np(ctypes.c_ulong(threading.get_ident()), attributes):
+                libc().pthread_attr_getstacksize(attributes, ctypes.byref(size))
+                libc().pthread_attr_destroy(attributes)
             self.is_large = size.value >= _STACK_BYTES
 
 
@@ -70,6 +68,7 @@ class Crew:
         self._hired = 0
         self._hiring = threading.Lock()
         self._kernel: cl.Kernel | None = None
+        self._preparing: threading.Thread | None = None
         with driver_errors("starting threads"):
             unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
             self._queue = cl.CommandQueue(context, properties=unordered)
@@ -81,18 +80,32 @@ class Crew:
         if (self._hired - self._counters[self._departed]) % 2**32 >= helpers:
             return
         with self._hiring, driver_errors("starting threads"):
+            if self._preparing is None:
+                self._preparing = threading.Thread(
+                    target=self._prepare, args=[program], daemon=False
+                )
+                with contextlib.suppress(RuntimeError):  # The interpreter may be ending.
+                    self._preparing.start()
             if self._kernel is None:
-                kernel = program.kernel(team.NAME)
-                kernel.set_arg(0, self._memory)
-                kernel.set_arg(1, np.int32(team.Task.HELP))
-                self._kernel = kernel
+                return
             missing = helpers - (self._hired - self._counters[self._departed]) % 2**32
             if missing > 0 and not self._counters[team.Crew.IS_DISMISSED]:
-                self._counters[team.Crew.LEADERS_CORE] = _libc().sched_getcpu() % 2**32
+                self._counters[team.Crew.LEADERS_CORE] = libc().sched_getcpu() % 2**32
                 # An interrupt is raised after a call, so here it cannot part the count and launch.
                 self._hired += missing
                 cl.enqueue_nd_range_kernel(self._queue, self._kernel, (missing,), (1,))
                 self._queue.flush()
+
+    def _prepare(self, program: TeamProgram) -> None:
+        """The driver may take longer over a cached program than a run does, so none waits."""
+        try:
+            kernel = program.kernel(team.NAME)
+        except DeviceError as error:
+            warnings.warn(f"runs will use one thread: {error}", RuntimeWarning, stacklevel=1)
+            return
+        kernel.set_arg(0, self._memory)
+        kernel.set_arg(1, np.int32(team.Task.HELP))
+        self._kernel = kernel
 
     def _dismiss(self) -> None:
         """Helpers must be gone before their counters are freed, though daemon threads run on."""
@@ -116,7 +129,7 @@ class Job:
         self._parts: list[tuple[TeamProgram, Array, ctypes.c_void_p]] = []
         """A launch runs the steps of one program, but a caller those of any."""
         start = self.table.ctypes.data
-        for _, run in itertools.groupby(steps, lambda x: bool(x.program.lead) or x.program):
+        for _, run in itertools.groupby(steps, lambda x: bool(x.program.code) or x.program):
             part = list(run)
             fields = (start, self._counters.ctypes.data, len(part), workers, crew.address)
             words = np.array(fields, np.uint64)
@@ -130,16 +143,16 @@ class Job:
         if Process.is_forked:
             Process.require_unforked()
         for program, words, address in self._parts:
-            if program.lead is None or not _stack.is_large:
+            if program.code is None or not _stack.is_large:
                 self._launch(program, words)
                 continue
             if self._helpers:
                 self._crew.muster(self._helpers, program)
             if not self._runs_to_time:
-                program.lead(address)
+                program.code.lead(address)
                 continue
             start = time.perf_counter()
-            program.lead(address)
+            program.code.lead(address)
             self._runs_to_time -= 1
             if time.perf_counter() - start < _BRIEF_SECONDS:
                 words[_WORKERS] = 1

@@ -5,13 +5,23 @@ build and is not what a launch uses.
 """
 
 import contextlib
+import hashlib
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from twinfer.errors import DeviceError
 from twinfer_accel.devices.cache import ProgramCache
+from twinfer_accel.devices.machine_code import MachineCode
 from twinfer_accel.devices.scratch import scratch_folder
+from twinfer_accel.kernels.cpu import team
 
 _BITCODE = "program.bc"
+
+
+def _offsets_key(library: Path) -> str:
+    """Offsets are true only of these very bytes."""
+    return hashlib.sha256(library.read_bytes()).hexdigest()
 
 
 class PoclFiles:
@@ -23,30 +33,45 @@ class PoclFiles:
     def __init__(self, cache: ProgramCache, key: str) -> None:
         self._cache, self._key, self._root = cache, key, scratch_folder()
         self._folder: Path | None = None
-        self._kept: set[str] = set()
+        self._kept: dict[str, Path | None] = {}
         self.is_complete = False
         """Whether the cache held the machine code of every kernel."""
 
-    @contextlib.contextmanager
-    def building(self, kernels: Sequence[str]) -> Iterator[None]:
-        """Around the build, which then finds what earlier processes made."""
+    def restore(self, kernels: Sequence[str]) -> None:
+        """Put back what earlier processes made, where a build will find it."""
         if bitcode := self._restore(""):
             self._folder = bitcode.parent
-            self._kept = {name for name in kernels if self._restore(name)}
+            self._kept = {name: path for name in kernels if (path := self._restore(name))}
             self.is_complete = len(self._kept) == len(kernels)
+
+    def machine_code(self) -> MachineCode | None:
+        """A restored team's code, which needs no build."""
+        with contextlib.suppress(OSError, DeviceError):
+            library = self._kept.get(team.NAME)
+            if library and (offsets := self._cache.read(_offsets_key(library))):
+                return MachineCode(library, json.loads(offsets))
+        return None
+
+    def keep_offsets(self, code: MachineCode) -> None:
+        with contextlib.suppress(OSError):
+            self._cache.write(_offsets_key(code.path), json.dumps(code.offsets).encode())
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Around the build, to find and keep the bitcode that it makes."""
         before = set(self._root.glob(f"*/*/{_BITCODE}"))
         yield
         made = set(self._root.glob(f"*/*/{_BITCODE}")) - before
         if len(made) == 1:
             bitcode = made.pop()
-            self._folder, self._kept = bitcode.parent, set()
+            self._folder, self._kept = bitcode.parent, {}
             self._store("", bitcode)
 
     def keep(self, kernel: str) -> None:
         """After a launch, since PoCL makes a kernel's machine code at its first."""
         if self._folder and kernel not in self._kept:
-            self._kept.add(kernel)
-            if library := next(self._folder.glob(f"{kernel}/*/{kernel}.so"), None):
+            library = self._kept[kernel] = next(self._folder.glob(f"{kernel}/*/{kernel}.so"), None)
+            if library:
                 self._store(kernel, library)
 
     def _store(self, part: str, path: Path) -> None:

@@ -1,14 +1,13 @@
 """A built program."""
 
-import ctypes
-import weakref
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 import pyopencl as cl
 
-from twinfer.errors import DeviceError
 from twinfer_accel.devices.driver import driver_errors
+from twinfer_accel.devices.machine_code import MachineCode
 from twinfer_accel.kernels.cpu import team
 
 
@@ -17,13 +16,17 @@ class Program:
 
     def __init__(
         self,
-        built: cl.Program,
+        build: Callable[[], cl.Program],
         names: Sequence[str],
         keep: Callable[[str], None] = lambda name: None,
     ) -> None:
-        self.built, self.keep = built, keep
+        self._build, self.keep = build, keep
         self.numbers = {name: number for number, name in enumerate(names)}
         """The position of each kernel in the source."""
+
+    @cached_property
+    def built(self) -> cl.Program:
+        return self._build()
 
     def kernel(self, name: str) -> cl.Kernel:
         """A kernel object with arguments of its own."""
@@ -32,10 +35,13 @@ class Program:
 
 
 class TeamProgram(Program):
-    """A CPU's program. PoCL loads its machine code at the first launch, which is made here."""
+    """A CPU's program. With its code from the cache, only a launch needs the driver's build."""
 
-    def __init__(self, built: cl.Program, names: Sequence[str], queue: cl.CommandQueue) -> None:
-        super().__init__(built, names)
+    code: MachineCode | None = None
+    """What a caller can run itself."""
+
+    def introduce(self, queue: cl.CommandQueue) -> None:
+        """PoCL makes and loads the machine code at the first launch, which tells where it is."""
         addresses = np.zeros(2, np.uint64)
         kernel = self.kernel(team.NAME)
         with driver_errors("generating code"):
@@ -44,21 +50,5 @@ class TeamProgram(Program):
             kernel.set_arg(1, np.int32(team.Task.INTRODUCE))
             cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,))
             cl.enqueue_copy(queue, addresses, memory)
-        lead, self.run_item = map(int, addresses)
-        self.lead: Callable[[ctypes.c_void_p], None] | None = None
-        """Does the job at an address, on the calling thread and whichever helpers come."""
-        if lead:
-            self._keep_loaded(lead)
-            self.lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lead)
-
-    def _keep_loaded(self, address: int) -> None:
-        """PoCL unloads the code that it has launched least recently."""
-        loader, found = ctypes.CDLL(None), (ctypes.c_void_p * 4)()
-        if not (loader.dladdr(ctypes.c_void_p(address), found) and found[0]):
-            raise DeviceError("PoCL has put a kernel's code outside any library")
-        loader.dlopen.restype = ctypes.c_void_p
-        lazy_and_loaded = 0x1 | 0x4
-        if not (library := loader.dlopen(ctypes.c_void_p(found[0]), lazy_and_loaded)):
-            raise DeviceError("PoCL has unloaded a kernel's code")
-        release = weakref.finalize(self, loader.dlclose, ctypes.c_void_p(library))
-        release.atexit = False
+        if addresses.any():
+            self.code = MachineCode.around(addresses.tolist())

@@ -25,7 +25,8 @@ class TeamLauncher(Launcher):
     def __init__(
         self, kernel: Kernel, program: TeamProgram, constants: Array, queue: Queue
     ) -> None:
-        self._head = program.run_item, program.numbers[kernel.name], kernel.items
+        run_item = program.code.run_item if program.code else 0
+        self._head = run_item, program.numbers[kernel.name], kernel.items
         self.step = TeamStep(program, (), constants)
         self._gather = queue.gathered.append
 

@@ -13,6 +13,7 @@ from twinfer import DeviceError, ops
 from twinfer_accel.devices import advice
 from twinfer_accel.devices.cache import ProgramCache
 from twinfer_accel.devices.compiler import Compiler
+from twinfer_accel.kernels.cpu import team
 
 PRELUDE = """
 import os, numpy as np, twinfer
@@ -82,7 +83,7 @@ print(os.times().children_user > 0.3)
     assert [words[:2] for words in results] == [["True", "2"]] * 3
     assert "True" in [words[2] for words in results]
     assert [path.name for path in tmp_path.iterdir()] == ["binaries"]
-    assert len(entries(tmp_path)) == 4
+    assert len(entries(tmp_path)) == 6
 
 
 @pytest.mark.full
@@ -205,6 +206,18 @@ def test_a_full_disk_or_device_is_named(monkeypatch):
         with pytest.raises(DeviceError, match="exceed the largest buffer"):
             model.run(X)
     assert (model.run(X)["y"] == 1 / 64).all()
+
+
+@pytest.mark.skipif(not team.CALLER_LEADS, reason="callers have helpers only on x86-64 Linux")
+def test_helpers_are_launched_once_they_are_ready():
+    backend = twinfer.backend("opencl", "cpu", threads=2)
+    if backend.device.target.units < 2:
+        pytest.skip("needs two cores")
+    crew = backend.device.crew
+    twinfer.load(softmax(256), backend).run(X)
+    crew._preparing.join()
+    assert (twinfer.load(softmax(256), backend).run(X)["y"] == 1 / 64).all()
+    assert crew._hired
 
 
 def test_a_thread_with_a_small_stack_can_run_a_model():
