@@ -71,6 +71,7 @@ def ours(backend, network, inputs, precision):
 
 
 def row(backend, name, network, precision, target=None):
+    say(f"Timing {name} in {precision}", stderr=True)
     inputs = generate_inputs(network, 0)
     x = next(iter(inputs.values()))
     runs, result = ours(backend, network, inputs, precision)
