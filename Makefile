@@ -7,7 +7,7 @@ BASELINE_CHECK := $(BIN)/twinfer check zoo:mobilenet_v2
 # The tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full coverage damage conformance bench baseline regressions lint wheel picture clean
+.PHONY: demo test test-full coverage damage conformance bench bench-gpu baseline regressions lint wheel picture clean
 
 demo: .venv/.base
 	$(BIN)/twinfer check zoo:mobilenet_v2
@@ -30,6 +30,9 @@ conformance: .venv/.base
 
 bench: .venv/.bench
 	$(BIN)/pytest -q benchmarks --benchmark-columns=median,iqr,rounds $(PYTEST_FLAGS)
+
+bench-gpu: .venv/.bench
+	PYTHONPATH=tests $(BIN)/python benchmarks/gpu_table.py
 
 baseline: .venv/.base
 	$(BASELINE_CHECK) --device cpu --save-baseline ci/baseline.json

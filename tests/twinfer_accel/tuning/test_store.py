@@ -102,3 +102,21 @@ def test_the_search_spreads_out_and_then_closes_in():
     search.strike((1, 1, 1))
     assert search.best == (0, 0, 0)
     assert len({search.take(widely=False) for _ in range(30)} - {None}) == 24
+
+
+def test_the_shipped_schedules_serve_any_driver_unless_tuning_is_off(path, monkeypatch):
+    h100 = gpu("NVIDIA H100 PCIe", "1")
+    assert store.schedules_of(h100)
+    assert not store.schedules_of(gpu("NVIDIA H1000"))
+    monkeypatch.setenv("TWINFER_TUNING", "off")
+    assert not store.schedules_of(h100)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("batch", "precision"), [(1, "float32"), (32, "float32"), (32, "float16")])
+@pytest.mark.parametrize("model", ["zoo:mobilenet_v2", "zoo:resnet50"])
+def test_the_shipped_schedules_still_fit_the_generators(path, monkeypatch, model, batch, precision):
+    shipped = store.schedules_of(gpu("NVIDIA H100"))
+    network = twinfer.read_model(model, {"input": (batch, 3, 224, 224)})
+    for choice in choices(network, replace(H100, tuned=shipped), monkeypatch, precision):
+        assert choice.chosen == shipped[choice.key]

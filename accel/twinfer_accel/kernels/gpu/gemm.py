@@ -11,15 +11,8 @@ from twinfer_accel.kernels.gpu.keys import key_of, result_types
 from twinfer_accel.kernels.gpu.multipliers import Multiplier
 from twinfer_accel.kernels.gpu.staging import LeftStager, PackedStager, RunTimeStager, Stager
 from twinfer_accel.kernels.gpu.sums import Sums
-from twinfer_accel.kernels.gpu.tiles import (
-    FRAGMENT,
-    LANES,
-    Layout,
-    Problem,
-    Unit,
-    legal_tile,
-    ranked_tiles,
-)
+from twinfer_accel.kernels.gpu.tiles import FRAGMENT, LANES, Layout, Problem, Unit
+from twinfer_accel.kernels.gpu.tilings import legal_tile, ranked_tiles
 from twinfer_accel.kernels.gpu.vectors import WIDEST
 from twinfer_accel.kernels.index import Index, Variable, unflatten
 from twinfer_accel.kernels.scalars import FLOAT, HALF, INT, highest, lowest
