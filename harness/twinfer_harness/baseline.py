@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeAlias
 from twinfer.errors import ArgumentError
 from twinfer_harness.isolation import Job
 from twinfer_harness.result import Result
+from twinfer_harness.values.judgement import HALF_STORAGE, HALF_WEIGHTS
 from twinfer_harness.verdict import Verdict
 
 FORMAT_VERSION = 1
@@ -97,7 +98,10 @@ def _entry(result: Result) -> dict[str, Any]:
     errors: dict[str, float] = {}
     for _, judgement in result.judgements:
         ratio = float(f"{min(judgement.rms_ratio, 1e9):.2g}")
-        errors[judgement.tensor] = max(errors.get(judgement.tensor, 0), ratio)
+        # Whether a step takes Winograd's way, with its own deviations, depends on the CPU.
+        ways = (way for way in judgement.arithmetic if way not in (HALF_STORAGE, HALF_WEIGHTS))
+        name = " by ".join([judgement.tensor, *ways])
+        errors[name] = max(errors.get(name, 0), ratio)
     return {
         "kernels": plan.kernels,
         "arena_bytes": plan.arena_size,

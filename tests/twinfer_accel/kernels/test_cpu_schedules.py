@@ -8,6 +8,8 @@ import pytest
 import twinfer
 from support.checking import Sketch, assert_agrees
 from twinfer import DataLayout, ops
+from twinfer.runtime.optimize import optimize
+from twinfer.runtime.planner import Planner
 from twinfer_accel.devices.cpu_target import second_level_cache
 from twinfer_accel.kernels.cpu.tiles import choose_tile
 from twinfer_accel.kernels.target import Target
@@ -69,7 +71,7 @@ def test_depthwise_transposed_and_weights_given_at_run_time(cpu):
 
 def test_depthwise_through_a_strip(cpu):
     s = Sketch()
-    x = s.x(1, max(109, 2 * twinfer.backend("opencl", "cpu").device.target.units), 29, 21)
+    x = s.x(1, 109, 29, 21)
     y = s.conv(s.relu(s.conv(x, 21, (3, 3), groups=21, pads=SAME)), 53, (1, 1))
     assert_agrees_through("strip", s.done(y), cpu)
 
@@ -130,3 +132,17 @@ def test_the_cache_size_is_read_within_limits(size, kibibytes, tmp_path):
         (folder / "level").write_text(f"{level}\n")
         (folder / "size").write_text(f"{text}\n")
     assert second_level_cache(tmp_path) == 1024 * kibibytes
+
+
+def test_every_cpu_makes_one_plan(monkeypatch):
+    """A baseline files all CPUs under one class."""
+    backend, network, plans = (
+        twinfer.backend("opencl", "cpu"),
+        twinfer.read_model("zoo:mobilenet_v2"),
+        [],
+    )
+    for lanes, units, cache_bytes in (4, 1, 2**17), (16, 192, 2**21):
+        target = replace(backend.device.target, lanes=lanes, units=units, cache_bytes=cache_bytes)
+        monkeypatch.setattr(backend.device, "target", target)
+        plans.append(Planner(optimize(network, [backend]), twinfer.ConstantMemoryStrategy()).plan)
+    assert plans[0].steps == plans[1].steps

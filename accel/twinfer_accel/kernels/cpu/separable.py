@@ -33,7 +33,7 @@ def merges(
     return (
         in_registers(between.dtype) == FLOAT
         and first.op.window.kernel[-1] <= depthwise.MAX_TAPS
-        and math.prod(outer) >= max(_SHORTEST, 2 * target.units)
+        and math.prod(outer) >= _SHORTEST
         and width >= _SHORTEST
         and 4 * between.size >= _CACHED_BYTES
         and 4 * (width * channels + weights) <= min(_CACHED_BYTES, target.local_bytes)
