@@ -83,7 +83,7 @@ def test_a_mistaken_layout_is_named(batch, shape, cause, tmp_path):
         {"limits": 5},
         {"backend": twinfer.backend("reference"), "threads": 2},
     ],
-    ids=str,
+    ids="-".join,
 )
 def test_a_wrong_argument_to_load_is_an_argument_error(arguments, tmp_path):
     with pytest.raises(twinfer.ArgumentError):
