@@ -2,6 +2,8 @@ PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n auto --dist worksteal $(PYTEST_FLAGS)
+# pip compiles no bytecode for an editable install.
+INSTALL := $(BIN)/python -m compileall -q reference accel harness && $(BIN)/pip install -q --editable
 BASELINE_CHECK := $(BIN)/twinfer check zoo:mobilenet_v2
 
 # The tests start many processes, and each would compile the sources again.
@@ -63,17 +65,17 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.base: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) .
 	touch $@
 
 .venv/.test: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[test]"
+	$(INSTALL) ".[test]"
 	touch $@ .venv/.base
 
 .venv/.bench: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	$(INSTALL) ".[bench]"
 	touch $@ .venv/.test .venv/.base
 
 .venv/.lint: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[test,lint]"
+	$(INSTALL) ".[test,lint]"
 	touch $@ .venv/.test .venv/.base

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from twinfer.backends.workload import Stream, WorkingMemDescriptor, Workload
 from twinfer.errors import BindingError
@@ -9,6 +10,7 @@ from twinfer.fusion.stream import KernelComponentGroup
 from twinfer.tensors.handles import TensorHandle
 from twinfer_accel.devices.device import Device, Program
 from twinfer_accel.kernels.generate import generate
+from twinfer_accel.kernels.target import Target
 from twinfer_accel.launchers.base import Compiled, Place
 from twinfer_accel.launchers.grid import GridKernel
 from twinfer_accel.launchers.team import TeamKernel
@@ -22,13 +24,29 @@ from twinfer_accel.replay import BoundKernel, Repeatable
 def build_workloads(
     device: Device, groups: Sequence[KernelComponentGroup]
 ) -> list["OpenCLWorkload"]:
-    kind = TeamKernel if device.target.is_cpu else GridKernel
+    return _built(device, groups, device.target)
+
+
+def _built(
+    device: Device, groups: Sequence[KernelComponentGroup], target: Target
+) -> list["OpenCLWorkload"]:
+    """A kernel that needs many registers may get a smaller work-group than its device allows.
+
+    Only its build tells, and it is then written again within that limit.
+    """
+    kind = TeamKernel if target.is_cpu else GridKernel
     parts = [
-        [kind(device, kernel, packed) for kernel, packed in generate(group, device.target)]
+        [kind(device, kernel, packed) for kernel, packed in generate(group, target)]
         for group in groups
     ]
     programs = device.build([part.kernel for own in parts for part in own])
-    return [OpenCLWorkload(device, group, own, programs) for group, own in zip(groups, parts)]
+    workloads = [OpenCLWorkload(device, group, own, programs) for group, own in zip(groups, parts)]
+    for position, own in enumerate(() if target.is_cpu else parts):
+        limits = ((x.kernel, programs[x.kernel.name].largest_group(x.kernel.name)) for x in own)
+        if exceeded := [limit for kernel, limit in limits if kernel.group_size > limit]:
+            narrower = replace(target, max_group=min(exceeded), tuned={})
+            (workloads[position],) = _built(device, [groups[position]], narrower)
+    return workloads
 
 
 class OpenCLWorkload(Workload):

@@ -33,6 +33,11 @@ class Program:
         with driver_errors("creating a kernel"):
             return cl.Kernel(self.built, name)
 
+    def largest_group(self, name: str) -> int:
+        with driver_errors("asking for a kernel's limits"):
+            size = cl.kernel_work_group_info.WORK_GROUP_SIZE
+            return max(self.kernel(name).get_work_group_info(size, self.built.devices[0]), 1)
+
 
 class TeamProgram(Program):
     """A CPU's program. With its code from the cache, only a launch needs the driver's build."""

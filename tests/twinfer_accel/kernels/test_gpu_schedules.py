@@ -16,8 +16,10 @@ from twinfer import DataLayout, ops
 from twinfer.compiled import options_for
 from twinfer_accel import workload
 from twinfer_accel.devices import probe
+from twinfer_accel.devices.program import Program
 from twinfer_accel.kernels.code import Code
 from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.launchers.grid import GridKernel
 from twinfer_harness.check import check
 from twinfer_harness.verdict import Verdict
 
@@ -209,3 +211,17 @@ def test_the_probe_wants_the_right_values(monkeypatch, feature):
     assert not probe.passes(context, feature)
     monkeypatch.setitem(ptx.DEFINITIONS, feature, "")
     assert not probe.passes(context, feature)
+
+
+def test_a_kernel_is_written_again_if_its_build_allows_fewer_items(bench, monkeypatch):
+    monkeypatch.setattr(Program, "largest_group", lambda program, name: 24)
+    sizes, launcher = [], GridKernel.launcher
+    monkeypatch.setattr(
+        GridKernel,
+        "launcher",
+        lambda x, *rest: sizes.append(x.kernel.group_size) or launcher(x, *rest),
+    )
+    s = Sketch()
+    network = s.done(s.add(ops.Softmax(1), s.add(ops.MatMul(), s.x(33, 40), s.w(40, 70))))
+    assert_agrees(network, bench.backend)
+    assert 1 < max(sizes) <= 24
