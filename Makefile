@@ -4,12 +4,13 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n auto --dist worksteal $(PYTEST_FLAGS)
 # pip compiles no bytecode for an editable install.
 INSTALL := $(BIN)/python -m compileall -q reference accel harness && $(BIN)/pip install -q --editable
+BENCH := $(BIN)/pytest -q benchmarks --benchmark-columns=median,iqr,rounds $(PYTEST_FLAGS)
 BASELINE_CHECK := $(BIN)/twinfer check zoo:mobilenet_v2
 
 # The tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full coverage damage conformance bench bench-gpu baseline regressions lint wheel picture clean
+.PHONY: demo test test-full coverage damage conformance bench endurance bench-gpu baseline regressions lint wheel picture clean
 
 demo: .venv/.base
 	$(BIN)/twinfer check zoo:mobilenet_v2
@@ -31,7 +32,10 @@ conformance: .venv/.base
 	$(BIN)/python -m twinfer_harness.conformance --jobs $(JOBS)
 
 bench: .venv/.bench
-	$(BIN)/pytest -q benchmarks --benchmark-columns=median,iqr,rounds $(PYTEST_FLAGS)
+	$(BENCH) -k "not endurance and not scaling"
+
+endurance: .venv/.test
+	$(BENCH) -k "endurance or scaling"
 
 bench-gpu: .venv/.bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/gpu_table.py

@@ -1,4 +1,4 @@
-"""`make bench`: memory stays flat over 100,000 inferences and 500 loads."""
+"""`make endurance`: memory stays flat over 100,000 inferences and 500 loads."""
 
 import gc
 import sys

@@ -1,4 +1,4 @@
-"""`make bench`: how the time to load, plan and check grows from 1,000 nodes to 10,000.
+"""`make endurance`: how the time to load, plan and check grows from 1,000 nodes to 10,000.
 
 The times are processor time in this process, so no start-up flatters the ratio.
 """

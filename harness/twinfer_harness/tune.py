@@ -4,13 +4,14 @@ A trial runs the whole model with one candidate for every shape of work. Several
 compile trials at once, and take turns on the device.
 """
 
+import itertools
 import multiprocessing
 import os
 import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.synchronize import Lock
@@ -82,24 +83,31 @@ class Tuner:
 
     def measure(self, trials: int, jobs: int, progress: Progress = lambda done, of: None) -> None:
         """The first trial has the present schedules. One that fails loses its candidates."""
-        context, jobs = multiprocessing.get_context("spawn"), min(jobs, trials)
-        done = 0
-        while done < trials:
-            with ProcessPoolExecutor(jobs, context, _enter, (context.Lock(),)) as pool:
-                is_sound = True
-                while done < trials and is_sound:
-                    batch = [
-                        self._next(n < trials / 2) for n in range(done, min(done + jobs, trials))
-                    ]
-                    futures = [pool.submit(_try, self._subject, own) for own in batch if own]
+        plans = (self._next(widely=number < trials / 2) for number in range(trials))
+        done = itertools.count(1)
+        self._run(filter(None, plans), min(jobs, trials), lambda: progress(next(done), trials))
+        # A trial that crashes takes its whole batch with it.
+        untimed = {key: s.present for key, s in self.searches.items() if s.present not in s.seconds}
+        self._run(filter(None, [untimed]), 1, lambda: None)
+
+    def _run(self, trials: Iterator[Schedules], jobs: int, on_trial: Callable[[], None]) -> None:
+        """In batches, each of which is drawn once the one before is measured."""
+        context = multiprocessing.get_context("spawn")
+        batches = iter(lambda: list(itertools.islice(trials, jobs)), [])
+        for first in batches:
+            # After a failure a worker's device may be lost, so the next batch gets a new pool.
+            with (
+                suppress(BrokenExecutor, DeviceError, ExecutionError),
+                ProcessPoolExecutor(jobs, context, _enter, (context.Lock(),)) as pool,
+            ):
+                for batch in itertools.chain([first], batches):
+                    futures = [pool.submit(_try, self._subject, own) for own in batch]
                     for future in futures:
-                        progress(done, trials)
-                        done += 1
-                        try:
+                        if not future.exception():
                             self._record(future.result())
-                        except (BrokenExecutor, DeviceError, ExecutionError):
-                            is_sound = False
-                    done += len(batch) - len(futures)
+                        on_trial()
+                    for future in futures:
+                        future.result()
 
     def verify(self, progress: Progress = lambda done, of: None) -> Outcome:
         """Check the model with the winners. One that fails gives way to the next fastest."""

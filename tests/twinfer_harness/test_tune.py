@@ -1,6 +1,7 @@
 """`twinfer tune` and `twinfer bench --profile`."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -90,3 +91,20 @@ def test_the_profile_has_a_line_for_each_kernel(twinfer_command, tmp_path, devic
     assert peaks.startswith("Measured peaks")
     assert [line.split()[-1] for line in lines] == ["first.out", "second.out", "third.out"]
     assert twinfer_command("bench", model, "--profile", "--backend", "reference").status == 2
+
+
+def test_the_present_schedules_are_timed_though_their_batch_fails(monkeypatch):
+    network, tried = product(), []
+
+    def trial(subject, schedules):
+        tried.append(schedules)
+        if len(tried) <= 2:
+            raise twinfer.DeviceError("lost")
+        return dict.fromkeys(schedules.items(), 1 / len(tried))
+
+    monkeypatch.setattr(tune, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(tune, "_try", trial)
+    tuner = tune.Tuner(tune.Subject(network, generate_inputs(network, 0), "emulated", "float32"))
+    tuner.measure(trials=6, jobs=2)
+    (search,) = tuner.searches.values()
+    assert (len(tried), len(search.seconds), search.best) == (7, 5, search.present)

@@ -27,7 +27,8 @@ def cache_folder() -> Path:
 
 class ProgramCache:
     def __init__(self) -> None:
-        self._folder = cache_folder() / "binaries"
+        self._folder = cache_folder() / "twinfer-binaries"
+        """Trimming deletes files, so no folder of the user's may be taken for this one."""
         text = os.environ.get("TWINFER_CACHE_MB", "").strip() or str(_DEFAULT_MEGABYTES)
         if not text.isdecimal():
             raise ArgumentError(f"TWINFER_CACHE_MB must be a whole number, not {text!r}")

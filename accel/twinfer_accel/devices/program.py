@@ -36,7 +36,9 @@ class Program:
     def largest_group(self, name: str) -> int:
         with driver_errors("asking for a kernel's limits"):
             size = cl.kernel_work_group_info.WORK_GROUP_SIZE
-            return max(self.kernel(name).get_work_group_info(size, self.built.devices[0]), 1)
+            limit = self.kernel(name).get_work_group_info(size, self.built.devices[0])
+        assert isinstance(limit, int)
+        return max(limit, 1)
 
 
 class TeamProgram(Program):

@@ -71,7 +71,7 @@ class Index:
 
     def __add__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
-            return Index(self.terms, self.constant + other)
+            return Index(self.terms, self.constant + other) if other else self
         if not (self.terms and other.terms):
             return Index(self.terms or other.terms, self.constant + other.constant)
         return _collect([*self.terms, *other.terms], self.constant + other.constant)
@@ -80,6 +80,8 @@ class Index:
         return self + Index.of(other) * -1
 
     def __mul__(self, factor: int) -> "Index":
+        if factor == 1:
+            return self
         terms = tuple([(atom, f * factor) for atom, f in self.terms]) if factor else ()
         return Index(terms, self.constant * factor)
 

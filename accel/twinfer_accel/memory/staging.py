@@ -1,8 +1,9 @@
 """Copies to and from a discrete GPU by way of pinned memory, which it reads at full speed."""
 
+import contextlib
 import functools
 import os
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,14 @@ def _copy(target: Array, source: Array) -> None:
     if parts < 2 or not (source.flags.c_contiguous and target.flags.c_contiguous):
         target[...] = source
         return
-    own, *others = zip(*(np.array_split(x.reshape(-1), parts) for x in (target, source)))
-    pending = [_copiers().submit(np.copyto, *pair) for pair in others]
-    np.copyto(*own)
+    pairs = list(zip(*(np.array_split(x.reshape(-1), parts) for x in (target, source))))
+    pending: list[Future[None]] = []
+    # Once the main thread has ended, an executor takes no more work.
+    with contextlib.suppress(RuntimeError):
+        for pair in pairs[:-1]:
+            pending.append(_copiers().submit(np.copyto, *pair))
+    for pair in pairs[len(pending) :]:
+        np.copyto(*pair)
     for future in pending:
         future.result()
 

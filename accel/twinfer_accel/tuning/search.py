@@ -24,6 +24,9 @@ class Search:
 
     @property
     def best(self) -> Schedule | None:
+        """None until the present schedule has been measured too."""
+        if self.present not in self.seconds:
+            return None
         timed = [schedule for schedule, seconds in self.seconds.items() if seconds < math.inf]
         return min(timed, key=self.seconds.__getitem__, default=None)
 

@@ -26,7 +26,11 @@ def folder() -> Path | None:
     setting = os.environ.get("TWINFER_TUNING")
     if setting == "off":
         return None
-    return Path(setting) if setting else platformdirs.user_data_path("twinfer") / "tuning"
+    return (
+        Path(os.path.expanduser(setting))
+        if setting
+        else platformdirs.user_data_path("twinfer") / "tuning"
+    )
 
 
 def _identity(entry: DeviceEntry) -> dict[str, str]:

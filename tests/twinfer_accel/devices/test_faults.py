@@ -46,7 +46,7 @@ def printed(process):
 
 
 def entries(cache):
-    return {path.name: path.stat().st_ino for path in cache.glob("binaries/*.bin")}
+    return {path.name: path.stat().st_ino for path in cache.glob("twinfer-binaries/*.bin")}
 
 
 def broken_linker(folder):
@@ -60,7 +60,7 @@ def test_a_second_process_builds_nothing_and_a_damaged_entry_is_rebuilt(tmp_path
     first = entries(tmp_path)
     assert printed(start(LOAD_AND_RUN, tmp_path, PATH=broken_linker(tmp_path))) == "True"
     assert entries(tmp_path) == first != {}
-    for path in tmp_path.glob("binaries/*run_steps.bin"):
+    for path in tmp_path.glob("twinfer-binaries/*run_steps.bin"):
         path.write_bytes(path.read_bytes()[:-2000])
     assert printed(start(LOAD_AND_RUN, tmp_path)) == "True"
     assert entries(tmp_path).keys() == first.keys()
@@ -82,7 +82,7 @@ print(os.times().children_user > 0.3)
     results = [printed(process).split() for process in [start(code, tmp_path) for _ in range(3)]]
     assert [words[:2] for words in results] == [["True", "2"]] * 3
     assert "True" in [words[2] for words in results]
-    assert [path.name for path in tmp_path.iterdir()] == ["binaries"]
+    assert [path.name for path in tmp_path.iterdir()] == ["twinfer-binaries"]
     assert len(entries(tmp_path)) == 6
 
 
@@ -161,11 +161,11 @@ def test_the_cache_drops_what_was_used_least_recently(tmp_path, monkeypatch):
     cache, content = ProgramCache(), bytes(300_000)
     for age, key in enumerate("abc"):
         cache.write(key, content)
-        os.utime(tmp_path / "binaries" / f"{key}.bin", (age, age))
+        os.utime(tmp_path / "twinfer-binaries" / f"{key}.bin", (age, age))
     assert cache.read("a") == content
     cache.write("d", content)
     assert sorted(entries(tmp_path)) == ["a.bin", "c.bin", "d.bin"]
-    (tmp_path / "binaries" / "a.bin").rename(tmp_path / "binaries" / "e.bin")
+    (tmp_path / "twinfer-binaries" / "a.bin").rename(tmp_path / "twinfer-binaries" / "e.bin")
     assert cache.read("e") is None
 
 
@@ -180,7 +180,9 @@ def test_another_drivers_binaries_are_cached_and_a_refused_one_is_rebuilt(tmp_pa
     source = "__kernel void one(__global int *x) { *x = 1; }"
     for builds in 1, 1, 2:
         if builds == 2:
-            ProgramCache().write(next(tmp_path.glob("binaries/*.bin")).stem, b"from another driver")
+            ProgramCache().write(
+                next(tmp_path.glob("twinfer-binaries/*.bin")).stem, b"from another driver"
+            )
         assert compiler.program(source, ["one"]).kernel("one").num_args == 1
         assert len(built) == builds
     with pytest.raises(DeviceError, match=r"cannot build .*failed-\w+\.cl"):

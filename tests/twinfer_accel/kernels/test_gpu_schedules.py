@@ -67,11 +67,10 @@ class Bench:
 
 
 @pytest.fixture
-def bench(device, monkeypatch):
-    backend = twinfer.backend("opencl", device)
-    if backend.device.target.is_cpu:
-        backend = twinfer.backend("opencl", "emulated")
-    return Bench(backend, monkeypatch)
+def bench(main_device, monkeypatch):
+    return Bench(
+        twinfer.backend("opencl", {"cpu": "emulated"}.get(main_device, main_device)), monkeypatch
+    )
 
 
 def floats():

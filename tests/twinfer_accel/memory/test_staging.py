@@ -1,9 +1,12 @@
 """Copies through pinned memory."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 import twinfer
+from twinfer_accel.memory import staging
 from twinfer_accel.memory.staging import StagedStream
 
 
@@ -25,3 +28,12 @@ def test_arrays_come_back_whole_and_in_their_own_places(count):
             stream.download(handle, array)
         stream.finish()
         np.testing.assert_array_equal(found, given)
+
+
+def test_a_copy_is_whole_when_its_helpers_have_shut_down(monkeypatch):
+    ended = ThreadPoolExecutor()
+    ended.shutdown()
+    monkeypatch.setattr(staging, "_copiers", lambda: ended)
+    source = np.arange(2**21)
+    staging._copy(target := np.zeros_like(source), source)
+    np.testing.assert_array_equal(target, source)

@@ -12,8 +12,11 @@ from twinfer import ops
 from twinfer.compiled import options_for
 from twinfer.runtime.optimize import optimize
 from twinfer.runtime.planner import Planner
+from twinfer_accel.devices.targets import PHONE
 from twinfer_accel.kernels.generate import generate
 from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.kernels.gpu.tiles import Layout, Problem, Unit
+from twinfer_accel.kernels.gpu.tilings import legal_tile, ranked_tiles
 from twinfer_accel.kernels.target import Target
 from twinfer_accel.tuning import store
 from twinfer_accel.tuning.search import Search
@@ -120,3 +123,16 @@ def test_the_shipped_schedules_still_fit_the_generators(path, monkeypatch, model
     network = twinfer.read_model(model, {"input": (batch, 3, 224, 224)})
     for choice in choices(network, replace(H100, tuned=shipped), monkeypatch, precision):
         assert choice.chosen == shipped[choice.key]
+
+
+@pytest.mark.parametrize("max_group", [1, 40, 128])
+@pytest.mark.parametrize(("rows", "columns", "itemsize"), [(1, 4, 8), (2, 5, 8), (300, 70, 4)])
+def test_every_ranked_tile_is_legal_within_tight_limits(max_group, rows, columns, itemsize):
+    space = (
+        Problem(Unit.SCALAR, 1, rows, columns, 900, itemsize, 6, False),
+        replace(PHONE, max_group=max_group),
+    )
+    tiles = ranked_tiles(*space)
+    assert all(legal_tile(*space, tile) == tile for tile in tiles)
+    threads = [Layout(space[0], tile).threads for tile in tiles]
+    assert min(max_group, 2) <= min(threads) <= max(threads) <= max_group

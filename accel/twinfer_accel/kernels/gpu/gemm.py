@@ -125,6 +125,7 @@ def _unit(product: Contraction, left_is_half: bool, right_is_half: bool) -> Unit
     # Tensor cores cut their sums short instead of rounding. Only a half result hides that bias.
     if (
         ptx.TENSOR_CORES in features
+        and kernel.target.max_group >= 4 * ptx.WARP
         and left_is_half
         and all(dtype == HALF for dtype in result_types(kernel))
         and (multipliers.as_half(weights) is not None if weights is not None else right_is_half)

@@ -10,7 +10,7 @@ from twinfer_accel.kernels.gpu.tiles import LANES, Layout, Problem, Tile, Unit
 from twinfer_accel.kernels.index import ceil_div
 from twinfer_accel.kernels.target import Target
 
-_MAX_GROUP = 256
+_FULL_GROUP, _MAX_GROUP = 64, 256
 _REFINED = 24
 """How many outlines of tiles are worked out in full."""
 
@@ -20,7 +20,7 @@ def _useful(sizes: tuple[int, ...], step: int, needed: int) -> list[int]:
     return [n for n in sizes if n == sizes[0] or n * step < 2 * needed]
 
 
-def _outlines(problem: Problem, target: Target) -> Iterator[Tile]:
+def _outlines(problem: Problem, target: Target, fewest: int) -> Iterator[Tile]:
     """Each arrangement of workers, with a guess at the rest."""
     on_cores = problem.unit is Unit.TENSOR_CORES
     heights, widths = ((16, 32, 64), (16, 32, 48, 64)) if on_cores else ((1, 2, 4, 8), (4, 8))
@@ -35,8 +35,18 @@ def _outlines(problem: Problem, target: Target) -> Iterator[Tile]:
             _useful((1, 2, 4, 8, 16, 32), problem.step, problem.terms),
         ):
             threads, depth = down * across * slices * team, slices * problem.step
-            if threads <= largest and (threads >= min(64, largest) or depth >= problem.terms):
+            if threads <= largest and (threads >= fewest or depth >= problem.terms):
                 yield Tile(down, across, rows, columns, depth, 2, slices, 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _fitting_outlines(problem: Problem, target: Target) -> dict[Tile, Layout]:
+    """Groups are small only where the device's limits leave no choice."""
+    for fewest in _FULL_GROUP, min(target.max_group, _FULL_GROUP) // 4:
+        if layouts := _layouts(problem, target, _outlines(problem, target, fewest)):
+            return {layout.tile: layout for layout in layouts}
+    smallest = Tile(1, 1, 1, LANES, problem.step, 2, 1, 1)
+    return {smallest: Layout(problem, smallest)}
 
 
 def _variants(problem: Problem, target: Target, outline: Tile) -> Iterator[Tile]:
@@ -65,16 +75,15 @@ def ranked_tiles(problem: Problem, target: Target) -> list[Tile]:
     def promise(layout: Layout) -> float:
         """With two steps a stage, and as many splits as fill the device."""
         tile, stages = layout.tile, layout.stages
-        splits = min(2 * target.units // layout.tiles, stages // 4, 16) * (
-            ptx.FENCE in target.features
-        )
+        can_split = ptx.FENCE in target.features
+        splits = min(2 * target.units // layout.tiles, stages // 4, 16) * can_split
         guess = tile._replace(depth=tile.depth * min(max(stages, 1), 2), splits=max(splits, 1))
         return min(cycles(Layout(problem, guess), target), cycles(layout, target))
 
-    outlines = sorted(_layouts(problem, target, _outlines(problem, target)), key=promise)
+    outlines = sorted(_fitting_outlines(problem, target).values(), key=promise)
     tiles = (tile for x in outlines[:_REFINED] for tile in _variants(problem, target, x.tile))
     layouts = sorted(_layouts(problem, target, tiles), key=lambda layout: cycles(layout, target))
-    return [layout.tile for layout in layouts] or [Tile(1, 1, 1, LANES, problem.step, 2, 1, 1)]
+    return [layout.tile for layout in layouts]
 
 
 def legal_tile(problem: Problem, target: Target, numbers: tuple[int, ...]) -> Tile | None:
@@ -82,5 +91,7 @@ def legal_tile(problem: Problem, target: Target, numbers: tuple[int, ...]) -> Ti
         return None
     tile = Tile(*numbers)
     outline = tile._replace(depth=tile.slices * problem.step, buffers=2, splits=1)
-    is_known = outline in _outlines(problem, target) and tile in _variants(problem, target, outline)
+    is_known = outline in _fitting_outlines(problem, target) and tile in _variants(
+        problem, target, outline
+    )
     return tile if is_known and _layouts(problem, target, [tile]) else None
