@@ -103,6 +103,7 @@ def _drift(
     return {name: distance(outputs[name], values[x]) for name, x in network.outputs.items()}
 
 
+@np.errstate(all="ignore")
 def distance(got: Array, expected: Array) -> float:
     """The largest difference over the largest expected value, where that is finite."""
     finite = np.isfinite(expected)

@@ -26,6 +26,15 @@ def convolution(s: Sketch) -> Iterator[str]:
 
 
 @case
+def padding_under_the_last_outputs_only(s: Sketch) -> Iterator[str]:
+    yield s.conv(s.x(1, 15, 5), 11, (1,), strides=(2,), pads=((0, 2),))
+    yield s.conv(
+        s.x(2, 3, 16, 9), 5, (3, 2), strides=(3, 1), dilations=(1, 2), pads=((0, 1), (0, 2))
+    )
+    yield s.conv(s.x(1, 1, 2, 2), 17, (1, 1), pads=((0, -1), (0, 0)), kind=ops.ConvTranspose)
+
+
+@case
 def convolution_of_other_ranks(s: Sketch) -> Iterator[str]:
     yield s.conv(s.x(2, 5, 13), 7, (4,), layout="NCHW", pads=((2, 1),))
     yield s.conv(s.x(1, 3, 4, 3, 8), 5, (2, 3, 1), pads=((1, 0), (1, 1), (0, 0)))

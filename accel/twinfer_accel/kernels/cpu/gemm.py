@@ -211,8 +211,9 @@ class TileWriter:
             return
         k = Variable("k", product.depth)
         any_tap = tuple(Index.of(Variable(f"tap{i}", n)) for i, n in enumerate(product.taps))
-        coords, guards = product.left(self.batch, self.rows[0], any_tap, Index.of(k))
-        address = self.kernel.address(product.x, coords)
+        lefts = [product.left(self.batch, row, any_tap, Index.of(k)) for row in self.rows]
+        guards = any(tests for _, tests in lefts)
+        address = self.kernel.address(product.x, lefts[0][0])
         step = address.offset.step(k) if address else None
         if guards and step == 1 and product.depth >= _DEEP:
             self.multiply_from(self._guarded_starts)

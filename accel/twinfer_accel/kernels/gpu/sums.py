@@ -58,7 +58,8 @@ class Sums:
         code.line(
             f"__local {self._type} *{sums} = (__local {self._type} *){self._multiplier.pool};"
         )
-        with code.loop("part", passes, unroll=passes) as part:
+        # PoCL miscompiles a loop around these barriers.
+        for part in map(Index.of, range(passes)):
             code.barrier()
             with code.loop("strip", strips, unroll=strips) as strip:
                 first = self._multiplier.slice * lines + strip * strip_lines
