@@ -66,10 +66,12 @@ class Sums:
                 self._multiplier.deposit(sums, part * strips + strip, first)
             code.barrier()
             with self._each_vector(part * lines, lines) as (line, vector):
-                at = line * layout.sum_pitch + vector
-                step = lines * layout.sum_pitch
-                total = self._added(tile.slices, lambda i: f"{sums}[{at + i * step}]")
-                take(part * lines + line, vector, total)
+                take(part * lines + line, vector, self._of_slices(sums, lines, line, vector))
+
+    def _of_slices(self, sums: str, lines: int, line: Index, vector: Index) -> str:
+        pitch = self._layout.sum_pitch
+        at = line * pitch + vector
+        return self._added(self._tile.slices, lambda i: f"{sums}[{at + i * (lines * pitch)}]")
 
     def _through_scratch(self, split: Index) -> None:
         """Each group publishes its sums. The last to do so adds them all, and waits for none."""
