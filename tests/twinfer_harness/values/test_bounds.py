@@ -114,7 +114,7 @@ def test_a_maximum_inherits_only_from_those_that_can_win(chain):
 
 
 def test_sums_and_means(chain):
-    assert bound(chain([1, -2, 6]).then(ops.Reduce(Reduction.SUM, (0,)))) == 3 * 9
+    assert bound(chain([1.5, -2, 5.5]).then(ops.Reduce(Reduction.SUM, (0,)))) == 3 * 9
     assert bound(chain([1, -2, 6]).then(ops.Reduce(Reduction.MEAN, (0,)))) == (3 + 4) * 3
     pool = ops.AveragePool(ops.Window((3,), pads=((1, 1),)))
     assert bound(chain([[[1, -2, 6]]]).then(pool)) == (3 + 4) * 1.5

@@ -109,7 +109,7 @@ def test_an_overflow_that_a_fused_multiply_add_avoids_is_inconclusive(chain):
 
 @pytest.mark.parametrize("step", [(Function.DIV, 1), (Function.MUL, INF), (Function.SQRT,)])
 def test_a_sign_in_doubt_can_leave_no_bound(chain, step):
-    piece = chain([[1, 5], [-1, 4]]).then(SUM).then(*step, swap=True).then(Function.TANH)
+    piece = chain([[0.5, 5], [-0.5, 4]]).then(SUM).then(*step, swap=True).then(Function.TANH)
     got = piece.result()
     assert piece.verdict(got) == piece.verdict([[NAN, got[0, 1]]]) == "inconclusive"
     assert piece.verdict([[got[0, 0], 0]]) == "disagree"

@@ -220,7 +220,7 @@ def test_weights_and_bias_may_be_computed_in_the_piece(chain, rng, device):
 
 
 def test_a_result_that_cancels_to_nothing_is_inconclusive(chain):
-    judgement = chain([1, -1]).then(ops.Reduce(Reduction.SUM, (0,))).judge([0])
+    judgement = chain([0.5, -0.5]).then(ops.Reduce(Reduction.SUM, (0,))).judge([0])
     assert judgement.verdict.value == "inconclusive"
     assert "all zero" in judgement.reason
 
@@ -271,3 +271,12 @@ def test_many_seeds_and_inputs_raise_no_alarm(chain, rng, device, family, k):
     for fill in fills * 2:
         piece = family(chain, rng, fill, k)
         assert piece.verdict(piece.result(device)) == "agree"
+
+
+def test_a_sum_of_whole_numbers_is_exact_while_float32_holds_it(chain):
+    def verdict(terms, got):
+        return chain([terms]).then(ops.Reduce(Reduction.SUM, (1,))).verdict([[got]])
+
+    assert verdict([3, -1, -2], 0) == "agree"
+    assert verdict([3, 4, 5], np.nextafter(np.float32(12), 13)) == "disagree"
+    assert verdict([2**24, 1, 1], 2**24) == "agree"

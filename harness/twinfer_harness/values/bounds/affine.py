@@ -90,7 +90,11 @@ def _stays_whole(x: Estimate, affine: Affine) -> bool:
     if affine.roundings != 1 or not (x.open_sum.whole if x.open_sum else x.error is None):
         return False
     terms = (term for term in (affine.scale, affine.shift, x.value) if term is not None)
-    return all(np.array_equal(term, np.rint(term)) for term in terms)
+    return all(map(is_whole, terms))
+
+
+def is_whole(x: Array) -> bool:
+    return np.array_equal(x, np.rint(x))
 
 
 def _flushing(size: Array, context: Context) -> Error | None:

@@ -22,7 +22,9 @@ def plain_sum(
     """The sums `total(x)`, of `count` terms each. `terms(x, coordinates)` lists some of them."""
     x = _summand(x, count, context)
     error = x.error and Error(*map(total, _in_full(x)))
-    terms_of_sum = OpenSum(total(finite_part(x.reach)), max(count, 2), count)
+    magnitude = total(finite_part(x.reach))
+    whole = x.error is None and largest(magnitude) <= 1 / U and affine.is_whole(x.value)
+    terms_of_sum = OpenSum(magnitude, max(count, 2), count, whole)
     return _screened(Estimate(total(x.value), error, terms_of_sum), terms, count, context, x)
 
 
