@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from twinfer.graph import ops
+from twinfer.importers.from_onnx import microsoft
 from twinfer.importers.from_onnx import reader as onnx_reader
 from twinfer.importers.from_tflite import quantized
 from twinfer.importers.from_tflite import reader as tflite_reader
@@ -14,6 +15,7 @@ def _rows() -> Iterator[tuple[str, set[str]]]:
         set(quantized.LOWERINGS),
     )
     yield "ONNX", set(onnx_reader.LOWERINGS)
+    yield f"ONNX, `{microsoft.DOMAIN}`", {kind.split(".")[-1] for kind in microsoft.LOWERINGS}
     yield "TFLite, float and quantised", floats & integers
     yield "TFLite, float only", floats - integers
     yield "TFLite, quantised only", integers - floats

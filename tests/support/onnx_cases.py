@@ -13,6 +13,7 @@ POSITIVE = Input(np.abs(X.array) + np.float32(0.1))
 WHOLE = Input(np.arange(-6, 6).reshape(3, 4))
 TRUTHS = Input(np.array([[False], [True]])), Input(np.array([False, True]))
 EXTREMES = Input(floats(-3e38, -1e4, -100, -20, -1e-3, -1e-20, 0, 1e-20, 1e-3, 20, 100, 1e4, 3e38))
+SPECIALS = Input(floats(np.nan, -np.inf, np.inf, 3e38, 0))
 STATISTICS = noise(4), noise(5)[:4], noise(6)[:4], np.abs(noise(7)[:4])
 COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 TIED = Input(np.round(X.array))
@@ -51,6 +52,11 @@ ELEMENTWISE = [
     case("Mean", X, POSITIVE, X),
     case("Sum", X),
     case("Not", TRUTHS[0]),
+    case("IsNaN", SPECIALS),
+    *(
+        case("IsInf", SPECIALS, detect_negative=negative, detect_positive=positive)
+        for negative, positive in itertools.product((0, 1), repeat=2)
+    ),
     case("Sqrt", POSITIVE),
     case("Round", Input(floats(-2.5, -1.5, -0.4, 0.5, 1.5, 2.5, 2.51, 1e20))),
     case("Gelu", X, approximate="tanh"),
@@ -221,6 +227,67 @@ MOVEMENT = [
     case("SpaceToDepth", data(2, 3, 4, 6), blocksize=2),
 ]
 
+SCATTERS = [
+    *(
+        case(kind, x, given(np.array(indices)), updates, reduction=reduction, **attributes)
+        for given in (np.asarray, Input)
+        for reduction in ("none", "add", "mul", "max", "min")
+        for kind, x, indices, updates, attributes in [
+            ("ScatterND", data(3, 4, 2), [[[2, -1], [0, 1], [2, 3]]], data(1, 3, 2), {}),
+            ("ScatterElements", data(4, 3), [[1, -1], [0, 2], [1, 0]], data(3, 2), {}),
+            ("ScatterElements", WHOLE, [[3, 0, -1]], [[-9, 7, 2]], {"axis": -1}),
+        ]
+    ),
+    case("ScatterND", X, np.zeros((0, 1), np.int64), data(0, 4, 5, 6)),
+    case("Scatter", data(2, 3), [[2], [0]], data(2, 1), axis=1, opset=10),
+    *(case("OneHot", WHOLE, np.int64(4), floats(-1, 3), axis=axis) for axis in (0, -2, -1)),
+]
+
+SAMPLING = [
+    *(
+        case("GridSample", X, data(2, 3, 7, 2), mode=mode, padding_mode=edge, align_corners=align)
+        for mode in ("nearest", "linear", "cubic")
+        for edge in ("zeros", "border", "reflection")
+        for align in (0, 1)
+    ),
+    case("GridSample", data(1, 2, 1, 3), data(1, 2, 4, 2), mode="bilinear", opset=16),
+    case("GridSample", data(1, 2, 3, 4, 5), data(1, 2, 3, 2, 3)),
+]
+
+
+def recurrent(kind, *, lengths=None, full=True, **attributes):
+    """Four steps of a batch of 3, from 2 features to 5."""
+    rows, states = {"RNN": (5, 1), "GRU": (15, 1), "LSTM": (20, 2)}[kind]
+    count = 2 if attributes.get("direction") == "bidirectional" else 1
+    operands = [data(4, 3, 2), noise(count, rows, 2), noise(count, rows, 5) / 2]
+    if full:
+        first = data(count, 3, 5)
+        operands += [noise(count, 2 * rows), lengths, first]
+        operands += [Input(first.array[..., ::-1]), noise(count, 15)] * (states - 1)
+    return case(kind, *operands, hidden_size=5, outputs=1 + states, **attributes)
+
+
+RECURRENT = [
+    *(
+        recurrent(kind, **settings)
+        for kind in ("RNN", "GRU", "LSTM")
+        for settings in [
+            {"full": False},
+            {"direction": "reverse", "clip": 0.7, "lengths": np.int32([4, 4, 4])},
+            {"direction": "bidirectional", "lengths": Input(np.int32([2, 4, 1]))},
+        ]
+    ),
+    recurrent("GRU", linear_before_reset=1, direction="bidirectional"),
+    recurrent("LSTM", input_forget=1),
+    recurrent("RNN", activations=["Relu"]),
+    recurrent(
+        "LSTM",
+        activations=["HardSigmoid", "Softsign", "LeakyRelu"],
+        activation_alpha=[0.25, 0.1],
+        activation_beta=[0.4],
+    ),
+]
+
 AT_LOAD = [
     case("Constant", value=numpy_helper.from_array(noise(2, 3))),
     case("Constant", value_float=1.5),
@@ -235,3 +302,4 @@ AT_LOAD = [
 ]
 
 CASES = ELEMENTWISE + WINDOWS + PRODUCTS + REDUCTIONS + MOVEMENT + AT_LOAD
+CASES += SCATTERS + SAMPLING + RECURRENT

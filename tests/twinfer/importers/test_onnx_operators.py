@@ -142,3 +142,18 @@ def test_a_half_precision_softmax_outgrows_the_largest_half():
 def test_an_old_opset_is_read_where_its_operators_have_not_changed():
     model, inputs = single_node("Not", TRUTHS[1], opset=1)
     assert outputs_of(read_model(model), inputs)["y0"].tolist() == [True, False]
+
+
+@pytest.mark.parametrize("given", [np.asarray, Input])
+def test_the_last_of_two_updates_to_one_place_stays(given):
+    indices = given(np.array([2, 0, -1]))
+    model, inputs = single_node("ScatterElements", Input(floats(1, 2, 3)), indices, floats(7, 8, 9))
+    assert outputs_of(read_model(model), inputs)["y0"].tolist() == [8, 2, 9]
+
+
+def test_the_steps_of_a_recurrent_layer_share_their_weights():
+    def constant_bytes(steps):
+        model, _ = single_node("GRU", data(steps, 1, 2), noise(1, 24, 2), noise(1, 24, 8))
+        return sum(x.nbytes for x in read_model(model).constants.values() if x.size > 8)
+
+    assert constant_bytes(9) == constant_bytes(2)

@@ -130,12 +130,12 @@ def test_a_bad_model_is_exit_2(command, fault, complaint, twinfer_command, model
         save_model(model_file, batch="N")
     else:
         model = onnx.load(model_file)
-        model.graph.node[0].op_type, model.graph.node[2].op_type = "Hardmax", "LSTM"
+        model.graph.node[0].op_type, model.graph.node[2].op_type = "Hardmax", "NonZero"
         onnx.save(model, model_file)
     status, out, err = twinfer_command(command, model_file)
     assert (status, out) == (2, "")
     assert complaint in err
-    assert ("LSTM" in err) == (fault == "unsupported")
+    assert ("NonZero" in err) == (fault == "unsupported")
 
 
 @pytest.mark.parametrize(

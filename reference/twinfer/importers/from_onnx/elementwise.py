@@ -77,6 +77,12 @@ def swish(node: OnnxNode, x: Value) -> Value:
     return x * (x * alpha).map(Function.SIGMOID)
 
 
+def is_inf(node: OnnxNode, x: Value) -> Value:
+    ends = {"detect_negative": -math.inf, "detect_positive": math.inf}
+    found = [x.map(Function.EQUAL, end) for flag, end in ends.items() if node.get(flag, 1)]
+    return chained(Function.MAX)(node, *found or [x < -math.inf])
+
+
 def _not(x: Value) -> Value:
     return x.map(Function.EQUAL, False)
 
@@ -104,6 +110,8 @@ LOWERINGS: dict[str, Lowering] = {
     "HardSigmoid": rounded_once(hard_sigmoid),
     "HardSwish": rounded_once(plain(formulas.hard_swish)),
     "Identity": lambda node, x: x,
+    "IsInf": is_inf,
+    "IsNaN": lambda node, x: _not(x.map(Function.EQUAL, x)),
     "LeakyRelu": lambda node, x: x.map(Function.PRELU, node.get("alpha", 0.01)),
     "Less": plain(Function.LESS),
     "LessOrEqual": plain(Function.LESS_EQUAL),

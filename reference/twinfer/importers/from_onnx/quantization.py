@@ -24,7 +24,7 @@ def quantize_linear(node: OnnxNode, x: Value, scale: Value, zero: Value | None =
     precision = _chosen_dtype(node, "precision", scale.dtype)
     precision = precision if precision.kind == "f" else np.dtype(np.float64)
     steps = x.cast(precision) / _spread(node, scale.cast(precision), x)
-    return _stored(steps, zero and _spread(node, zero, x), dtype)
+    return stored(steps, zero and _spread(node, zero, x), dtype)
 
 
 def dequantize_linear(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) -> Value:
@@ -40,8 +40,8 @@ def dynamic_quantize_linear(node: OnnxNode, x: Value) -> list[Value]:
     low = reduce(x, range(x.rank), Reduction.MIN).reshape(()).clamp(high=0.0)
     high = reduce(x, range(x.rank), Reduction.MAX).reshape(()).clamp(0.0)
     scale = (low < high).where((high - low) / _UINT8_STEPS, 1)
-    zero = _stored(-low / scale, None, np.uint8)
-    return [_stored(x / scale, zero, np.uint8), scale, zero]
+    zero = stored(-low / scale, None, np.uint8)
+    return [stored(x / scale, zero, np.uint8), scale, zero]
 
 
 def conv_integer(
@@ -73,7 +73,7 @@ def qlinear_conv(node: OnnxNode, *operands: Value) -> Value:
     x, x_scale, x_zero, weights, weight_scale, weight_zero, scale, zero, *bias = operands
     sums = conv_integer(node, x, weights, x_zero, weight_zero, *bias)
     gain = x_scale.reshape(()) * _along(weight_scale, sums, 1) / scale.reshape(())
-    return _stored(sums.cast(np.float32) * gain, zero.reshape(()), zero.dtype)
+    return stored(sums.cast(np.float32) * gain, zero.reshape(()), zero.dtype)
 
 
 def qlinear_matmul(node: OnnxNode, *operands: Value) -> Value:
@@ -81,14 +81,14 @@ def qlinear_matmul(node: OnnxNode, *operands: Value) -> Value:
     sums = matmul_integer(node, a, b, a_zero, b_zero)
     by_row, by_column = _along(a_scale, sums, -2 if b.rank > 1 else -1), _along(b_scale, sums, -1)
     gain = by_row.widened() * by_column.widened() / _along(scale, sums, -2).widened()
-    return _stored(sums.cast(np.float32) * gain, _along(zero, sums, -2), zero.dtype)
+    return stored(sums.cast(np.float32) * gain, _along(zero, sums, -2), zero.dtype)
 
 
 def _chosen_dtype(node: OnnxNode, attribute: str, default: DTypeLike) -> DType:
     return to_dtype(node.get(attribute)) if node.get(attribute) else np.dtype(default)
 
 
-def _stored(steps: Value, zero: Value | None, dtype: DTypeLike) -> Value:
+def stored(steps: Value, zero: Value | None, dtype: DTypeLike) -> Value:
     """`steps` rounded and moved by the zero point. The cast saturates."""
     whole = steps.widened().map(Function.ROUND)
     return (whole if zero is None or _is_zero(zero) else whole + zero.cast(whole.dtype)).cast(dtype)

@@ -19,14 +19,18 @@ from twinfer.importers.from_onnx import (
     einsum,
     elementwise,
     functions,
+    grid_sample,
     linear,
+    microsoft,
     movement,
     normalization,
     pooling,
     quantization,
+    recurrent,
     reduction,
     resize,
     rows,
+    scatter,
     softmax,
 )
 from twinfer.importers.from_onnx.external import load_external_data
@@ -46,14 +50,17 @@ LOWERINGS: dict[str, Lowering] = {
     **constants.LOWERINGS,
     **einsum.LOWERINGS,
     **elementwise.LOWERINGS,
+    **grid_sample.LOWERINGS,
     **linear.LOWERINGS,
     **movement.LOWERINGS,
     **normalization.LOWERINGS,
     **pooling.LOWERINGS,
     **quantization.LOWERINGS,
+    **recurrent.LOWERINGS,
     **reduction.LOWERINGS,
     **resize.LOWERINGS,
     **rows.LOWERINGS,
+    **scatter.LOWERINGS,
     **softmax.LOWERINGS,
 }
 
@@ -194,14 +201,15 @@ def _add_node(translation: Translation, node: OnnxNode, refused: Mapping[str, st
         translation.refuse(node, f"on {refused[culprits[0]]}")
     else:
         with blaming(f"{node.kind} node {node.name!r} is invalid"):
-            require_valid(node)
+            (microsoft.require_valid if node.kind in microsoft.LOWERINGS else require_valid)(node)
         translation.lower(node, lowering)
 
 
 def _lowering(builder: FoldingBuilder, node: OnnxNode) -> Lowering | None:
     if node.kind == "Constant":
         return constants.literal(builder)
-    return LOWERINGS.get(node.kind) or functions.inlined(node, partial(_lowering, builder))
+    own = LOWERINGS.get(node.kind) or microsoft.LOWERINGS.get(node.kind)
+    return own or functions.inlined(node, partial(_lowering, builder))
 
 
 def _is_outdated(node: OnnxNode) -> bool:

@@ -23,10 +23,16 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Value:
 def gather_points(x: Value, coordinates: Sequence[Value]) -> Value:
     """Index the leading axes of `x` with one tensor each, as `x[i, j]` does in NumPy."""
     leading = x.shape[: len(coordinates)]
-    position, *others = map(_from_front, coordinates, leading)
-    for coordinate, extent in zip(others, leading[1:]):
-        position = position * extent + coordinate
+    position = flat_position(coordinates, leading)
     return x.reshape((math.prod(leading), *x.shape[len(leading) :])).apply(ops.Gather(0), position)
+
+
+def flat_position(coordinates: Sequence[Value], extents: Sequence[int]) -> Value:
+    """In row-major order. A coordinate may count from the end, and is clamped to its axis."""
+    position, *others = map(_from_front, coordinates, extents)
+    for coordinate, extent in zip(others, extents[1:]):
+        position = position * extent + coordinate
+    return position
 
 
 def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
@@ -50,10 +56,15 @@ def counting(beside: Value, shape: Shape, axis: int) -> Value:
     return beside.constant(np.arange(shape[axis]).reshape(line), np.int64)
 
 
-def _indexed(x: Value, indices: Value, op: ops.Gather | ops.GatherElements) -> Value:
+def require_within(indices: Value, extent: int) -> None:
+    """Only indices that are known at load can be refused."""
     if indices.is_constant:
-        known, extent = indices.array("indices"), x.shape[op.axis]
+        known = indices.array("indices")
         require(((-extent <= known) & (known < extent)).all(), f"an index leaves {extent} elements")
+
+
+def _indexed(x: Value, indices: Value, op: ops.Gather | ops.GatherElements) -> Value:
+    require_within(indices, x.shape[op.axis])
     return x.apply(op, indices)
 
 

@@ -1,0 +1,202 @@
+"""Recurrent layers, unrolled over the sequence. The inputs of all steps share one product."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+import onnx
+
+from twinfer.errors import UnsupportedError
+from twinfer.graph.ops.base import require
+from twinfer.graph.types import Shape
+from twinfer.importers.from_onnx import elementwise
+from twinfer.importers.from_onnx.node import OnnxNode
+from twinfer.importers.limits import enforce
+from twinfer.importers.recipes.linear import matmul
+from twinfer.importers.recipes.movement import concat, cut, split, split_evenly, squeeze, unsqueeze
+from twinfer.importers.translation import Lowering
+from twinfer.importers.value import Value
+
+Activation: TypeAlias = Callable[[Value], Value]
+
+_ACTIVATIONS = {
+    "elu": ("Elu", ["alpha"]),
+    "hardsigmoid": ("HardSigmoid", ["alpha", "beta"]),
+    "leakyrelu": ("LeakyRelu", ["alpha"]),
+    **{kind.lower(): (kind, []) for kind in ("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")},
+}
+"""The operator behind each name, and the parameters that it takes from the layer's lists."""
+
+
+@dataclass(frozen=True)
+class _Direction:
+    node: OnnxNode
+    weights: Value
+    """[hidden, gates × hidden], for the product with the last state."""
+    bias: Value | None
+    """That of the product with the last state, unless the input's share already holds it."""
+    peepholes: Value | None
+    activations: Sequence[Activation]
+
+    @cached_property
+    def split_weights(self) -> list[Value]:
+        """Those of a GRU's two gates, and those of its candidate. Every step shares them."""
+        hidden = self.weights.shape[0]
+        return split(self.weights, 1, [2 * hidden, hidden])
+
+    def activate(self, which: int, x: Value) -> Value:
+        limit = self.node.get("clip", math.inf)
+        return self.activations[which](x.clamp(-limit, limit))
+
+
+def _rnn_step(layer: _Direction, x: Value, h: Value) -> list[Value]:
+    return [layer.activate(0, matmul(h, layer.weights) + x)]
+
+
+def _gru_step(layer: _Direction, x: Value, h: Value) -> list[Value]:
+    gates, last = {1: slice(2 * h.shape[1])}, {1: slice(2 * h.shape[1], None)}
+    if layer.node.get("linear_before_reset"):
+        fed_back = matmul(h, layer.weights) + (layer.bias or 0)
+        update, reset = split_evenly(layer.activate(0, cut(fed_back, gates) + cut(x, gates)), 1, 2)
+        recalled = reset * cut(fed_back, last)
+    else:
+        sums = matmul(h, layer.split_weights[0]) + cut(x, gates)
+        update, reset = split_evenly(layer.activate(0, sums), 1, 2)
+        recalled = matmul(reset * h, layer.split_weights[1])
+    return [(h.constant(1) - update) * layer.activate(1, recalled + cut(x, last)) + update * h]
+
+
+def _lstm_step(layer: _Direction, x: Value, h: Value, c: Value) -> list[Value]:
+    sums = split_evenly(matmul(h, layer.weights) + x, 1, 4)
+    peepholes = layer.peepholes and split_evenly(layer.peepholes, 0, 3)
+
+    def gate(which: int, cell: Value) -> Value:
+        return layer.activate(0, sums[which] + (peepholes[which] * cell if peepholes else 0))
+
+    admit = gate(0, c)
+    keep = c.constant(1) - admit if layer.node.get("input_forget") else gate(2, c)
+    c = keep * c + admit * layer.activate(1, sums[3])
+    return [gate(1, c) * layer.activations[2](c), c]
+
+
+@dataclass(frozen=True)
+class _Cell:
+    step: Callable[..., list[Value]]
+    """From the input's share of the sums and the states to the next states, the output first."""
+    gates: int
+    states: int
+    activations: tuple[str, ...]
+
+    def lower(
+        self, node: OnnxNode, x: Value, w: Value, r: Value, *optional: Value | None
+    ) -> list[Value]:
+        bias, lengths, *given_states, peepholes = [*optional, *[None] * 5][:5]
+        x.require_rank(3, 3)
+        r.require_rank(3, 3)
+        direction = node.choice("direction", "forward", "reverse", "bidirectional")
+        backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+        batch_first = bool(node.get("layout"))
+        x = x.swap_axes(0, 1) if batch_first else x
+        steps, batch, depth = x.shape
+        count, hidden = len(backwards), node.get("hidden_size", r.shape[2])
+        require(steps > 0, "the sequence is empty")
+        require(node.get("clip", 1) > 0, "clip must be positive")
+        enforce(x.builder.limits, "max_nodes", steps * count, "the model, as primitives,")
+        _require_shape("W", w, (count, self.gates * hidden, depth))
+        _require_shape("R", r, (count, self.gates * hidden, hidden))
+        _require_shape("B", bias, (count, 2 * self.gates * hidden))
+        _require_shape("P", peepholes, (count, 3 * hidden))
+        _require_shape("sequence_lens", lengths, (batch,))
+        shape, initial = (count, batch, hidden), []
+        for given in given_states[: self.states]:
+            _require_shape("a state", given, (batch, count, hidden) if batch_first else shape)
+            state = given.swap_axes(0, 1) if given and batch_first else given
+            initial.append(state or x.constant(0).broadcast(shape))
+        if lengths and lengths.is_constant and min(lengths.integers("lengths"), default=0) >= steps:
+            lengths = None
+
+        activations, results = self._activations(node, count), []
+        for at, is_backward in enumerate(backwards):
+            shares = matmul(x, _part(w, at).swap_axes(0, 1))
+            own_bias = None
+            if bias:
+                first, second = split_evenly(_part(bias, at), 0, 2)
+                own_bias = second if node.get("linear_before_reset") else None
+                shares = shares + first if own_bias else shares + first + second
+            weights, own_peepholes = (
+                _part(r, at).swap_axes(0, 1),
+                peepholes and _part(peepholes, at),
+            )
+            functions = [next(activations) for _ in self.activations]
+            layer = _Direction(node, weights, own_bias, own_peepholes, functions)
+            states = [_part(state, at) for state in initial]
+            results.append(self._unrolled(layer, shares, states, lengths, is_backward))
+        y, *finals = (_stack(each) for each in zip(*results))
+        if batch_first:
+            return [y.transpose((2, 1, 0, 3)), *(state.swap_axes(0, 1) for state in finals)]
+        return [y.swap_axes(0, 1), *finals]
+
+    def _unrolled(
+        self,
+        layer: _Direction,
+        shares: Value,
+        states: list[Value],
+        lengths: Value | None,
+        is_backward: bool,
+    ) -> list[Value]:
+        """All outputs, and the last states. Past its length, a row gives 0 and keeps its state."""
+        order, outputs = -1 if is_backward else 1, []
+        for time in range(shares.shape[0])[::order]:
+            fresh = self.step(layer, _part(shares, time), *states)
+            output = fresh[0]
+            if lengths:
+                running = lengths.constant(time) < unsqueeze(lengths, [1])
+                output = running.where(output, 0)
+                fresh = [running.where(new, old) for new, old in zip(fresh, states)]
+            outputs.append(output)
+            states = fresh
+        return [_stack(outputs[::order]), *states]
+
+    def _activations(self, node: OnnxNode, directions: int) -> Iterator[Activation]:
+        given = node.get("activations", ())
+        names = [name.decode(errors="replace") for name in given] or self.activations * directions
+        wanted = len(self.activations) * directions
+        require(len(names) >= wanted, f"it needs {wanted} activations")
+        lists = {key: iter(node.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
+        for name in names:
+            if name.lower() not in _ACTIVATIONS:
+                raise UnsupportedError(f"with the activation {name!r}")
+            kind, keys = _ACTIVATIONS[name.lower()]
+            parameters = {key: next(lists[key], None) for key in keys}
+            yield _activation(onnx.helper.make_node(kind, [], [], **parameters), node.opset)
+
+
+def _activation(proto: onnx.NodeProto, opset: int) -> Activation:
+    def activate(x: Value) -> Value:
+        y = elementwise.LOWERINGS[proto.op_type](OnnxNode.of(proto, opset), x)
+        assert isinstance(y, Value)
+        return y
+
+    return activate
+
+
+def _require_shape(role: str, x: Value | None, shape: Shape) -> None:
+    if x:
+        require(x.shape == shape, f"{role} must be {list(shape)}, not {list(x.shape)}")
+
+
+def _part(x: Value, index: int) -> Value:
+    return squeeze(cut(x, {0: slice(index, index + 1)}), [0])
+
+
+def _stack(parts: Sequence[Value]) -> Value:
+    return concat([unsqueeze(part, [0]) for part in parts], 0)
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "GRU": _Cell(_gru_step, 3, 1, ("Sigmoid", "Tanh")).lower,
+    "LSTM": _Cell(_lstm_step, 4, 2, ("Sigmoid", "Tanh", "Tanh")).lower,
+    "RNN": _Cell(_rnn_step, 1, 1, ("Tanh",)).lower,
+}
