@@ -18,6 +18,7 @@ from twinfer.numpy_backend.operators import evaluate_network
 from twinfer.runtime.optimize import Options, optimize
 from twinfer.runtime.plan import Plan
 from twinfer.runtime.planner import Planner
+from twinfer.runtime.precision import stored_as_half
 from twinfer.tensors.log import Call
 from twinfer_harness.findings import Finding, Kind, Naming
 from twinfer_harness.inputs import generate_inputs
@@ -91,7 +92,7 @@ def _planned(
     exact = optimize(network, reference, options=options_for(reference))
     theirs = Naming(Planner(exact, twinfer.ConstantMemoryStrategy()).plan, exact.network)
     record, groups = PlanRecord.of(naming, with_code), PlanRecord.of(theirs).kernels
-    floats = frozenset(x for x in network.producers if network.types[x].dtype == np.float32)
+    floats = frozenset(stored_as_half(network))
     who = backend.name, backend.device_name, backend.device_class
     return Result(*who, options, record, groups, floats, found)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from twinfer.graph import ops
-from twinfer.graph.network import Network
+from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array
 
 LARGEST_HALF = 65504.0
@@ -13,10 +13,10 @@ _MIXING = (ops.Filter, ops.MatMul, ops.Softmax, ops.Normalize)
 def stored_as_half(network: Network) -> set[str]:
     """Every computed float32 tensor, but for those that must keep their type.
 
-    These are the outputs, the tensors that cross between backends, and those that a constant
-    beyond half's range flows into unmixed, such as an attention mask.
+    These are the outputs, the tensors that cross between backends, the squares of a norm, and
+    those that a constant beyond half's range flows into unmixed, such as an attention mask.
     """
-    kept = set(network.outputs.values())
+    kept = {*network.outputs.values(), *_summed_squares(network)}
     wide = {name for name, value in network.constants.items() if _exceeds_half(value)}
     for node in network.nodes:
         if isinstance(node.op, ops.Transfer):
@@ -31,6 +31,22 @@ def stored_as_half(network: Network) -> set[str]:
         if isinstance(node.op, ops.Concat) and not kept.isdisjoint(node.inputs):
             kept.update(node.outputs)
     return floats - kept - wide
+
+
+def _summed_squares(network: Network) -> set[str]:
+    """Squares that are summed, their sums, and those plus ε: half overflows at 256²."""
+    found: set[str] = set()
+    for node in network.nodes:
+        if _applies(node, ops.Function.MUL) and node.inputs[0] == node.inputs[1]:
+            sums = [x.output for x in network.readers[node.output] if isinstance(x.op, ops.Reduce)]
+            readers = (reader for name in sums for reader in network.readers[name])
+            shifted = [x.output for x in readers if _applies(x, ops.Function.ADD)]
+            found.update(sums and node.outputs, sums, shifted)
+    return found
+
+
+def _applies(node: Node, function: ops.Function) -> bool:
+    return isinstance(node.op, ops.Elementwise) and node.op.function is function
 
 
 def _exceeds_half(value: Array) -> bool:
