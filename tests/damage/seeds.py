@@ -53,6 +53,14 @@ _TEXTS = [
         f = Reshape(g, shape)
         y = Softmax(f)
     }""",
+    """branches (float[2, 1] x) => (float[2] y) <int64 two = {2}> {
+        size = Size(x)
+        fits = Equal(size, two)
+        y = If(fits) <
+            then_branch = a () => (float[2] s) <int64[1] axes = {1}> { s = Squeeze(x, axes) },
+            else_branch = b () => (float[2, 1] n) { n = Neg(x) }
+        >
+    }""",
     """calls (float[2, 3] x) => (float[2, 3] y) { y = own.Outer<slope = 0.5>(x) }
     <domain: "own", opset_import: ["": 21, "own": 1]>
     Outer<slope>(a) => (b) { c = own.Inner<s: float = @slope>(a)  b = own.Inner<s = 2.0>(c) }

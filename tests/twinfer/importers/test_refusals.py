@@ -213,7 +213,7 @@ def test_all_that_an_onnx_model_lacks_is_listed_at_once():
         *(make_node("Det", ["a"], [f"d{i}"]) for i in range(5)),
         make_node("Relu", ["d0"], ["b"]),
         make_node("Equal", ["b", "b"], ["c"], "compare"),
-        make_node("If", ["c"], ["e"], "choose", then_branch=branch, else_branch=branch),
+        make_node("Loop", ["", "c"], ["e"], "repeat", body=branch),
         make_node("Relu", ["e"], ["y"], "private", domain="com.example"),
         make_node("Cast", ["x"], ["text"], to=TensorProto.STRING),
     ]
@@ -221,7 +221,7 @@ def test_all_that_an_onnx_model_lacks_is_listed_at_once():
     assert refusals(read_model, model) == [
         "Reshape with a shape computed at run time: 'dynamic'",
         "Det: 'd0', 'd1', 'd2', 'd3', 'd4'",
-        "If: 'choose'",
+        "Loop: 'repeat'",
         "com.example.Relu: 'private'",
         "Cast of type string: 'text'",
     ]
@@ -254,7 +254,7 @@ def test_all_that_an_onnx_model_lacks_is_listed_at_once():
             },
             "a dilated window overhangs",
         ),
-        ("AffineGrid", [data(1, 2, 3), [1, 1, 2, 2]], {}, "its definition needs If"),
+        ("Bernoulli", [IMAGE], {}, "its definition needs RandomUniformLike"),
         ("Add", [IMAGE, IMAGE], {"opset": 6}, "Add of opset 6"),
         ("Relu", [IMAGE], {"opset": 999}, "opset 999"),
     ],

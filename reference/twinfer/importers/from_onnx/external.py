@@ -1,7 +1,7 @@
 """Tensors whose data lies in other files, which must be inside the model's folder."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 
 import onnx
@@ -42,16 +42,28 @@ def load_external_data(model: onnx.ModelProto, path: Path, limits: Limits) -> No
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    """All but those of subgraphs, which only unsupported operators have."""
-    graph = model.graph
-    nodes = [*graph.node, *(node for function in model.functions for node in function.node)]
+    nodes = [node for function in model.functions for node in function.node]
     attributes = [attribute for node in nodes for attribute in node.attribute]
     attributes += [default for function in model.functions for default in function.attribute_proto]
+    yield from _of_graph(model.graph)
+    yield from _of_attributes(attributes)
+
+
+def _of_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
-    yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
-    held = (each.sparse_tensor for each in attributes if each.HasField("sparse_tensor"))
-    for sparse in (*graph.sparse_initializer, *held):
+    for sparse in graph.sparse_initializer:
         yield from (sparse.values, sparse.indices)
+    yield from _of_attributes(attribute for node in graph.node for attribute in node.attribute)
+
+
+def _of_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in attributes:
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("sparse_tensor"):
+            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+        if attribute.HasField("g"):
+            yield from _of_graph(attribute.g)
 
 
 def _count(entries: dict[str, str], key: str, default: int) -> int:

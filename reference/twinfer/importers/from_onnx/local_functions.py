@@ -16,6 +16,7 @@ from twinfer.importers.from_onnx.node import (
     STANDARD_DOMAINS,
     OnnxNode,
     standard_opset,
+    subgraphs,
     with_attributes,
 )
 from twinfer.importers.limits import Limits, enforce
@@ -86,11 +87,21 @@ def _body(
     def renamed(inner: Iterable[str]) -> list[str]:
         return [names.get(name, f"{name}{suffix}") for name in inner]
 
+    def adapted(proto: onnx.NodeProto) -> onnx.NodeProto:
+        node = with_attributes(proto, attributes)
+        node.input[:], node.output[:] = renamed(proto.input), renamed(proto.output)
+        for graph in subgraphs(node):
+            for inner in graph.node:
+                inner.CopyFrom(adapted(inner))
+            sparse = (tensor.values for tensor in graph.sparse_initializer)
+            for entry in (*graph.initializer, *sparse, *graph.output):
+                (entry.name,) = renamed([entry.name])
+        return node
+
     attributes = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
     for proto in function.node:
-        node = with_attributes(proto, attributes)
+        node = adapted(proto)
         node.name = f"{proto.name}{suffix}" if proto.name else ""
-        node.input[:], node.output[:] = renamed(proto.input), renamed(proto.output)
         yield node
     for inner, outer in results:
         if names[inner] != outer:  # It is also an operand, or another result.

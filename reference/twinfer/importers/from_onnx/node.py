@@ -19,6 +19,8 @@ FIRST_OPSET = 7
 
 @dataclass(frozen=True)
 class OnnxNode(SourceNode):
+    """After its operands, the inputs of an `If` list what its branches read from outside."""
+
     proto: onnx.NodeProto
     opset: int
 
@@ -27,7 +29,7 @@ class OnnxNode(SourceNode):
         domain = "" if proto.domain in STANDARD_DOMAINS else f"{proto.domain}."
         kind = f"{domain}{proto.op_type}"
         name = proto.name or next(filter(None, proto.output), kind)
-        return cls(kind, name, tuple(proto.input), tuple(proto.output), proto, opset)
+        return cls(kind, name, _inputs(proto), tuple(proto.output), proto, opset)
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
@@ -73,6 +75,21 @@ def with_attributes(
             result.attribute.append(source)
             result.attribute[-1].name = attribute.name
     return result
+
+
+def subgraphs(proto: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in proto.attribute if attribute.HasField("g")]
+
+
+def _inputs(proto: onnx.NodeProto) -> tuple[str, ...]:
+    captured: dict[str, None] = {}
+    for graph in subgraphs(proto) if proto.op_type == "If" else ():
+        own = {name for node in graph.node for name in node.output} | {""}
+        own |= {x.name for x in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
+        read = [*(name for node in graph.node for name in _inputs(node))]
+        read += [entry.name for entry in graph.output]
+        captured |= dict.fromkeys(name for name in read if name not in own)
+    return (*proto.input, *captured)
 
 
 def _plain(value: object) -> object:

@@ -15,6 +15,7 @@ from twinfer.importers.arguments import Arguments
 from twinfer.importers.files import not_a_model
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_onnx import (
+    branches,
     constants,
     einsum,
     elementwise,
@@ -201,13 +202,19 @@ def _add_node(translation: Translation, node: OnnxNode, refused: Mapping[str, st
         translation.refuse(node, f"on {refused[culprits[0]]}")
     else:
         with blaming(f"{node.kind} node {node.name!r} is invalid"):
-            (microsoft.require_valid if node.kind in microsoft.LOWERINGS else require_valid)(node)
+            _require_valid(node)
         translation.lower(node, lowering)
+
+
+def _require_valid(node: OnnxNode) -> None:
+    (microsoft.require_valid if node.kind in microsoft.LOWERINGS else require_valid)(node)
 
 
 def _lowering(builder: FoldingBuilder, node: OnnxNode) -> Lowering | None:
     if node.kind == "Constant":
         return constants.literal(builder)
+    if node.kind == "If":
+        return partial(branches.chosen_branch, partial(_lowering, builder), _require_valid)
     own = LOWERINGS.get(node.kind) or microsoft.LOWERINGS.get(node.kind)
     return own or functions.inlined(node, partial(_lowering, builder))
 

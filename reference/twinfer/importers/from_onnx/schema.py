@@ -13,6 +13,9 @@ _VARIADIC = ("Concat", "Einsum", "Max", "Mean", "Min", "Sum")
 
 def require_valid(node: OnnxNode) -> None:
     """The standard's checker, and what it lets pass."""
+    if node.kind == "If":
+        _require_branches(node)
+        return
     context = onnx.checker.C.CheckerContext()
     context.ir_version = onnx.IR_VERSION
     context.opset_imports = {"": node.opset}
@@ -33,3 +36,10 @@ def require_valid(node: OnnxNode) -> None:
         name = attribute.name
         require(not attribute.ref_attr_name, f"{name} refers to an attribute of no function")
         require(name not in _FLAGS or attribute.i in (0, 1), f"{name} must be 0 or 1")
+
+
+def _require_branches(node: OnnxNode) -> None:
+    """The checker would need the names that the branches read from outside."""
+    require(len(node.proto.input) == 1 and all(node.inputs), "it takes one condition")
+    for name in ("then_branch", "else_branch"):
+        require(isinstance(node.get(name), onnx.GraphProto), f"{name} must be a graph")
