@@ -85,6 +85,19 @@ def test_few_output_channels(cpu):
     assert_agrees_through(".even", network, cpu)
 
 
+def test_pixels_that_straddle_the_rows_of_a_slice(device):
+    """The first pixel's channels lie side by side, and the second's do not."""
+    s = Sketch()
+
+    def image(height, width):
+        rows = height * width * 4 // 6
+        part = s.add(ops.Slice((0, 0), (1, 1), (rows, 6)), s.x(rows, 7))
+        return s.add(ops.Reshape((1, height, width, 4)), part)
+
+    one_tile, one_channel = s.conv(image(1, 3), 8, (1, 1)), s.conv(image(3, 12), 1, (3, 3))
+    assert_agrees(s.done(one_tile, one_channel), device)
+
+
 @pytest.mark.full
 def test_winograd_as_each_cpu_chooses_it(cpu):
     s = Sketch()

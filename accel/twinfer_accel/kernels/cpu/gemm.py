@@ -150,6 +150,21 @@ def write(product: Contraction) -> None:
                     writer.finish()
 
 
+def depth_step(product: Contraction) -> int | None:
+    """How far apart a row's left factors lie, if one distance holds for every row and tap.
+
+    One row tells nothing: under a reshape, the next may straddle two rows of the stored tensor.
+    """
+    batch, row, *tap = (
+        Index.of(Variable(f"any{position}", count))
+        for position, count in enumerate((product.batches, product.rows, *product.taps))
+    )
+    k = Variable("k", product.depth)
+    coords, _ = product.left(batch, row, tuple(tap), Index.of(k))
+    address = product.kernel.scratch().address(product.x, coords)
+    return address.offset.step(k) if address else None
+
+
 def row_start(product: Contraction, batch: Index, row: Index, tap: Coords, k: Index) -> Address:
     """The address of a left factor. A tap that lies in the padding points at a row of zeros."""
     kernel, (coords, guards) = product.kernel, product.left(batch, row, tap, k)
@@ -209,12 +224,9 @@ class TileWriter:
         product, code = self.product, self.code
         if not product.terms:
             return
-        k = Variable("k", product.depth)
         any_tap = tuple(Index.of(Variable(f"tap{i}", n)) for i, n in enumerate(product.taps))
-        lefts = [product.left(self.batch, row, any_tap, Index.of(k)) for row in self.rows]
-        guards = any(tests for _, tests in lefts)
-        address = self.kernel.address(product.x, lefts[0][0])
-        step = address.offset.step(k) if address else None
+        guards = any(product.left(self.batch, row, any_tap, Index())[1] for row in self.rows)
+        step = depth_step(product)
         if guards and step == 1 and product.depth >= _DEEP:
             self.multiply_from(self._guarded_starts)
             return

@@ -10,7 +10,7 @@ from twinfer.graph import ops
 from twinfer.graph.types import DataLayout, Shape
 from twinfer_accel.kernels.code import Code, splat
 from twinfer_accel.kernels.contraction import Contraction
-from twinfer_accel.kernels.cpu.gemm import row_start
+from twinfer_accel.kernels.cpu.gemm import depth_step, row_start
 from twinfer_accel.kernels.cpu.loops import fitted
 from twinfer_accel.kernels.cpu.tiles import Sums
 from twinfer_accel.kernels.index import Index, Point, Variable, ceil_div, flatten, unflatten
@@ -33,9 +33,7 @@ def applies(product: Contraction) -> bool:
     if not isinstance(op, ops.Filter) or op.layout is not DataLayout.NHWC or op.groups > 1:
         return False
     extents, phases = kernel.shape(product.y)[1:-1], _phases(op)
-    lanes, k = math.gcd(product.depth, kernel.target.lanes), Variable("k", product.depth)
-    pixel = (Index(),) * (len(extents) + 1)
-    start = kernel.scratch().address(product.x, (*pixel, Index.of(k)))
+    lanes = math.gcd(product.depth, kernel.target.lanes)
     return (
         product.dtype == FLOAT
         and kernel.constant(product.w) is not None
@@ -43,8 +41,7 @@ def applies(product: Contraction) -> bool:
         and product.columns * (product.terms / lanes + _FOLDING) < product.terms
         and not any(extent % phase for extent, phase in zip(extents, phases))
         and extents[-1] // phases[-1] >= _PIXELS
-        and start is not None
-        and start.offset.step(k) == 1
+        and depth_step(product) == 1
     )
 
 
