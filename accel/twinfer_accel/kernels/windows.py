@@ -111,18 +111,16 @@ def is_depthwise(kernel: Fused) -> bool:
     return isinstance(op, ops.Conv) and kernel.shape(kernel.anchor.sources[1])[:2] == (op.groups, 1)
 
 
-def depthwise_weights(kernel: Fused, tap: Coords, channel: Index, point: Point) -> str:
-    """Constant weights are packed as [*taps, channels], so that a vector is one load."""
+def depthwise_weights(kernel: Fused, tap: Coords, channel: Index, point: Point, k: int = 0) -> str:
+    """For a group's k-th input. Constants are packed with the channels last, to load as vectors."""
     tensor = kernel.anchor.sources[1]
     weights = kernel.constant(tensor)
     if weights is None:
-        value = kernel.value(tensor, point.at((channel, Index(), *tap)))
+        value = kernel.value(tensor, point.at((channel, Index.of(k), *tap)))
     else:
-        stored = kernel.dtype(tensor)
-        table = kernel.table("depthwise", lambda: np.moveaxis(weights[:, 0], 0, -1).astype(stored))
-        value = kernel.load(
-            table + flatten((*tap, channel), (*weights.shape[2:], len(weights))), point
-        )
+        packed = np.moveaxis(weights, (1, 0), (-2, -1))
+        table = kernel.table("depthwise", lambda: packed.astype(kernel.dtype(tensor)))
+        value = kernel.load(table + flatten((*tap, Index.of(k), channel), packed.shape), point)
     return kernel.factor(1, value, point.width)
 
 

@@ -76,6 +76,16 @@ def test_depthwise_through_a_strip(cpu):
     assert_agrees_through("strip", s.done(y), cpu)
 
 
+def test_small_groups_share_a_vector(cpu):
+    """The last vector moves back, and a lone row is shared out."""
+    s = Sketch()
+    fours = s.conv(s.x(2, 3, 11, 20), 20, (3, 3), groups=5, strides=(1, 2), pads=SAME)
+    doubled = s.conv(s.x(1, 37, 11), 22, (3,), groups=11, dilations=(2,), pads=((0, 3),))
+    given = s.add(ops.Conv(ops.Window((2,)), 19, DataLayout.NHWC), s.x(1, 4, 57), s.x(19, 3, 2))
+    assert_agrees(network := s.done(fours, doubled, given), cpu)
+    assert "int tile" not in source_of(network)
+
+
 def test_few_output_channels(cpu):
     s = Sketch()
     mask = s.f("sigmoid", s.conv(s.x(1, 3, 11, 48), 1, (2, 2), strides=(2, 2), kind=UP))

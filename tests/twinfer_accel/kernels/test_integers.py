@@ -64,6 +64,7 @@ def test_convolutions(cpu):
         conv(s, signed, "int8", 67, (1, 1)),
         conv(s, signed, "centred", 10, (2, 3), groups=2, dilations=(2, 2), pads=pads),
         conv(s, signed, "int16", 34, (3, 3), groups=34, pads=pads),
+        conv(s, image, "centred", 24, (1, 2), groups=3, pads=pads),
     )
     assert_exact(s.done(*results), cpu)
 

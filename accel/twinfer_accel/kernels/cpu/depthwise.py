@@ -1,4 +1,7 @@
-"""Depthwise convolution on a CPU: a run of pixels by one vector of channels."""
+"""Depthwise convolution on a CPU: a run of pixels by one vector of channels.
+
+Groups of a few channels go the same way, with each input spread over its group's lanes.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,12 +11,13 @@ import numpy as np
 
 from twinfer.graph import ops
 from twinfer.graph.types import DataLayout
+from twinfer_accel.kernels.code import splat
 from twinfer_accel.kernels.cpu import x86
-from twinfer_accel.kernels.cpu.loops import fitted
+from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Coords, Index, Point, ceil_div, unflatten, vector_pieces
-from twinfer_accel.kernels.scalars import c_type
+from twinfer_accel.kernels.scalars import c_type, swizzle
 from twinfer_accel.kernels.windows import (
     depthwise_weights,
     inside,
@@ -26,16 +30,28 @@ Finish: TypeAlias = Callable[[Point, str], None]
 
 MAX_TAPS = 9
 """A longer row of weights would not stay in registers."""
+_DEEPEST = 4
+"""With more inputs to a group, a register tile is about as fast, and has less code."""
 
 
 def applies(kernel: Fused) -> bool:
     op = kernel.anchor.op
     return (
         isinstance(op, ops.Conv)
-        and is_depthwise(kernel)
         and op.layout is DataLayout.NHWC
         and op.window.kernel[-1] <= MAX_TAPS
+        and (is_depthwise(kernel) or _has_small_groups(kernel, op))
     )
+
+
+def _has_small_groups(kernel: Fused, op: ops.Conv) -> bool:
+    """Whether a vector holds the outputs of whole groups, which are too small for a tile."""
+    outputs, depth = kernel.shape(kernel.anchor.sources[1])[:2]
+    return op.groups > 1 and 0 < depth <= _DEEPEST and _lanes(kernel) % (outputs // op.groups) == 0
+
+
+def _lanes(kernel: Fused) -> int:
+    return vector_pieces(kernel.shape(kernel.anchor.destinations[0])[-1], kernel.target.lanes)[0][1]
 
 
 def _run_length(width: int, window: ops.Window, registers: int) -> int:
@@ -50,19 +66,26 @@ def _run_length(width: int, window: ops.Window, registers: int) -> int:
 
 
 def write(kernel: Fused) -> None:
-    """An item takes one output row."""
+    """An item takes one output row, or a part of one if there are more cores than rows."""
     outer = kernel.shape(kernel.anchor.destinations[0])[:-2]
-    write_row(kernel, unflatten(kernel.code.work_item(math.prod(outer)), outer), kernel.finish)
+    shape = (*outer, ceil_div(kernel.target.units, math.prod(outer)))
+    *row, part = unflatten(kernel.code.work_item(math.prod(shape)), shape)
+    write_row(kernel, tuple(row), kernel.finish, (part, shape[-1]))
 
 
-def write_row(kernel: Fused, row: Coords, finish: Finish) -> None:
-    """The last run and vector move back to fit."""
+def write_row(
+    kernel: Fused, row: Coords, finish: Finish, share: tuple[Index, int] = (Index(), 1)
+) -> None:
+    """`share` is a part of the row, and the number of parts.
+
+    The last run and vector move back to fit.
+    """
     op, code = kernel.anchor.op, kernel.code
     assert isinstance(op, ops.Conv)
     *_, width, channels = kernel.shape(kernel.anchor.destinations[0])
-    lanes = vector_pieces(channels, kernel.target.lanes)[0][1]
-    run = _run_length(width, op.window, kernel.target.registers)
-    with code.loop("run", ceil_div(width, run), unroll=1) as number:
+    lanes, run = _lanes(kernel), _run_length(width, op.window, kernel.target.registers)
+    runs = ceil_div(width, run)
+    with between(code, "run", *run_of(code, *share, runs), runs) as number:
         first = code.index("column", fitted(number * run, width - run), width - run + 1)
         with code.loop("vector", ceil_div(channels, lanes), unroll=1) as vector:
             channel = code.variable("c", fitted(vector * lanes, channels - lanes), channels)
@@ -79,29 +102,48 @@ def _accumulate(kernel: Fused, m: Math, total: str, value: str, weight: str) -> 
         m.code.accumulate(total, value, weight, m.dtype)
 
 
+def _input(kernel: Fused, op: ops.Conv, point: Point, k: int) -> str:
+    """For each of the output channels at `point`, the k-th input of its group."""
+    code, (x, w, *_) = kernel.code, kernel.anchor.sources
+    if is_depthwise(kernel):
+        return kernel.value(x, point)
+    each, depth = kernel.shape(w)[0] // op.groups, kernel.shape(w)[1]
+    first = code.variable("c", point.coords[-1] // each * depth, kernel.shape(x)[-1])
+    inputs, groups = Point((*point.coords[:-1], Index.of(first)), first), point.width // each
+    held: dict[int, str] = {}
+    for start, width in vector_pieces(groups * depth, point.width) if groups > 1 else [(k, 1)]:
+        value = kernel.value(x, inputs.part(start, width))
+        held |= {start + lane: value + swizzle(lane, 1) * (width > 1) for lane in range(width)}
+    lanes = ", ".join(held[lane // each * depth + k] for lane in range(point.width))
+    return code.let(kernel.dtype(x), point.width, splat(lanes, kernel.dtype(x), point.width))
+
+
 def _write_run(kernel: Fused, op: ops.Conv, point: Point, run: int, finish: Finish) -> None:
-    code, window, x = kernel.code, op.window, kernel.anchor.sources[0]
+    code, window, (x, w, *_) = kernel.code, op.window, kernel.anchor.sources
     image, *leading, first, channel = point.coords
     *heights, width = kernel.shape(x)[1:-1]
     m, sums = kernel.math(kernel.anchor.destinations[0], point), code.name("sum")
     code.line(f"{c_type(m.dtype, m.width)} {sums}[{run}] = {{{', '.join([m.number(0)] * run)}}};")
+    taps = range(window.kernel[-1])
+    uses: dict[int, list[tuple[int, int]]] = {}
+    for pixel in range(run):
+        for t in taps:
+            reach = pixel * window.strides[-1] + t * window.dilations[-1]
+            uses.setdefault(reach, []).append((pixel, t))
     with code.loops("tap", window.kernel[:-1]) as tap:
         above: Coords = under_tap(window, leading, tap)
         with code.when(inside(above, heights)):
-            taps = range(window.kernel[-1])
-            weights = [depthwise_weights(kernel, (*tap, Index.of(t)), channel, point) for t in taps]
-            uses: dict[int, list[tuple[int, int]]] = {}
-            for pixel in range(run):
-                for t in taps:
-                    reach = pixel * window.strides[-1] + t * window.dilations[-1]
-                    uses.setdefault(reach, []).append((pixel, t))
-            for reach in sorted(uses):
-                column = first * window.strides[-1] + (reach - window.pads[-1][0])
-                with code.when(column.within(0, width)):
-                    value = kernel.value(x, point.at((image, *above, column, channel)))
-                    value = kernel.factor(0, value, m.width)
-                    for pixel, t in uses[reach]:
-                        _accumulate(kernel, m, f"{sums}[{pixel}]", value, weights[t])
+            for k in range(kernel.shape(w)[1]):
+                weights = [
+                    depthwise_weights(kernel, (*tap, Index.of(t)), channel, point, k) for t in taps
+                ]
+                for reach in sorted(uses):
+                    column = first * window.strides[-1] + (reach - window.pads[-1][0])
+                    with code.when(column.within(0, width)):
+                        value = _input(kernel, op, point.at((image, *above, column, channel)), k)
+                        value = kernel.factor(0, value, m.width)
+                        for pixel, t in uses[reach]:
+                            _accumulate(kernel, m, f"{sums}[{pixel}]", value, weights[t])
     with code.loop("pixel", run, unroll=run) as pixel_index:
         at = point.at((image, *leading, first + pixel_index, channel))
         finish(at, with_bias(kernel, m.let(f"{sums}[{pixel_index}]"), channel, at, m.dtype))

@@ -20,12 +20,12 @@ from twinfer_accel.kernels.rows import ROW_OPERATORS
 
 def write(kernel: Fused) -> None:
     op = kernel.anchor.op
-    if integer_gemm.applies(kernel):
+    if depthwise.applies(kernel):
+        depthwise.write(kernel)
+    elif integer_gemm.applies(kernel):
         integer_gemm.write(contraction_of(kernel))
     elif best_index.applies(kernel):
         best_index.write(kernel)
-    elif depthwise.applies(kernel):
-        depthwise.write(kernel)
     elif depthwise.is_transposed(kernel):
         depthwise.write_transposed(kernel)
     elif separable.applies(kernel):
