@@ -16,7 +16,8 @@ from twinfer_accel.kernels.code import Address, splat
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.cpu import x86
 from twinfer_accel.kernels.cpu.integer_block import Block
-from twinfer_accel.kernels.cpu.loops import between
+from twinfer_accel.kernels.cpu.loops import between, run_of
+from twinfer_accel.kernels.cpu.tiles import MAX_ROWS, Tile
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import (
     Index,
@@ -27,7 +28,6 @@ from twinfer_accel.kernels.index import (
 from twinfer_accel.kernels.scalars import CHAR, INT, SHORT, UCHAR, c_type, swizzle
 from twinfer_accel.kernels.windows import is_depthwise
 
-_MAX_ROWS = 8
 _BLOCK_BYTES = 16 * 1024
 """A block shares the first-level cache with a panel of weights."""
 _ITEMS_PER_CORE = 8
@@ -50,44 +50,37 @@ def applies(kernel: Fused) -> bool:
         return False
     terms = math.prod(kernel.shape(w)[1:]) if isinstance(op, ops.Conv) else kernel.shape(x)[-1]
     weights = kernel.constant(w)
-    stack = _MAX_ROWS * terms * SHORT.itemsize + 2 * _BLOCK_BYTES
+    stack = MAX_ROWS * terms * SHORT.itemsize + 2 * _BLOCK_BYTES
     fits = terms > 0 and stack <= kernel.target.local_bytes
     return fits and weights is not None and _holds(SHORT, weights)
 
 
 @dataclass(frozen=True)
-class _Tile:
-    rows: int
-    vectors: int
-    lanes: int
+class _WordTile(Tile):
+    """Each lane multiplies a word of terms."""
 
-    @property
-    def columns(self) -> int:
-        return self.vectors * self.lanes
+    latency: int
 
-    def cycles(self, rows: int, columns: int, latency: int) -> float:
-        """For each word of terms: two multiplies or two loads a cycle."""
+    def fits(self, registers: int) -> bool:
+        """The sums, a row of weights, one term and one product."""
+        return (self.rows + 1) * self.vectors + 2 <= registers
 
-        def panel(vectors: int) -> float:
-            loads = self.rows + vectors
-            return max(self.rows * vectors / 2, loads / 2, latency) + loads / 8
-
-        full, rest = divmod(ceil_div(columns, self.lanes), self.vectors)
-        return ceil_div(rows, self.rows) * (full * panel(self.vectors) + (rest and panel(rest)))
+    def panel_cycles(self, vectors: int) -> float:
+        """Two multiplies or two loads a cycle."""
+        loads = self.rows + vectors
+        return max(self.rows * vectors / 2, loads / 2, self.latency) + loads / 8
 
 
-def _choose_tile(product: Contraction) -> _Tile:
-    """Registers hold the sums, a row of weights, one term and one product."""
+def _choose_tile(product: Contraction) -> Tile:
     target = product.kernel.target
     lanes, registers = (16, 32) if target.lanes == 16 and product.columns > 8 else (8, 16)
-    tiles = [
-        _Tile(rows, vectors, lanes)
-        for rows in range(1, min(product.rows, _MAX_ROWS) + 1)
+    tiles = (
+        _WordTile(rows, vectors, lanes, latency=4 if x86.has_vnni(target) else 1)
+        for rows in range(1, min(product.rows, MAX_ROWS) + 1)
         for vectors in range(1, min(ceil_div(product.columns, lanes), 4) + 1)
-        if (rows + 1) * vectors + 2 <= registers
-    ]
-    latency = 4 if x86.has_vnni(target) else 1
-    return min(tiles, key=lambda tile: tile.cycles(product.rows, product.columns, latency))
+    )
+    fitting = (tile for tile in tiles if tile.fits(registers))
+    return min(fitting, key=lambda tile: tile.cycles(product.rows, product.columns))
 
 
 def _centre_for_quads(product: Contraction, weights: Array) -> int | None:
@@ -146,7 +139,7 @@ class _Writer:
         (blocks, runs), tiles = self._split(), ceil_div(product.rows, tile.rows)
         shape = (blocks, product.batches, runs)
         block, batch, run = unflatten(code.work_item(math.prod(shape)), shape)
-        first, stop = (self._share(block + n, tiles, blocks) * tile.rows for n in (0, 1))
+        first, stop = (end * tile.rows for end in run_of(code, block, blocks, tiles))
         most = ceil_div(tiles, blocks) * tile.rows
         count = self._least(stop - first, Index.of(product.rows) - first, most)
         self.block.declare(most)
@@ -156,17 +149,10 @@ class _Writer:
             code.line(f"int shares[{most}];")
             with between(code, "place", Index(), count, most) as place:
                 code.line(f"shares[{place}] = (uint){self.block.total(place)} * {self.centre};")
-        full, rest = divmod(product.columns, tile.columns)
-        start, stop = (self._share(run + n, self.panels, runs) for n in (0, 1))
-        with between(code, "panel", start, stop, self.panels) as panel:
-            for columns, low, high in (tile.columns, 0, full), (rest, full, self.panels):
-                if low < high:
-                    with code.when(panel.within(low, high)):
-                        self._write_panel(batch, panel, columns, first, count)
-
-    def _share(self, part: Index, count: int, parts: int) -> Index:
-        """Where a part starts, if `count` things are dealt out evenly."""
-        return self.code.index("share", f"(ulong)({part}) * {count} / {parts}", count + 1)
+        with between(code, "panel", *run_of(code, run, runs, self.panels), self.panels) as panel:
+            for columns, conditions in tile.panel_kinds(panel, product.columns):
+                with code.when(conditions):
+                    self._write_panel(batch, panel, columns, first, count)
 
     def _least(self, a: Index, b: Index, most: int) -> Index:
         return self.code.index("count", f"{a} < {b} ? {a} : {b}", most + 1)

@@ -11,7 +11,7 @@ from twinfer_accel.kernels.index import Index, Variable, ceil_div
 from twinfer_accel.kernels.scalars import c_type, literal
 from twinfer_accel.kernels.target import Target
 
-_MAX_ROWS = 8
+MAX_ROWS = 8
 """Each row of a tile may need a general register for its pointer."""
 _MAX_VECTORS = 8
 
@@ -39,17 +39,18 @@ class Tile:
             yield rest, panel.within(full, full + 1)
 
     def cycles(self, rows: int, columns: int) -> float:
-        """For each term: two FMAs or two loads a cycle, and an FMA's latency of four.
+        """For each term of a whole product."""
+        full, rest = divmod(ceil_div(columns, self.lanes), self.vectors)
+        panels = full * self.panel_cycles(self.vectors) + (rest and self.panel_cycles(rest))
+        return ceil_div(rows, self.rows) * panels
+
+    def panel_cycles(self, vectors: int) -> float:
+        """Two FMAs or two loads a cycle, and an FMA's latency of four.
 
         Loads also hinder a little, a vector's the more, since it comes from further away.
         """
-
-        def panel(vectors: int) -> float:
-            busy = max(self.rows * vectors / 2, (self.rows + vectors) / 2, 4)
-            return busy + self.rows / 8 + vectors / 4
-
-        full, rest = divmod(ceil_div(columns, self.lanes), self.vectors)
-        return ceil_div(rows, self.rows) * (full * panel(self.vectors) + (rest and panel(rest)))
+        busy = max(self.rows * vectors / 2, (self.rows + vectors) / 2, 4)
+        return busy + self.rows / 8 + vectors / 4
 
 
 def choose_tile(rows: int, columns: int, target: Target) -> Tile:
@@ -61,7 +62,7 @@ def _best_tile(rows: int, columns: int, lanes: int, registers: int) -> Tile:
     lanes = min(lanes, max(4, 1 << (columns - 1).bit_length()))
     tiles = [
         Tile(height, vectors, lanes)
-        for height in range(1, min(rows, _MAX_ROWS) + 1)
+        for height in range(1, min(rows, MAX_ROWS) + 1)
         for vectors in range(1, min(ceil_div(columns, lanes), _MAX_VECTORS) + 1)
     ]
     return min((t for t in tiles if t.fits(registers)), key=lambda t: t.cycles(rows, columns))
