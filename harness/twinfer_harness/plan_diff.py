@@ -1,15 +1,16 @@
 """The plan diff: the declared lifetimes and offsets against those that the steps imply."""
 
-from collections import Counter
+from bisect import bisect_left, bisect_right, insort
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-import numpy as np
+from heapq import heappop, heappush
+from itertools import islice
 
 from twinfer.graph import ops
 from twinfer.memory.blocks import ALIGNMENT
 from twinfer.numpy_backend.lifetimes import derive_lifetimes
-from twinfer.runtime.plan import StepKind
+from twinfer.runtime.plan import Lifetime, StepKind
 from twinfer_harness.findings import Finding, Kind, Naming
 
 
@@ -111,20 +112,42 @@ class _PlanJudge:
 
     def overlaps(self) -> Iterator[Finding]:
         placements = self._plan.placements
-        roots = [root for root in self._lives if root in placements]
-        rows = [
-            (placements[root].bin, extent.start, extent.stop, self._lives[root].last)
-            for root, extent in zip(roots, map(self._extent, roots))
-        ]
-        bins, starts, stops, lasts = np.array(rows).reshape(-1, 4).T.copy()
-        for at, root in enumerate(roots):
-            first = self._lives[root].first
-            shared = np.minimum(stops[:at], stops[at]) > np.maximum(starts[:at], starts[at])
-            for before in np.flatnonzero(shared & (lasts[:at] >= first) & (bins[:at] == bins[at])):
-                other, pair = roots[before], [before, at]
+        roots = [root for root in self._lives if root in placements and self._extent(root)]
+        bins: defaultdict[int, _Occupancy] = defaultdict(_Occupancy)
+        for number, root in enumerate(roots):
+            life, extent = self._lives[root], self._extent(root)
+            for before in bins[placements[root].bin].add(number, extent, life):
+                other, theirs = roots[before], self._extent(roots[before])
                 if (other, root) not in self._pairs:
+                    start, stop = max(extent.start, theirs.start), min(extent.stop, theirs.stop)
                     message = (
-                        f"it shares bytes {starts[pair].max()} to {stops[pair].min()} with "
-                        f"{self._name(other)}, which is live until step {lasts[before]}"
+                        f"it shares bytes {start} to {stop} with "
+                        f"{self._name(other)}, which is live until step {self._lives[other].last}"
                     )
-                    yield self._finding(first, root, message)
+                    yield self._finding(life.first, root, message)
+
+
+class _Occupancy:
+    """The live blocks of one buffer, which are added in the order of their first steps."""
+
+    def __init__(self) -> None:
+        self._blocks: list[tuple[int, int, int]] = []
+        """Start, stop and number, sorted."""
+        self._stops: list[int] = []
+        self._deaths: list[tuple[int, tuple[int, int, int]]] = []
+
+    def add(self, number: int, extent: range, life: Lifetime) -> list[int]:
+        """Returns the numbers of the live blocks that share bytes with this one."""
+        blocks, stops = self._blocks, self._stops
+        while self._deaths and self._deaths[0][0] < life.first:
+            _, dead = heappop(self._deaths)
+            del blocks[bisect_left(blocks, dead)], stops[bisect_left(stops, dead[1])]
+        # Of those that start below its stop, all overlap it but those that stop by its start.
+        below = bisect_left(blocks, (extent.stop,))
+        count = below - bisect_right(stops, extent.start)
+        nearest = (blocks[at] for at in reversed(range(below)))
+        met = sorted(islice((other for _, stop, other in nearest if stop > extent.start), count))
+        insort(blocks, block := (extent.start, extent.stop, number))
+        insort(stops, extent.stop)
+        heappush(self._deaths, (life.last, block))
+        return met
