@@ -258,6 +258,16 @@ def test_a_table_may_rarely_be_off_by_one():
         assert result.verdict.value == verdict
 
 
+def test_an_embedding_is_never_off_by_one():
+    builder, x = NetworkBuilder(), np.arange(16, dtype=np.int32)
+    y = np.arange(128, dtype=np.uint8).reshape(16, 8)
+    indices = builder.input("x", x.shape, x.dtype)
+    builder.output(builder.add(ops.Gather(0), builder.constant(y), indices, name="y"))
+    builder.set_quantization("y", Quantization((1 / 256,), (0,)))
+    result = compare(builder.build(), {"x": x, "y": y + (y < 8)}, any_rounding=True)
+    assert result.verdict is Verdict.DISAGREE
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("name", REAL_MODELS)
 def test_no_false_alarm_on_real_models(recipes, name):

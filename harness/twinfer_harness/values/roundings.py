@@ -109,10 +109,13 @@ def is_rarely_off_by_one(piece: Piece, known: Mapping[str, Array], got: Array) -
 
 
 def _rounds_otherwise(piece: Piece, node: Node) -> bool:
-    """Whether the node reads a table, divides integers or makes integers of floats."""
+    """Whether the node reads a function's table, divides integers or makes integers of floats.
+
+    Rows that are gathered, as from an embedding, are only moved.
+    """
     op, types = node.op, piece.network.types
     if isinstance(op, ops.Gather):
-        is_table = node.inputs[0] in piece.network.constants
+        is_table = node.inputs[0] in piece.network.constants and types[node.inputs[0]].rank == 1
         return is_table and types[node.inputs[0]].dtype.kind != "f"
     if types[node.outputs[0]].dtype.kind not in "iu":
         return False
