@@ -89,6 +89,12 @@ def test_the_border():
     assert case.judged(y).pattern == ""
 
 
+def test_the_border_of_an_image_one_pixel_high():
+    case = convolution(side=(1, 30))
+    case.y[..., [0, -1]] = noise(1, 19, 1, 2, seed=2)
+    assert case.judged().pattern == "only the border, 1 wide"
+
+
 def test_an_axis_without_a_name():
     case = Case(ops.Elementwise(Function.TANH), noise(4, 9, 5))
     case.y[:, 7:] = noise(4, 2, 5, seed=1)

@@ -33,7 +33,9 @@ def _ends(failure: Failure) -> Iterator[_Candidate]:
 
 
 def _border(failure: Failure) -> Iterator[_Candidate]:
-    extents = {a.position: failure.got.shape[a.position] for a in failure.axes if a.is_spatial}
+    """An image that is one pixel high is a line, whose border is its two ends."""
+    lengths = zip(failure.axes, failure.got.shape)
+    extents = {axis.position: extent for axis, extent in lengths if axis.is_spatial and extent > 1}
     if not extents:
         return
     at = np.nonzero(failure.wrong)
