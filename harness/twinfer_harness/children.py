@@ -26,13 +26,14 @@ def start_server(serve: Callable[[Connection], None]) -> tuple[BaseProcess, Conn
 
 
 @contextmanager
-def worker() -> Iterator[ProcessPoolExecutor]:
-    """A pool of one child, which an interrupt does not wait for."""
+def worker(count: int = 1) -> Iterator[ProcessPoolExecutor]:
+    """A pool of `count` children, which an interrupt does not wait for."""
     others = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(1, _CONTEXT, _follow_parent) as pool:
+    with ProcessPoolExecutor(count, _CONTEXT, _follow_parent) as pool:
         try:
             with _holding_interrupts():
-                pool.submit(int)  # The first task starts the child.
+                for _ in range(count):
+                    pool.submit(int)  # A task that finds no idle child starts one.
             yield pool
         except KeyboardInterrupt:
             for child in set(multiprocessing.active_children()) - others:

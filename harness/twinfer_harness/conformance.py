@@ -5,12 +5,21 @@ a tensor of booleans, of integers from 8 to 64 bits, or of float16, float32 or f
 through `twinfer.onnx_backend` unchanged, and is judged by onnx's comparison at its own tolerances.
 """
 
+if __name__ == "__main__":
+    from twinfer_harness.cli import quiet_interrupts
+
+    # The imports below are slow, so they too must happen within this. The command exits.
+    with quiet_interrupts():
+        import typer
+
+        from twinfer_harness import conformance
+
+        typer.run(conformance.main)
+
 import enum
 import functools
-import multiprocessing
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -23,21 +32,23 @@ from onnx.backend.test.runner import Runner
 
 import twinfer
 from twinfer import onnx_backend
+from twinfer_harness import children
 
-FEWEST_PASSES = 1180
+FEWEST_PASSES = 1248
 
 _OPERATORS = """
     Abs Add And ArgMax ArgMin AveragePool BatchNormalization Cast CastLike Ceil Celu Clip Concat
-    Constant ConstantOfShape Conv ConvInteger ConvTranspose Cos CumSum DepthToSpace
-    DequantizeLinear Div Dropout DynamicQuantizeLinear Einsum Elu Equal Erf Exp Expand Flatten
-    Floor Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool Greater
-    GreaterOrEqual GroupNormalization HardSigmoid HardSwish Identity InstanceNormalization
-    LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax LRN MatMul MatMulInteger Max
-    MaxPool Mean Min Mish Mod Mul Neg Not Or Pad Pow PRelu QLinearConv QLinearMatMul QuantizeLinear
-    Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
-    ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RMSNormalization Round Selu Shape
-    Sigmoid Sign Sin Size Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum
-    Tanh Tile TopK Transpose Trilu Unsqueeze Upsample Where Xor
+    Constant ConstantOfShape Conv ConvInteger ConvTranspose Cos CumSum DepthToSpace DequantizeLinear
+    Div Dropout DynamicQuantizeLinear Einsum Elu Equal Erf Exp Expand Flatten Floor Gather
+    GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual
+    GridSample GroupNormalization GRU HardSigmoid HardSwish Identity InstanceNormalization IsInf
+    IsNaN LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax LRN LSTM MatMul MatMulInteger
+    Max MaxPool Mean Min Mish Mod Mul Neg Not OneHot Or Pad Pow PRelu QLinearConv QLinearMatMul
+    QuantizeLinear Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax
+    ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RMSNormalization
+    RNN Round Scatter ScatterElements ScatterND Selu Shape Sigmoid Sign Sin Size Slice Softmax
+    Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Tanh Tile TopK Transpose Trilu
+    Unsqueeze Upsample Where Xor
 """
 OPERATORS = frozenset(_OPERATORS.split())
 """Stated apart from the importer's table, so that losing an operator lowers the count."""
@@ -53,6 +64,7 @@ _ORDINARY_TYPES = frozenset(
     )
 )
 _LONGEST_CAUSE = 200
+_CASES_PER_TASK = 8
 
 
 class Outcome(enum.Enum):
@@ -103,12 +115,15 @@ def run_case(case: TestCase, backend: str, device: str | None = None) -> Result:
 def run_cases(
     cases: Sequence[TestCase], backend: str, device: str | None = None, jobs: int = 1
 ) -> list[Result]:
-    run = functools.partial(run_case, backend=backend, device=device)
     if jobs == 1:
-        return list(map(run, cases))
-    # An OpenCL driver does not survive a fork.
-    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        return list(pool.map(run, cases, chunksize=8))
+        return [run_case(case, backend, device) for case in cases]
+    # An interrupted `map` cancels its tasks, and a pool that then breaks prints a traceback.
+    with children.worker(jobs) as pool:
+        tasks = [
+            pool.submit(run_cases, cases[start : start + _CASES_PER_TASK], backend, device)
+            for start in range(0, len(cases), _CASES_PER_TASK)
+        ]
+        return [result for task in tasks for result in task.result()]
 
 
 def summary(backend: str, results: Sequence[Result]) -> str:
@@ -159,7 +174,3 @@ def _count(results: Sequence[Result], outcome: Outcome) -> int:
 
 def _one_line(text: str) -> str:
     return " ".join(text.split())[:_LONGEST_CAUSE]
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -3,12 +3,23 @@
 import signal
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 INTERRUPTED = 130
 
 
 def main() -> None:
+    with quiet_interrupts():
+        from twinfer_harness.cli.app import dispatch
+
+        dispatch()
+
+
+@contextmanager
+def quiet_interrupts() -> Iterator[None]:
+    """Around a whole command: Ctrl-C ends the process without a traceback."""
     was_interrupted = False
 
     def interrupt(*_: object) -> NoReturn:
@@ -25,9 +36,7 @@ def main() -> None:
     try:
         if is_listening:
             signal.signal(signal.SIGINT, interrupt)
-        from twinfer_harness.cli.app import dispatch
-
-        dispatch()
+        yield
     except (Exception, KeyboardInterrupt):
         # An extension module that is interrupted while it loads raises an error of its own.
         if was_interrupted:

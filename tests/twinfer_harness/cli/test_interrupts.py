@@ -20,8 +20,8 @@ class Interrupting:
                 raise ImportError("as an extension module does")
 
 sys.meta_path.insert(0, Interrupting())
-from twinfer_harness.cli import main
-main()
+import runpy
+runpy.run_module(sys.argv.pop(), run_name="__main__")
 """
 
 
@@ -36,8 +36,9 @@ def start(*words):
     )
 
 
-def test_during_imports():
-    with start("-c", WITH_AN_INTERRUPTED_IMPORT) as command:
+@pytest.mark.parametrize("module", ["twinfer_harness", "twinfer_harness.conformance"])
+def test_during_imports(module):
+    with start("-c", WITH_AN_INTERRUPTED_IMPORT, module) as command:
         assert (command.communicate()[0], command.returncode) == ("", 130)
 
 
@@ -75,3 +76,12 @@ def test_at_any_time(words, seconds, model_file):
         os.killpg(command.pid, signal.SIGINT)
         assert "Traceback" not in command.communicate(timeout=60)[0]
     assert command.returncode in (0, 130, -signal.SIGINT)
+
+
+@pytest.mark.full
+def test_while_the_conformance_run_starts_its_children():
+    with start("-m", "twinfer_harness.conformance", "--jobs", 2, "--backend", "reference") as run:
+        run.stdout.readline()
+        time.sleep(0.3)
+        os.killpg(run.pid, signal.SIGINT)
+        assert "Traceback" not in run.communicate(timeout=60)[0]
