@@ -51,3 +51,8 @@ def test_the_squares_of_a_norm_keep_their_range_at_half_precision(main_device, s
     inputs = {"x": noise(8, 8) * np.float32(size)}
     result = assert_agrees(norm, main_device, inputs, options=twinfer.Options(precision="float16"))
     assert result.drift["y"] < 2**-9
+
+
+def test_pytorchs_test_for_infinity_needs_no_float64(main_device):
+    test = network("(float[4] x) => (bool[4] y) { wide = Cast<to = 11>(x)  y = IsInf(wide) }")
+    assert_agrees(test, main_device, {"x": np.float32([1, np.inf, -np.inf, np.nan])})

@@ -3,7 +3,10 @@
 import functools
 import math
 
+import numpy as np
+
 from twinfer.errors import UnsupportedError
+from twinfer.graph import ops
 from twinfer.graph.ops import Function
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.from_onnx.tensors import to_dtype
@@ -78,6 +81,10 @@ def swish(node: OnnxNode, x: Value) -> Value:
 
 
 def is_inf(node: OnnxNode, x: Value) -> Value:
+    """PyTorch casts the operand to float64 first, which not every device has."""
+    match x.origin:
+        case ops.Cast(), [narrow] if narrow.dtype.kind == "f" and x.dtype == np.float64:
+            x = narrow
     ends = {"detect_negative": -math.inf, "detect_positive": math.inf}
     found = [x.map(Function.EQUAL, end) for flag, end in ends.items() if node.get(flag, 1)]
     return chained(Function.MAX)(node, *found or [x < -math.inf])
