@@ -205,6 +205,25 @@ def test_all_zeros_fail_against_a_wide_softmax(dumped, width):
     assert compare(model, dump).verdict is Verdict.DISAGREE
 
 
+def test_a_runtime_may_round_a_function_of_constants_its_own_way(dumped):
+    nodes = [
+        make_node("Cos", ["angles"], ["table"]),
+        make_node("Transpose", ["table"], ["turned"]),
+        make_node("Mul", ["x", "turned"], ["y"]),
+    ]
+    angles = np.arange(64, dtype=np.float32).reshape(8, 8)
+    model, dump = dumped(nodes, np.full((8, 8), 3, np.float32), angles=angles)
+
+    def findings(table, *names):
+        made = dump | {"table": table, "turned": table.T, "y": dump["x"] * table.T}
+        return [finding.tensor for finding in compare(model, only(made, *names)).findings]
+
+    exact = np.cos(np.float64(angles)).astype(np.float32)
+    near, wrong = np.nextafter(exact, np.float32(2)), exact * np.float32(1.001)
+    assert findings(near, *dump) == findings(near, "x", "y") == []
+    assert (findings(wrong, *dump), findings(wrong, "x", "y")) == (["table"], ["y"])
+
+
 def requantizations(*names):
     builder = NetworkBuilder()
     x = builder.input("x", (100, 64), "int32")

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from twinfer.graph import ops
 from twinfer.graph.builder import NetworkBuilder
 from twinfer.graph.network import Network, Node
+from twinfer.graph.ops import Function
 from twinfer.graph.types import Array, DType, Quantization, TensorType
 from twinfer.importers.arguments import Arguments
 from twinfer.importers.limits import Limits, admit_memory, admit_op, admit_tensor, enforce
@@ -18,6 +19,30 @@ _LONGEST_STEM = 4096
 """Each primitive of a node repeats this much of its name."""
 _MOST_TERMS = 2**30
 """A node with more terms in its sums is left for run time, so that it cannot hold up the import."""
+_APPROXIMATED = frozenset(
+    {
+        Function.COS,
+        Function.ERF,
+        Function.EXP,
+        Function.EXPM1,
+        Function.LOG,
+        Function.LOG1P,
+        Function.POW,
+        Function.SIGMOID,
+        Function.SIN,
+        Function.TANH,
+    }
+)
+_SUMS = (
+    ops.AveragePool,
+    ops.BatchNorm,
+    ops.CumSum,
+    ops.Filter,
+    ops.MatMul,
+    ops.Reduce,
+    ops.Resize,
+    ops.Softmax,
+)
 
 
 class FoldingBuilder(NetworkBuilder):
@@ -39,6 +64,8 @@ class FoldingBuilder(NetworkBuilder):
         self._first_node = 0
         self.origin = ""
         """The model's node that is being lowered."""
+        self.keeps_inexact = False
+        """A constant that another runtime may round otherwise keeps the node that computes it."""
 
     def begin(self, origin: str) -> None:
         """Start on the primitives that stand for one node of the model."""
@@ -60,7 +87,7 @@ class FoldingBuilder(NetworkBuilder):
                 self.types[name] = self.types.pop(tensor)
                 if tensor in self.constants:
                     self.constants[name] = self.constants.pop(tensor)
-                else:
+                if tensor in self._producers:
                     self._producers[name] = self._producers.pop(tensor)
 
         def renamed(names: Sequence[str]) -> tuple[str, ...]:
@@ -105,6 +132,8 @@ class FoldingBuilder(NetworkBuilder):
         return name
 
     def build(self) -> Network:
+        for name in self._producers:
+            self.constants.pop(name, None)
         network = super().build()
         admit_memory(self.limits, network)
         return network
@@ -130,12 +159,25 @@ class FoldingBuilder(NetworkBuilder):
             return size * math.prod(op.window.kernel)
         return size * operands[0].shape[-1] if isinstance(op, ops.MatMul) else 0
 
+    def _is_inexact(self, node: Node) -> bool:
+        op = node.op
+        if any(name in self._producers for name in node.inputs):
+            return True
+        rounds = (
+            op.function in _APPROXIMATED
+            if isinstance(op, ops.Elementwise)
+            else isinstance(op, _SUMS)
+        )
+        return rounds and self.types[node.outputs[0]].dtype in (np.float16, np.float32)
+
     def _append(self, node: Node) -> None:
         self.admit_op(node.op, node.inputs[0])
-        if not all(x in self.constants for x in node.inputs) or self._terms(node) > _MOST_TERMS:
+        folds = all(x in self.constants for x in node.inputs) and self._terms(node) <= _MOST_TERMS
+        if not folds or (self.keeps_inexact and self._is_inexact(node)):
             enforce(self.limits, "max_nodes", len(self._nodes) + 1, "the model, as primitives,")
             self._producers.update(dict.fromkeys(node.outputs, len(self._nodes)))
             super()._append(node)
+        if not folds:
             return
         self._hold(node.outputs)
         results = evaluate(node.op, [self.constants[name] for name in node.inputs])

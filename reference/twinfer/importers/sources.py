@@ -32,7 +32,8 @@ def read_model(
     `shapes` gives the shape of each input that has open dimensions. Raises `ModelError` for an
     unreadable or invalid model, `UnsupportedError` with everything that a valid one lacks, and
     `ArgumentError` if `shapes` does not fit. With `every_tensor`, each name in the model is an
-    output, including those of aliases and of folded constants. `limits` bounds the model's size.
+    output, including those of aliases and of folded constants, and an ONNX constant that runtimes
+    round differently keeps its nodes. `limits` bounds the model's size.
     """
     shapes = {} if shapes is None else shapes
     limits = default_limits() if limits is None else limits

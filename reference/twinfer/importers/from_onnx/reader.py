@@ -105,6 +105,7 @@ def read_onnx(
         defaults = _default_extents(model)
         nodes = in_order(nodes)
     translation = Translation(nodes, [*inputs, *weights], outputs, limits, arguments)
+    translation.builder.keeps_inexact = every_tensor
     declared = {name: _declared_shape(kind, defaults) for name, kind in inputs.items()}
     if arguments is not None and not callable(shapes):
         declared = {
