@@ -12,8 +12,8 @@ from twinfer_accel.devices.device import Device, Program
 from twinfer_accel.kernels.generate import generate
 from twinfer_accel.kernels.target import Target
 from twinfer_accel.launchers.base import Compiled, Place
-from twinfer_accel.launchers.grid import GridKernel
-from twinfer_accel.launchers.team import TeamKernel
+from twinfer_accel.launchers.grid import grid_kernels
+from twinfer_accel.launchers.team import team_kernels
 from twinfer_accel.memory.queue import Queue
 from twinfer_accel.memory.storage import buffer_of, storage_of
 from twinfer_accel.memory.stream import OpenCLStream
@@ -34,11 +34,8 @@ def _built(
 
     Only its build tells, and it is then written again within that limit.
     """
-    kind = TeamKernel if target.is_cpu else GridKernel
-    parts = [
-        [kind(device, kernel, packed) for kernel, packed in generate(group, target)]
-        for group in groups
-    ]
+    kind = team_kernels if target.is_cpu else grid_kernels
+    parts = [kind(device, generate(group, target)) for group in groups]
     programs = device.build([part.kernel for own in parts for part in own])
     workloads = [OpenCLWorkload(device, group, own, programs) for group, own in zip(groups, parts)]
     for position, own in enumerate(() if target.is_cpu else parts):

@@ -20,6 +20,8 @@ from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type, in_registers, swi
 from twinfer_accel.kernels.target import Target
 
 _CONSTANT_ALIGNMENT = 64
+_LINE = 128
+"""Bytes in a line of a GPU's cache."""
 
 _WIDEN = """\
 static inline __attribute__((always_inline)) {f} widen_{f}({u} bits)
@@ -57,7 +59,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its arguments are the packed constants and the scratch, if any, and then `tensors`.
+    """Its arguments are the packed constants, scratch and workspace, if any, and then `tensors`.
 
     On a GPU a tensor is a buffer and an offset in elements. On a CPU each is an address.
     """
@@ -71,9 +73,12 @@ class Kernel:
     local_bytes: int
     scratch_bytes: int = 0
     """Device memory of its own, zero at first, in which its groups meet."""
+    workspace_bytes: int = 0
+    """Device memory that keeps its contents only until the step ends."""
     aligned: tuple[int, ...] = ()
     """For each tensor, the bytes of which its address is taken to be a multiple."""
     choice: Choice | None = None
+    first_item: int = 0
 
     def unaligned(self) -> "Kernel":
         """A slower kernel with the same results, for tensors that start anywhere."""
@@ -103,7 +108,7 @@ class Code:
         self._helpers: dict[str, None] = {}
         self._parameters: dict[int, tuple[str, str]] = {}
         self._constants: list[tuple[int, Array]] = []
-        self._constant_bytes = self._scratch_bytes = 0
+        self._constant_bytes = self._scratch_bytes = self._workspace_bytes = 0
         self._choice: Choice | None = None
         self._multiples: dict[str, int] = {}
         """What divides each integer variable, and each global pointer's address."""
@@ -117,6 +122,7 @@ class Code:
             packed[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
         pointers = [("__global const uchar *", "constants")] * bool(self._constants)
         pointers += [("__global uint *", "scratch")] * bool(self._scratch_bytes)
+        pointers += [("__global uchar *", "workspace")] * bool(self._workspace_bytes)
         pointers += self._parameters.values()
         if self.target.is_cpu:
             signature = "__global const ulong *addresses, const int item"
@@ -126,14 +132,14 @@ class Code:
             offsets = {name: f", ulong {name}_at" for name in tensors}
             sole = "" if self.may_alias else "restrict "
             signature = ",\n    ".join(
-                f"{c}{sole * (name != 'scratch')}{name}{offsets.get(name, '')}"
+                f"{c}{sole * (name not in ('scratch', 'workspace'))}{name}{offsets.get(name, '')}"
                 for c, name in pointers
             )
             head = [f"{name} += {name}_at;" for name in tensors]
         body = "\n".join([*(f"    {line}" for line in (*head, *self._prologue)), *self._lines])
         aligned = tuple(self._multiples[name] for _, name in self._parameters.values())
-        sizes = (self.items, self.group_size, self._local_bytes, self._scratch_bytes)
-        launch = (*sizes, aligned, self._choice)
+        sizes = (self.items, self.group_size, self._local_bytes)
+        launch = (*sizes, self._scratch_bytes, self._workspace_bytes, aligned, self._choice)
         text = f"(\n    {signature})\n{{\n{body}\n}}"
         return Kernel(title, text, tuple(self._helpers), tuple(self._parameters), *launch), packed
 
@@ -169,6 +175,16 @@ class Code:
         start = self._scratch_bytes // 4
         self._scratch_bytes += ceil_div(4 * words, vectors.WIDEST) * vectors.WIDEST
         return f"(scratch + {start})"
+
+    def workspace(self, dtype: DType, count: int) -> Address:
+        """The address of `count` more elements of the workspace."""
+        name, pointer = self.name("work"), f"__global {c_type(dtype)} *"
+        self._prologue.append(
+            f"{pointer}{name} = ({pointer})(workspace + {self._workspace_bytes});"
+        )
+        self._multiples[name] = vectors.WIDEST
+        self._workspace_bytes += ceil_div(count * dtype.itemsize, _LINE) * _LINE
+        return Address(name, Index(), dtype)
 
     def choose(
         self,

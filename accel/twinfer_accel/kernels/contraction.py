@@ -23,6 +23,8 @@ class Contraction(ABC):
     columns: int
     depth: int
     taps: Shape = ()
+    method = ""
+    """Names a sum that is not the operator's own."""
 
     def __init__(self, kernel: Fused) -> None:
         self.kernel = kernel
@@ -44,6 +46,10 @@ class Contraction(ABC):
     @abstractmethod
     def left(self, batch: Index, row: Index, tap: Coords, k: Index) -> tuple[Coords, list[str]]:
         """Coordinates in x, and the conditions without which the term is zero."""
+
+    def left_address(self, coords: Coords) -> Address | None:
+        """Where that element lies, unless it is computed."""
+        return self.kernel.address(self.x, coords)
 
     @abstractmethod
     def right(self, batch: Index, tap: Coords, k: Index, column: Index) -> Coords:

@@ -17,6 +17,7 @@ from twinfer_accel.kernels.fused import Fused, Inliner
 from twinfer_accel.kernels.gpu import gemm as gpu_gemm
 from twinfer_accel.kernels.gpu import loops as gpu_loops
 from twinfer_accel.kernels.gpu import schedule as gpu_schedule
+from twinfer_accel.kernels.gpu import winograd as gpu_winograd
 from twinfer_accel.kernels.gpu.siblings import Siblings
 from twinfer_accel.kernels.index import Point
 from twinfer_accel.kernels.scalars import C_TYPES, DOUBLE
@@ -50,7 +51,8 @@ def refusal(tensors: Sequence[TensorType], target: Target) -> str | None:
 def generate(group: KernelComponentGroup, target: Target) -> Iterator[tuple[Kernel, Array]]:
     """The group's kernel with its packed constants.
 
-    A concat or split that copies has one for each part, and an empty result has none.
+    A concat or split that copies has one for each part, Winograd's method on a GPU has three for
+    each round, and an empty result has none.
     """
     assert isinstance(group.policy, OpenCLFusion)
     anchor = group.policy.anchor(group.components[0])
@@ -64,6 +66,8 @@ def generate(group: KernelComponentGroup, target: Target) -> Iterator[tuple[Kern
     elif isinstance(anchor.op, ops.Concat | ops.Split):
         for kernel in _copies(blank, anchor.op):
             yield kernel.code.finish(title)
+    elif not target.is_cpu and group.policy.winograd_size(anchor):
+        yield from gpu_winograd.generate(blank, title)
     elif all(blank.shape(anchor.destinations[0])):
         (cpu_schedule if target.is_cpu else gpu_schedule).write(blank)
         yield blank.code.finish(title)

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 
 import numpy as np
@@ -21,7 +21,7 @@ binding_order: ContextVar[list["GridLauncher"] | None] = ContextVar("binding_ord
 
 
 class GridKernel(Compiled):
-    def __init__(self, device: Device, kernel: Kernel, packed: Array) -> None:
+    def __init__(self, device: Device, kernel: Kernel, constants: Sequence[cl.Buffer]) -> None:
         target = device.target
         if kernel.group_size > target.max_group or kernel.local_bytes > target.local_bytes:
             raise ExecutionError(
@@ -29,11 +29,18 @@ class GridKernel(Compiled):
                 f"memory exceeds the limits of {device.entry.name}"
             )
         super().__init__(kernel)
-        self.device = device
-        self.constants = _on_device(device, packed, cl.mem_flags.READ_ONLY, "weights")
+        self.device, self.constants = device, constants
 
     def launcher(self, program: Program, queue: Queue) -> Launcher:
         return GridLauncher(self, program, queue)
+
+
+def grid_kernels(device: Device, generated: Iterable[tuple[Kernel, Array]]) -> list[Compiled]:
+    """Kernels that come with the same array of constants share its copy."""
+    pairs = list(generated)
+    arrays, access = {id(packed): packed for _, packed in pairs}, cl.mem_flags.READ_ONLY
+    copies = {key: _on_device(device, array, access, "weights") for key, array in arrays.items()}
+    return [GridKernel(device, kernel, copies[id(packed)]) for kernel, packed in pairs]
 
 
 class GridLauncher(Launcher):
@@ -42,7 +49,9 @@ class GridLauncher(Launcher):
         zeros = np.zeros(self.kernel.scratch_bytes, np.uint8)
         scratch = _on_device(self._device, zeros, cl.mem_flags.READ_WRITE, "scratch")
         self._own, self._queue = [*compiled.constants, *scratch], queue.flushed()
-        self._grid = (self.kernel.items,), (self.kernel.group_size,)
+        self._grid = (self.kernel.items,), (self.kernel.group_size,), (self.kernel.first_item,)
+        self._workspace = queue.workspace
+        queue.reserve(self.kernel.workspace_bytes)
         self._is_aligned = True
         self._take(program, self.kernel.name)
 
@@ -56,7 +65,9 @@ class GridLauncher(Launcher):
             slower = self.kernel.unaligned()
             self._take(self._device.build([slower])[slower.name], slower.name)
             self._is_aligned = False
-        arguments: list[cl.Buffer | np.uint64] = [*self._own]
+        # A kernel's arguments keep no buffer alive.
+        self._shared = [self._workspace()] if self.kernel.workspace_bytes else []
+        arguments: list[cl.Buffer | np.uint64] = [*self._own, *self._shared]
         for place, start in zip(places, starts):
             arguments += [place.buffer.memory, np.uint64(start // place.itemsize)]
         for index, argument in enumerate(arguments):
@@ -79,7 +90,11 @@ def _loader() -> ctypes.CDLL:
 
 
 def _direct_launch(
-    queue: cl.CommandQueue, kernel: cl.Kernel, items: tuple[int], group: tuple[int]
+    queue: cl.CommandQueue,
+    kernel: cl.Kernel,
+    items: tuple[int],
+    group: tuple[int],
+    first: tuple[int],
 ) -> Callable[[], int | None]:
     """PyOpenCL asks for an event with every launch, which costs a fifth of its time.
 
@@ -90,8 +105,8 @@ def _direct_launch(
     except (OSError, AttributeError):
         return lambda: None
     handles = (ctypes.c_void_p(x.int_ptr) for x in (queue, kernel))
-    sizes = ((ctypes.c_size_t * 1)(*size) for size in (items, group))
-    return functools.partial(enqueue, *handles, 1, None, *sizes, 0, None, None)
+    sizes = ((ctypes.c_size_t * 1)(*size) for size in (first, items, group))
+    return functools.partial(enqueue, *handles, 1, *sizes, 0, None, None)
 
 
 def _on_device(device: Device, array: Array, access: int, what: str) -> list[cl.Buffer]:

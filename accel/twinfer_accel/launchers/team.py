@@ -1,6 +1,6 @@
 """On a CPU, each kernel is a step of the queue's team."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from twinfer.graph.types import Array
 from twinfer_accel.devices.device import Device, Program
@@ -19,6 +19,10 @@ class TeamKernel(Compiled):
     def launcher(self, program: Program, queue: Queue) -> Launcher:
         assert isinstance(program, TeamProgram)
         return TeamLauncher(self.kernel, program, self._constants, queue)
+
+
+def team_kernels(device: Device, generated: Iterable[tuple[Kernel, Array]]) -> list[Compiled]:
+    return [TeamKernel(device, kernel, packed) for kernel, packed in generated]
 
 
 class TeamLauncher(Launcher):

@@ -25,6 +25,21 @@ class Queue:
         """Steps that run before whatever is enqueued next."""
         self._jobs: dict[tuple[TeamStep, ...], Job] = {}
         self._flushing = threading.RLock()
+        self._workspace: cl.Buffer | None = None
+        self._workspace_bytes = 0
+
+    def reserve(self, size: int) -> None:
+        """A kernel will need a workspace of `size` bytes."""
+        if size > self._workspace_bytes:
+            self._workspace, self._workspace_bytes = None, size
+
+    def workspace(self) -> cl.Buffer:
+        """Kernels run one after another, so one serves them all."""
+        if self._workspace is None:
+            size = self._workspace_bytes
+            with driver_errors(f"allocating {size} bytes of workspace"):
+                self._workspace = cl.Buffer(self.device.context, cl.mem_flags.READ_WRITE, size)
+        return self._workspace
 
     def job(self, steps: Sequence[TeamStep]) -> Job:
         return Job(steps, self._workers, self.device.crew, self._queue)

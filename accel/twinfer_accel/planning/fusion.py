@@ -19,6 +19,7 @@ from twinfer.graph import ops
 from twinfer.graph.types import DataLayout
 from twinfer_accel.kernels.cpu import separable, winograd
 from twinfer_accel.kernels.gpu import schedule as gpu_schedule
+from twinfer_accel.kernels.gpu import winograd as gpu_winograd
 from twinfer_accel.kernels.rows import ROW_OPERATORS
 from twinfer_accel.kernels.target import Target
 from twinfer_accel.planning.widening import late_casts
@@ -74,7 +75,10 @@ class OpenCLFusion(FusionPolicy):
         return self._group_of[member.id].anchor
 
     def winograd_size(self, component: KernelComponent) -> int | None:
-        plan = self.target.is_cpu and winograd.schedule(component, self.graph.context, self.target)
+        context, target = self.graph.context, self.target
+        if not target.is_cpu:
+            return gpu_winograd.SIZE if gpu_winograd.applies(component, context, target) else None
+        plan = winograd.schedule(component, context, target)
         return plan.size if plan else None
 
     def _shape(self, tensor: int) -> tuple[int, ...]:

@@ -63,6 +63,7 @@ class SiblingFusion(OpenCLFusion):
             or self.graph.producers.get(x) in members
             or len(tensors) > _MAX_TENSORS
             or not (math.prod(result.shape) and is_small(result.shape, self.target))
+            or self.winograd_size(anchor)
         ):
             return None
         return op, x, anchor.stage

@@ -81,9 +81,13 @@ def _by_events(
             queue.finish()
             floor = statistics.median([span(own[0]) for own in events] or [0])
             yield [
-                StepTime(step, sum(map(span, timed[1:])), own[0].kernel.choice, floor)
+                StepTime(step, sum(map(span, timed[1:])), _choice(own), floor)
                 for (step, own), timed in zip(steps, events)
             ]
+
+
+def _choice(launchers: Sequence[GridLauncher]) -> Choice | None:
+    return next((x.kernel.choice for x in launchers if x.kernel.choice), None)
 
 
 def timing_queue(device: Device) -> cl.CommandQueue:

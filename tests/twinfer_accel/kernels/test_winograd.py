@@ -1,4 +1,7 @@
-"""Winograd's convolution on a CPU, and the bound that its declaration selects."""
+"""Winograd's convolution on each kind of device, and the bound that its declaration selects."""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -9,6 +12,8 @@ from twinfer import ops
 from twinfer_accel.kernels.cpu import winograd
 from twinfer_accel.kernels.cpu.tiles import choose_tile
 from twinfer_accel.kernels.fused import Fused
+from twinfer_accel.kernels.gpu import winograd as gpu_winograd
+from twinfer_accel.kernels.winograd import Patches
 from twinfer_accel.planning.fusion import OpenCLFusion
 from twinfer_harness.check import check
 from twinfer_harness.verdict import Verdict
@@ -16,16 +21,28 @@ from twinfer_harness.verdict import Verdict
 SAME, SHAPE = ((1, 1), (1, 1)), (2, 19, 9, 11)
 
 
-@pytest.fixture(params=[pytest.param(2, marks=pytest.mark.full), 4])
-def size(request, monkeypatch):
-    """Whatever this CPU would choose. The last block and the last panel are partly filled."""
+class Way(NamedTuple):
+    device: str
+    size: int
+
+
+@pytest.fixture(
+    params=[pytest.param(Way("cpu", 2), marks=pytest.mark.full), Way("cpu", 4), Way("gpu", 4)],
+    ids=lambda way: f"{way.device}{way.size}",
+)
+def way(request, main_device, monkeypatch):
+    """Whatever the device would choose. The last block and the last panel are partly filled."""
+    device, size = request.param
 
     def chosen(shape, *_):
         tile = choose_tile(4, shape[-1], twinfer.backend("opencl", "cpu").device.target)
-        return winograd.Schedule(request.param, tile, 2 * tile.rows, 2)
+        return winograd.Schedule(size, tile, 2 * tile.rows, 2)
 
     monkeypatch.setattr(winograd, "_fastest", chosen)
-    return request.param
+    monkeypatch.setattr(gpu_winograd, "WORTHWHILE", math.inf)
+    return Way(
+        device if device == "cpu" else {"cpu": "emulated"}.get(main_device, main_device), size
+    )
 
 
 def layer(pads=SAME, outputs=56):
@@ -44,25 +61,29 @@ def declared(result):
     return {name for _, judgement in result.judgements for name in judgement.arithmetic}
 
 
-def verdict(x):
-    return check(layer(), twinfer.backend("opencl", "cpu"), {"x": x}).verdict
+def verdict(way, x):
+    return check(layer(), twinfer.backend("opencl", way.device), {"x": x}).verdict
 
 
-def test_it_agrees_and_is_declared(size):
-    assert declared(assert_agrees(layer(), "cpu")) == {f"Winograd F({size}×{size}, 3×3)"}
+def test_it_agrees_and_is_declared(way):
+    assert declared(assert_agrees(layer(), way.device)) == {
+        f"Winograd F({way.size}×{way.size}, 3×3)"
+    }
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(("pads", "outputs"), [(((0, 0), (0, 0)), 20), (((3, 0), (0, 2)), 16)])
-def test_other_pads_and_half_storage(size, pads, outputs):
+def test_other_pads_and_half_storage(way, pads, outputs):
     for precision in "float32", "float16":
-        assert_agrees(layer(pads, outputs), "cpu", options=twinfer.Options(precision=precision))
+        assert_agrees(
+            layer(pads, outputs), way.device, options=twinfer.Options(precision=precision)
+        )
 
 
-def test_infinity_and_nan_stay_under_their_own_windows(size):
+def test_infinity_and_nan_stay_under_their_own_windows(way):
     x = gaussian()
     x[0, 3, 2, 2], x[0, 18, 8, 10], x[1, 0, 4, 3], x[1, 5, 4, 5] = np.inf, np.nan, np.inf, -np.inf
-    assert verdict(x) is Verdict.AGREE
+    assert verdict(way, x) is Verdict.AGREE
 
 
 @pytest.mark.parametrize(
@@ -78,16 +99,16 @@ def test_infinity_and_nan_stay_under_their_own_windows(size):
     ],
     ids=["flat", "zero", "sparse", "offset", "subnormal", "steep", "huge"],
 )
-def test_awkward_images_raise_no_false_alarm(size, x):
-    assert verdict(x) is Verdict.AGREE
+def test_awkward_images_raise_no_false_alarm(way, x):
+    assert verdict(way, x) is Verdict.AGREE
 
 
 @pytest.mark.full
-def test_a_kernel_that_spreads_infinity_is_caught(size, monkeypatch):
-    monkeypatch.setattr(winograd.Writer, "_sum_plainly", lambda *_: None)
+def test_a_kernel_that_spreads_infinity_is_caught(way, monkeypatch):
+    monkeypatch.setattr(Patches, "any_not_finite", lambda *_: "0")
     x = gaussian()
     x[0, 3, 2, 2] = np.inf
-    assert verdict(x) is Verdict.DISAGREE
+    assert verdict(way, x) is Verdict.DISAGREE
 
 
 def _inputs_in_half(monkeypatch):
@@ -95,8 +116,9 @@ def _inputs_in_half(monkeypatch):
 
 
 def _change_weights(monkeypatch, change):
-    packed = winograd.Writer._packed
-    monkeypatch.setattr(winograd.Writer, "_packed", lambda writer: change(packed(writer)))
+    transformed = winograd.transformed
+    for module in winograd, gpu_winograd:
+        monkeypatch.setattr(module, "transformed", lambda *given: change(transformed(*given)))
 
 
 def _weights_in_half(monkeypatch):
@@ -105,7 +127,7 @@ def _weights_in_half(monkeypatch):
 
 def _one_weight_off_by_a_hundredth(monkeypatch):
     def change(u):
-        u[0, -1, -1, 0] *= 1.01
+        u[-1, -1, 0] *= 1.01
         return u
 
     _change_weights(monkeypatch, change)
@@ -119,18 +141,35 @@ def _one_weight_off_by_a_hundredth(monkeypatch):
         _one_weight_off_by_a_hundredth,
     ],
 )
-def test_faults_are_caught_beside_a_nan(size, plant, monkeypatch):
+def test_faults_are_caught_beside_a_nan(way, plant, monkeypatch):
     plant(monkeypatch)
     x = gaussian()
     x[0, 0, 0, 0] = np.nan
-    result = check(layer(), twinfer.backend("opencl", "cpu"), {"x": x})
+    result = check(layer(), twinfer.backend("opencl", way.device), {"x": x})
     assert result.verdict is Verdict.DISAGREE
     assert "conv" in result.findings[0].nodes
 
 
-@pytest.mark.parametrize("size", [4], indirect=True)
+@pytest.mark.parametrize("way", [Way("cpu", 4)], indirect=True)
 @pytest.mark.parametrize("claim", [None, 3])
-def test_a_missing_or_unknown_declaration_does_not_pass(size, claim, monkeypatch):
+def test_a_missing_or_unknown_declaration_does_not_pass(way, claim, monkeypatch):
     monkeypatch.setattr(OpenCLFusion, "winograd_size", lambda _, c: claim)
     steep = gaussian() * np.float32(100) ** np.arange(-5, 6, dtype="float32")
-    assert verdict(steep) is not Verdict.AGREE
+    assert verdict(way, steep) is not Verdict.AGREE
+
+
+@pytest.mark.parametrize("way", [Way("gpu", 4)], indirect=True)
+def test_a_gpu_takes_many_patches_in_rounds(way, monkeypatch):
+    """The second layer needs more of the workspace than the first, and neither has a sibling."""
+    monkeypatch.setattr(gpu_winograd, "_WORKSPACE_BYTES", 200_000)
+    s, backend = Sketch(), twinfer.backend("opencl", way.device)
+    x = s.x(2, 21, 26, 16)
+    y = s.relu(s.conv(x, 32, (3, 3), pads=SAME))
+    network = s.done(s.f("add", s.conv(y, 32, (3, 3), pads=SAME), s.conv(x, 32, (3, 3), pads=SAME)))
+    assert_agrees(network, backend)
+    groups = [step.group for step in twinfer.load(network, backend).compiled.plan.steps]
+    works = backend.workload_factory.create_workloads([group for group in groups if group])
+    assert len(works) == 3
+    for work in works:
+        assert len(work.parts) > 3
+        assert len({buffer for part, _ in work.parts for buffer in part.constants}) <= 3

@@ -28,7 +28,9 @@ def write(product: Contraction) -> None:
     kernel, code = product.kernel, product.kernel.code
     problem = _problem(product)
     kind = problem.unit.name.lower() + "+async" * problem.copies_async
-    key = key_of(kernel, kind if kernel.target.features else "portable")
+    key = key_of(
+        kernel, f"{kind if kernel.target.features else 'portable'} {product.method}".strip()
+    )
     space = problem, kernel.target
     tile = code.choose(key, partial(ranked_tiles, *space), partial(legal_tile, *space))
     layout = Layout(problem, tile)
@@ -86,13 +88,13 @@ def _pipeline(multiplier: Multiplier, stagers: Sequence[Stager], first: Index) -
 
 
 def _problem(product: Contraction) -> Problem:
-    kernel, target = product.kernel.scratch(), product.kernel.target
+    kernel, target = product.kernel, product.kernel.target
     batch, row = (Index.of(Variable(*v)) for v in (("b", product.batches), ("r", product.rows)))
     tap = tuple(Index.of(Variable(f"tap{i}", n)) for i, n in enumerate(product.taps))
     k = Variable("k", product.depth)
     coords, guards = product.left(batch, row, tap, Index.of(k))
     guards += product.uses_tap(batch, tap)
-    left = kernel.address(product.x, coords)
+    left = product.left_address(coords)
     right = None
     if product.weights is None:
         right = kernel.address(product.w, product.right(batch, tap, Index(), Index()))

@@ -11,7 +11,7 @@ from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.gpu.sums import each_piece
 from twinfer_accel.kernels.gpu.tiles import LANES
-from twinfer_accel.kernels.index import Coords, Index, Variable, ceil_div
+from twinfer_accel.kernels.index import Coords, Index, Variable, ceil_div, flatten
 
 
 class Siblings(Contraction):
@@ -36,7 +36,7 @@ class Siblings(Contraction):
         return self._members[0].left(batch, row, tap, k)
 
     def right(self, batch: Index, tap: Coords, k: Index, column: Index) -> Coords:
-        raise NotImplementedError("the weights are packed")
+        return Index(), flatten((*tap, k), (*self.taps, self.depth)), column
 
     def matrices(self, weights: Array) -> Array:
         return weights

@@ -78,12 +78,17 @@ class Stager(ABC):
 
     def _assembled(self, slot: int, pieces: Iterator[tuple[Point, list[str]]], blank: int) -> str:
         """A chunk from narrower vectors, each of which is `blank` unless its conditions hold."""
-        code, multiplier, values = self.code, self.multiplier, []
-        dtype, tensor = in_registers(multiplier.element), self.kernel.anchor.sources[slot]
+        kernel, code, multiplier, values = self.kernel, self.code, self.multiplier, []
+        dtype, tensor = in_registers(multiplier.element), kernel.anchor.sources[slot]
         for point, guards in pieces:
             values.append(code.let(dtype, point.width, literal(blank, dtype, point.width)))
             with code.when(guards):
-                value = depthwise.value(self.kernel, tensor, point)
+                address = None if slot else self.product.left_address(point.coords)
+                value = (
+                    kernel.load(address, point)
+                    if address
+                    else depthwise.value(kernel, tensor, point)
+                )
                 code.line(f"{values[-1]} = {multiplier.term(slot, value, point.width)};")
         return multiplier.chunk(splat(", ".join(values), dtype, self.layout.problem.chunk))
 
@@ -109,7 +114,7 @@ class LeftStager(Stager):
 
     def _address(self, stage: Index, line: Index, chunk: Index) -> tuple[Address, list[str]]:
         ((point, guards),) = self._pieces(stage, line, chunk)
-        address = self.kernel.address(self.product.x, point.coords)
+        address = self.product.left_address(point.coords)
         assert address is not None
         return address, guards
 

@@ -79,7 +79,9 @@ class Sums:
         code.helper(ptx.DEFINITIONS[ptx.FENCE])
         size, tiles = tile.height * self._vectors, self._layout.tiles
         arrivals = f"{code.scratch(tiles)} + ({self._number})"
-        partial = f"(__global uint4 *){code.scratch(tiles * tile.splits * size * LANES)}"
+        partial = (
+            f"(__global uint4 *){code.workspace(INT, tiles * tile.splits * size * LANES).pointer}"
+        )
 
         def place(split: Index, line: Index, vector: Index) -> str:
             start = (self._number * tile.splits + split) * size
