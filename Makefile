@@ -10,7 +10,7 @@ BASELINE_CHECK := $(BIN)/twinfer check zoo:mobilenet_v2
 # The tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full coverage damage conformance bench endurance bench-gpu baseline regressions lint wheel picture clean
+.PHONY: demo test test-full coverage damage conformance bench endurance bench-gpu check-gpu baseline regressions lint wheel picture clean
 
 demo: .venv/.base
 	$(BIN)/twinfer check zoo:mobilenet_v2
@@ -39,6 +39,9 @@ endurance: .venv/.test
 
 bench-gpu: .venv/.bench
 	PYTHONPATH=tests $(BIN)/python benchmarks/gpu_table.py
+
+check-gpu: .venv/.test
+	PYTHONPATH=tests $(BIN)/python benchmarks/gpu_checks.py
 
 baseline: .venv/.base
 	$(BASELINE_CHECK) --device cpu --save-baseline ci/baseline.json

@@ -1,0 +1,76 @@
+"""`make check-gpu`: `twinfer check` on every row of the GPU's table, and on the real models.
+
+Each runs with the schedules that come with the package, and again without them.
+"""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from gpu_table import DRIFT, TARGETS
+
+from support.models import FLOAT_MODELS, QUANTIZED_MODELS, model_source
+from support.more_models import MINILM_SHAPES, minilm
+from twinfer_harness.cli.terminal import say
+
+
+def configurations(minilm_path):
+    """The arguments of each check, the longest first."""
+    found = [
+        (f"zoo:{name}", {"input": (batch, 3, 224, 224)}, precision)
+        for name, precision, batch in sorted(TARGETS, key=lambda row: -row[2])
+    ]
+    found += [(minilm_path, MINILM_SHAPES, precision) for precision in DRIFT]
+    if os.environ.get("TWINFER_MODELS"):
+        models = FLOAT_MODELS | dict.fromkeys(QUANTIZED_MODELS)
+        files = [name for name in models if not name.startswith("zoo:")]
+        found += [(model_source(name), models[name] or {}, "float32") for name in files]
+    for model, shapes, precision in found:
+        flags = (f"--shape={name}={','.join(map(str, shape))}" for name, shape in shapes.items())
+        yield [str(model), f"--precision={precision}", *flags]
+
+
+def agrees(arguments, tuning):
+    start = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, "-m", "twinfer_harness", "check", "--no-bisect", *arguments],
+        env={**os.environ, "TWINFER_TUNING": tuning},
+        capture_output=True,
+        text=True,
+    )
+    verdict = f"exit {done.returncode}" if done.returncode else "agree"
+    schedules = "untuned" if tuning == "off" else "shipped"
+    say(f"{verdict}  {schedules}  {time.perf_counter() - start:3.0f} s  {shlex.join(arguments)}")
+    for line in (done.stdout + done.stderr).splitlines() if done.returncode else ():
+        say(line)
+    return not done.returncode
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minilm", help="all-MiniLM-L6-v2 as ONNX, instead of fetching it")
+    parser.add_argument("--device", default="gpu")
+    parser.add_argument("--only", default="", help="the checks whose arguments hold this text")
+    parser.add_argument("--jobs", type=int, default=1, help="checks at once; one may take 16 GiB")
+    options = parser.parse_args()
+    chosen = [
+        [*arguments, f"--device={options.device}"]
+        for arguments in configurations(options.minilm or minilm("model.onnx"))
+        if options.only in shlex.join(arguments)
+    ]
+    if not chosen:
+        parser.error(f"no check holds {options.only!r}")
+    with tempfile.TemporaryDirectory() as empty, ThreadPoolExecutor(options.jobs) as pool:
+        checks = [pool.submit(agrees, own, tuning) for own in chosen for tuning in (empty, "off")]
+    passed = sum(check.result() for check in checks)
+    say(f"{passed} of {len(checks)} agree")
+    sys.exit(passed < len(checks))
+
+
+if __name__ == "__main__":
+    main()
