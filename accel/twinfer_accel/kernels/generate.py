@@ -34,6 +34,8 @@ _INLINERS: dict[type[ops.Op], Inliner] = {
     ops.Resize: resize.resize,
 }
 
+_MAX_PARTS = 32
+"""Of a concat or split in one of a GPU's launches."""
 _MAX_ELEMENTS = 2**30
 """Kernels index with 32-bit integers, and tiles may overhang."""
 
@@ -51,8 +53,8 @@ def refusal(tensors: Sequence[TensorType], target: Target) -> str | None:
 def generate(group: KernelComponentGroup, target: Target) -> Iterator[tuple[Kernel, Array]]:
     """The group's kernel with its packed constants.
 
-    A concat or split that copies has one for each part, Winograd's method on a GPU has three for
-    each round, and an empty result has none.
+    On a CPU, a concat or split that copies has one for each part. On a GPU, Winograd's method has
+    three for each round. An empty result has none.
     """
     assert isinstance(group.policy, OpenCLFusion)
     anchor = group.policy.anchor(group.components[0])
@@ -96,9 +98,13 @@ def _copies(blank: Fused, op: ops.Concat | ops.Split) -> Iterator[Fused]:
 
         return body
 
-    for part, start in zip(parts, starts):
-        if math.prod(blank.shape(part)):
-            kernel = blank.scratch()
-            loops = cpu_loops if kernel.target.is_cpu else gpu_loops
-            loops.pointwise(kernel, kernel.shape(part), copy(part, start))
-            yield kernel
+    loops = [(blank.shape(part), copy(part, start)) for part, start in zip(parts, starts)]
+    loops = [(shape, body) for shape, body in loops if math.prod(shape)]
+    step = 1 if blank.target.is_cpu else _MAX_PARTS
+    for first in range(0, len(loops), step):
+        kernel = blank.scratch()
+        if kernel.target.is_cpu:
+            cpu_loops.pointwise(kernel, *loops[first])
+        else:
+            gpu_loops.side_by_side(kernel, loops[first : first + step])
+        yield kernel

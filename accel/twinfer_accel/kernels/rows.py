@@ -12,7 +12,7 @@ from twinfer_accel.kernels.code import splat
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Index, Point, unflatten
-from twinfer_accel.kernels.scalars import INT, LONG
+from twinfer_accel.kernels.scalars import INT, LONG, swizzle
 
 ROW_OPERATORS = (ops.CumSum, ops.Normalize, ops.Reduce, ops.Softmax, ops.TopIndices)
 
@@ -25,6 +25,14 @@ _FOLDS: dict[Reduction, tuple[float, Combine]] = {
     Reduction.MAX: (-math.inf, lambda m, a, b: m.extreme(a, ">", b)),
     Reduction.MIN: (math.inf, lambda m, a, b: m.extreme(a, "<", b)),
 }
+
+
+def across_lanes(m: Math, combine: Combine, vector: str) -> str:
+    """Name the combination of a vector's lanes."""
+    while m.width > 1:
+        m = Math(m.code, m.dtype, m.width // 2)
+        vector = m.let(combine(m, vector + swizzle(0, m.width), vector + swizzle(m.width, m.width)))
+    return vector
 
 
 class Rows:

@@ -8,7 +8,7 @@ import numpy as np
 
 from twinfer.fusion.components import KernelComponent
 from twinfer.graph import ops
-from twinfer.graph.types import DType
+from twinfer.graph.types import DataLayout, DType
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Coords, Index, Point, flatten
 from twinfer_accel.kernels.movement import by_lanes
@@ -104,6 +104,16 @@ def _mean(kernel: Fused, op: ops.AveragePool, component: KernelComponent, point:
                 code.line(f"{counts[-1]}++;")
     count = " * ".join(counts)
     return m.let(f"{total} / ({c_type(m.dtype)})({count} ? {count} : 1)")
+
+
+def is_pointwise(op: ops.Op) -> bool:
+    """Whether this is a plain 1×1 convolution with the channels last."""
+    return (
+        isinstance(op, ops.Conv)
+        and op.layout is DataLayout.NHWC
+        and {op.groups, *op.window.kernel, *op.window.strides} == {1}
+        and not any(map(any, op.window.pads))
+    )
 
 
 def is_depthwise(kernel: Fused) -> bool:

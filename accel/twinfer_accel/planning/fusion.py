@@ -22,6 +22,7 @@ from twinfer_accel.kernels.gpu import schedule as gpu_schedule
 from twinfer_accel.kernels.gpu import winograd as gpu_winograd
 from twinfer_accel.kernels.rows import ROW_OPERATORS
 from twinfer_accel.kernels.target import Target
+from twinfer_accel.kernels.windows import is_pointwise
 from twinfer_accel.planning.widening import late_casts
 
 _VIEWS = (ops.Reshape, ops.Reorder)
@@ -102,7 +103,10 @@ class OpenCLFusion(FusionPolicy):
         if isinstance(op, ops.ELEMENTWISE):
             if math.prod(shape) == math.prod(self._shape(reader.destinations[0])):
                 return True
-        elif isinstance(op, _READ_ONCE):
+        elif isinstance(op, _READ_ONCE) or (
+            not self.target.is_cpu
+            and gpu_schedule.inlines(tree, reader, self.graph.context, self.target)
+        ):
             return True
         # Any other reader comes back to each element, so only an address may be inlined, and
         # only one that keeps the last axis contiguous. A network's few input channels may stride.
@@ -190,15 +194,13 @@ class OpenCLFusion(FusionPolicy):
 
     def _is_separable(self, first: KernelComponent, second: KernelComponent) -> bool:
         """Whether these are a depthwise and a pointwise convolution, with the channels last."""
-        a, b = first.op, second.op
+        a = first.op
         return (
             isinstance(a, ops.Conv)
-            and isinstance(b, ops.Conv)
-            and a.layout is b.layout is DataLayout.NHWC
+            and a.layout is DataLayout.NHWC
             and self._shape(first.sources[1])[:2] == (a.groups, 1)
-            and a.groups > 1 == b.groups
-            and {*b.window.kernel, *b.window.strides} == {1}
-            and not any(map(any, b.window.pads))
+            and a.groups > 1
+            and is_pointwise(second.op)
             and all(self._shape(first.destinations[0]))
         )
 

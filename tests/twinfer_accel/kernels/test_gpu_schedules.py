@@ -114,15 +114,27 @@ def depthwise():
     )
 
 
+def rows():
+    s = Sketch()
+    norm = s.add(ops.Normalize((1, 2), 1e-5), s.x(3, 6, 28))
+    return s.done(
+        s.add(ops.Softmax(1), s.x(5, 197)),
+        s.f("mul", norm, s.w(28)),
+        s.add(ops.Softmax(0), s.x(1100, 3)),
+        s.add(ops.Reduce(ops.Reduction.MAX, (1,)), s.x(7, 72, dtype="int8")),
+        s.add(ops.Reduce(ops.Reduction.MEAN, (1, 2)), s.x(2, 5, 9, 11)),
+    )
+
+
 def seeds(quick, full):
     return [*range(quick), *(pytest.param(n, marks=pytest.mark.full) for n in range(quick, full))]
 
 
 @pytest.mark.parametrize("seed", seeds(1, 4))
-@pytest.mark.parametrize("network", [floats, depthwise])
+@pytest.mark.parametrize("network", [floats, depthwise, rows])
 def test_portable_schedules(bench, network, seed):
     assert_agrees(network(), bench.portable().picking(seed).backend)
-    assert bench.kinds() <= {"portable", "depthwise"}
+    assert bench.kinds() <= {"portable", "depthwise", "rows"}
 
 
 @pytest.mark.parametrize("seed", seeds(1, 4))
@@ -167,6 +179,28 @@ def test_siblings_share_a_kernel_and_keep_their_epilogues(bench):
     steps = assert_agrees(network, bench.backend).plan.steps
     assert max(step.label.count("Conv") for step in steps) == 3
     assert max(step.label.count("MatMul") for step in steps) == 2
+
+
+@pytest.mark.parametrize(
+    ("count", "launches"), [(5, 1), pytest.param(70, 3, marks=pytest.mark.full)]
+)
+def test_the_parts_of_a_concat_share_launches(bench, count, launches):
+    s = Sketch()
+    parts = [s.x(5, 13, (4, 3, 0, 8, 1)[i % 5] + i // 5) for i in range(count)]
+    network = s.done(s.add(ops.Concat(2), *parts))
+    assert_agrees(network, bench.backend)
+    (group,) = (
+        x.group for x in twinfer.load(network, bench.backend).compiled.plan.steps if x.group
+    )
+    assert len(list(workload.generate(group, bench.backend.device.target))) == launches
+
+
+def test_a_small_gate_runs_within_the_convolution_that_reads_it(bench):
+    s = Sketch()
+    gated, other = (s.f("mul", s.x(2, 3, 5, 12), s.x(2, 1, 1, 12)) for _ in range(2))
+    network = s.done(s.conv(s.relu(gated), 7, (1, 1)), s.conv(other, 7, (3, 3)))
+    labels = {step.label for step in assert_agrees(network, bench.backend).plan.steps}
+    assert {"Mul+Clamp+Conv", "Mul", "Conv"} <= labels
 
 
 def test_a_sibling_waits_for_what_its_epilogue_reads(bench):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from twinfer_accel.kernels.code import Address
-from twinfer_accel.kernels.contraction import Contraction
+from twinfer_accel.kernels.contraction import Contraction, Convolution
 from twinfer_accel.kernels.gpu import multipliers, ptx
 from twinfer_accel.kernels.gpu.keys import key_of, result_types
 from twinfer_accel.kernels.gpu.multipliers import Multiplier
@@ -39,12 +39,16 @@ def write(product: Contraction) -> None:
     split, number = unflatten(group, (tile.splits, layout.tiles))
     number = code.index("tile", number, layout.tiles)
     batch, band, panel = unflatten(number, layout.grid)
+    if isinstance(product, Convolution):
+        # Its batches share cache lines, so they run side by side.
+        batches, bands, panels = layout.grid
+        band, batch, panel = unflatten(number, (bands, batches, panels))
     multiplier = _MULTIPLIERS[problem.unit](product, layout, thread)
     if layout.stages:
         right = RunTimeStager if product.weights is None else PackedStager
         stagers = LeftStager(multiplier, batch, band), right(multiplier, batch, panel)
         _pipeline(multiplier, stagers, split * layout.stages)
-    Sums(multiplier, number).write(split)
+    Sums(multiplier, number, (batch, band, panel)).write(split)
 
 
 def _pipeline(multiplier: Multiplier, stagers: Sequence[Stager], first: Index) -> None:

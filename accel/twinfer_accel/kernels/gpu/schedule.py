@@ -1,6 +1,7 @@
 """Chooses the schedule of a group on a GPU."""
 
 import math
+from collections.abc import Sequence
 
 from twinfer.fusion.components import KernelComponent
 from twinfer.fusion.context import WorkloadContext
@@ -9,7 +10,7 @@ from twinfer.graph.types import Shape
 from twinfer_accel.kernels import windows
 from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.fused import Fused
-from twinfer_accel.kernels.gpu import depthwise, gemm, loops
+from twinfer_accel.kernels.gpu import depthwise, gemm, loops, teams
 from twinfer_accel.kernels.index import ceil_div
 from twinfer_accel.kernels.pointwise import whole_anchor
 from twinfer_accel.kernels.rows import ROW_OPERATORS
@@ -17,6 +18,7 @@ from twinfer_accel.kernels.target import Target
 
 _SMALL = 4096
 """Up to this many results for each multiprocessor, a step takes about as long as its launch."""
+_CHEAP = {ops.Function.ADD, ops.Function.SUB, ops.Function.MUL, ops.Function.CLAMP}
 
 
 def is_small(shape: Shape, target: Target) -> bool:
@@ -36,6 +38,27 @@ def merges(
     return is_small((*source, ceil_div(math.prod(weights[2:]), 9)), target)
 
 
+def inlines(
+    tree: Sequence[KernelComponent],
+    reader: KernelComponent,
+    context: WorkloadContext,
+    target: Target,
+) -> bool:
+    """Whether cheap arithmetic should run within the pointwise convolution that reads it."""
+    x = tree[-1].destinations[0]
+    return (
+        windows.is_pointwise(reader.op)
+        and x not in reader.sources[1:]
+        and context.types[x].dtype.kind == "f"
+        and is_small(context.infos[x].shape, target)
+        and all(
+            isinstance(c.op, ops.BatchNorm)
+            or (isinstance(c.op, ops.Elementwise) and c.op.function in _CHEAP)
+            for c in tree
+        )
+    )
+
+
 def write(kernel: Fused) -> None:
     op = kernel.anchor.op
     if depthwise.applies(kernel):
@@ -43,6 +66,6 @@ def write(kernel: Fused) -> None:
     elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
         gemm.write(contraction_of(kernel))
     elif isinstance(op, ROW_OPERATORS):
-        loops.rows(kernel)
+        teams.write(kernel)
     else:
         loops.pointwise(kernel, kernel.shape(kernel.anchor.destinations[0]), whole_anchor)

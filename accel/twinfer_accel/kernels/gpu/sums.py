@@ -11,7 +11,7 @@ from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.gpu import ptx
 from twinfer_accel.kernels.gpu.multipliers import ItemMultiplier, Multiplier
 from twinfer_accel.kernels.gpu.tiles import LANES
-from twinfer_accel.kernels.index import Index, Variable, ceil_div, unflatten
+from twinfer_accel.kernels.index import Coords, Index, Variable, ceil_div
 from twinfer_accel.kernels.scalars import INT, c_type, swizzle
 
 _UNROLLED = 8
@@ -21,12 +21,12 @@ _Taker = Callable[[Index, Index, str], None]
 
 
 class Sums:
-    def __init__(self, multiplier: Multiplier, number: Index) -> None:
-        """`number` is the tile's place in the grid."""
+    def __init__(self, multiplier: Multiplier, number: Index, place: Coords) -> None:
+        """`number` counts the tiles, and `place` is this one's batch, band and panel."""
         self._multiplier, self._number = multiplier, number
         self._product, self._code = multiplier.product, multiplier.code
         self._layout, self._tile = multiplier.layout, multiplier.tile
-        self._batch, band, panel = unflatten(number, self._layout.grid)
+        self._batch, band, panel = place
         self._first_row, self._first_column = band * self._tile.height, panel * self._tile.width
         self._vectors = self._tile.width // LANES
         self._type = c_type(self._product.dtype, LANES)
