@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from twinfer.graph import ops
 from twinfer.memory.strategies import ConstantMemoryStrategy
 from twinfer.passes import run_passes
 from twinfer.runtime.optimize import Options
@@ -29,7 +30,19 @@ def _variants(job: Job, options: Options) -> Iterator[tuple[str, Job]]:
     waiting = replace(options, wait_after_each_step=True)
     yield "waiting after every kernel", replace(job, options=waiting)
     usual = run_passes(job.network, options.passes).nodes
+    if options.winograd and any(_may_be_winograd(node.op) for node in usual):
+        yield "no Winograd", replace(job, options=replace(options, winograd=False))
     for name in options.passes:
         others = [other for other in options.passes if other != name]
         if run_passes(job.network, others).nodes != usual:
             yield f"no {name}", replace(job, options=replace(options, passes=others))
+
+
+def _may_be_winograd(op: ops.Op) -> bool:
+    return isinstance(op, ops.Conv) and (op.groups, *op.window.kernel, *op.window.strides) == (
+        1,
+        3,
+        3,
+        1,
+        1,
+    )

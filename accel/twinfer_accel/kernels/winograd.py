@@ -62,7 +62,8 @@ def suitable_weights(conv: KernelComponent, context: WorkloadContext) -> Array |
         return None
     window, weights = op.window, context.constants.get(conv.sources[1])
     if (
-        (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1))
+        not context.allows_winograd
+        or (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1))
         or min(map(min, window.pads)) < 0
         or weights is None
         or in_registers(weights.dtype) != FLOAT

@@ -39,6 +39,7 @@ class WorkloadContext:
         """How each tensor is stored. A plan may add padding or strides, or store floats as half."""
         self.mem_map: dict[int, MemoryDescriptor] = {}
         self.constants: dict[int, Array] = {}
+        self.allows_winograd = True
 
     def create_tensor(self, info: TensorInfo, memory_type: MemoryType = MemoryType.VIRTUAL) -> int:
         tensor = len(self.infos)

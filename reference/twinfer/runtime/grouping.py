@@ -52,6 +52,7 @@ class Grouping:
     def _fuse(self, backend: "Backend", nodes: Sequence[Node]) -> Iterator[Step]:
         network, inside = self.optimized.network, set(nodes)
         context = WorkloadContext(backend)
+        context.allows_winograd = self.optimized.options.winograd
         used = dict.fromkeys(name for node in nodes for name in (*node.inputs, *node.outputs))
         # The walk starts from the lowest ids. With the constants first, it follows the data.
         names = self.names[context] = sorted(used, key=lambda name: name not in network.constants)

@@ -28,6 +28,8 @@ class Options:
     in_place: bool = True
     wait_after_each_step: bool = False
     import_between_backends: bool = False
+    winograd: bool = True
+    """Whether a backend may use Winograd's convolution, which is faster and rounds more."""
 
     def __post_init__(self) -> None:
         if self.precision not in ("float32", "float16"):

@@ -131,7 +131,7 @@ def seeds(quick, full):
 
 
 @pytest.mark.parametrize("seed", seeds(1, 4))
-@pytest.mark.parametrize("network", [floats, depthwise, rows])
+@pytest.mark.parametrize("network", [floats, depthwise, pytest.param(rows, marks=pytest.mark.full)])
 def test_portable_schedules(bench, network, seed):
     assert_agrees(network(), bench.portable().picking(seed).backend)
     assert bench.kinds() <= {"portable", "depthwise", "rows"}

@@ -107,11 +107,18 @@ class _TeamSweep(Sweep):
 
     def each(self, visit: Callable[[Point], object]) -> None:
         code, rows, (members, _, lanes) = self.kernel.code, self.rows, self._team
-        with code.loop("turn", self._turns, _HELD if self._holds else _UNROLLED) as self._turn:
-            position = (self._turn * members + self._member) * lanes
+
+        def take(turn: Index) -> None:
+            self._turn, position = turn, (turn * members + self._member) * lanes
             with code.when(position.within(0, rows.length)):
                 at = code.variable("at", position, rows.length)
                 visit(rows.element(Point(self.row.coords, at, lanes), Index.of(at)))
+
+        whole = rows.length // (members * lanes)
+        with code.loop("turn", whole, _HELD if self._holds else _UNROLLED) as turn:
+            take(turn)
+        if whole < self._turns:
+            take(Index.of(whole))
 
     def element(self, point: Point) -> str:
         return self._element(point)
