@@ -15,7 +15,8 @@ from onnx.helper import make_node
 from support.command_line import save_model
 from support.models import FLOAT_MODELS, QUANTIZED_MODELS, model_source
 from support.onnx_models import make_model
-from support.tflite_models import run_litert
+from support.operands import Input
+from support.tflite_models import run_litert, single_operator
 from twinfer.graph import ops
 from twinfer.graph.builder import NetworkBuilder
 from twinfer.graph.network import Derivation
@@ -222,6 +223,17 @@ def test_a_runtime_may_round_a_function_of_constants_its_own_way(dumped):
     near, wrong = np.nextafter(exact, np.float32(2)), exact * np.float32(1.001)
     assert findings(near, *dump) == findings(near, "x", "y") == []
     assert (findings(wrong, *dump), findings(wrong, "x", "y")) == (["table"], ["y"])
+
+
+def test_litert_may_compute_a_hard_swish_in_sixths(tmp_path):
+    x = np.linspace(-8, 8, 1000, dtype=np.float32)
+    content, inputs = single_operator("HARD_SWISH", Input(x))
+    (model := tmp_path / "model.tflite").write_bytes(content)
+    y = run_litert(content, inputs)["y0"]
+    assert (y != x)[x > 3].any()
+    assert compare(model, inputs | {"y0": y}).verdict is Verdict.AGREE
+    y[-1] *= 1 + 2**-21
+    assert compare(model, inputs | {"y0": y}).verdict is Verdict.DISAGREE
 
 
 def requantizations(*names):

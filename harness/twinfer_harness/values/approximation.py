@@ -3,15 +3,17 @@
 import numpy as np
 
 from twinfer.graph import ops
+from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Function
 from twinfer.graph.types import Array
 from twinfer_harness.values.estimate import Context, Error, Estimate
-from twinfer_harness.values.float32 import finite_part
+from twinfer_harness.values.float32 import U, finite_part
 
 ABSOLUTE_ERROR = 2.0**-21
 """4 ULP of 1. These functions are polynomials or tables fitted to a result of that size."""
 
 _APPROXIMATED = {Function.EXP, Function.EXPM1, Function.SIGMOID, Function.TANH, Function.ERF}
+_GATE = ops.Elementwise(Function.CLAMP, (0.0, 1.0))
 
 
 def approximated(op: ops.Op, y: Estimate, context: Context, is_last: bool) -> Estimate:
@@ -27,6 +29,19 @@ def approximated(op: ops.Op, y: Estimate, context: Context, is_last: bool) -> Es
     if op.function is Function.SIGMOID and is_last and not context.tiny:
         return y
     return y.with_error(Error.of(np.where(np.isfinite(y.value), ABSOLUTE_ERROR, 0)))
+
+
+def is_hard_swish(network: Network, node: Node) -> bool:
+    """Whether `node` is the last product of an operator that the model has as a whole."""
+    gate = network.producers.get(node.inputs[-1])
+    is_gated = gate is not None and gate.origin == node.origin and gate.op == _GATE
+    return is_gated and node.op == ops.Elementwise(Function.MUL)
+
+
+def in_sixths(y: Estimate) -> Estimate:
+    """x × relu6(x + 3) / 6 rounds the product, 1 / 6 and the quotient, even where it is x."""
+    unit = U * finite_part(y.reach)
+    return y.with_error(Error(3 * unit, 3 * np.square(unit)))
 
 
 def _of_softmax(p: Array, axis: int) -> Array:

@@ -14,7 +14,7 @@ from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array, DType
 from twinfer_harness.values import bounds
 from twinfer_harness.values.addends import Addends
-from twinfer_harness.values.approximation import approximated
+from twinfer_harness.values.approximation import approximated, in_sixths, is_hard_swish
 from twinfer_harness.values.bounds import winograd
 from twinfer_harness.values.bounds.movement import only_moves
 from twinfer_harness.values.estimate import Context, Estimate
@@ -94,6 +94,8 @@ class Piece:
                 results = [
                     approximated(node.op, y, context, node in computing[-1:]) for y in results
                 ]
+                if is_hard_swish(self.network, node):
+                    results = [in_sixths(results[0])]
             if self._rounds_to_half(node):
                 results = [half_result(results[0], context, is_last=node is computing[-1])]
             if context.retest and addends.recur(node.op, operands):
