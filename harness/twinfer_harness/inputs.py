@@ -3,7 +3,7 @@
 import numpy as np
 
 from twinfer.graph import ops
-from twinfer.graph.network import Network
+from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array
 
 _SAME_VALUES = (ops.Reshape, ops.Reorder, ops.Slice, ops.Broadcast, ops.Concat, ops.Split, ops.Cast)
@@ -40,7 +40,12 @@ def _index_limit(network: Network, name: str) -> int | None:
         for node in network.readers[tensor]:
             if isinstance(node.op, ops.Gather | ops.GatherElements) and node.inputs[1] == tensor:
                 extents.append(network.types[node.inputs[0]].shape[node.op.axis])
-            elif isinstance(node.op, _SAME_VALUES):
+            elif isinstance(node.op, _SAME_VALUES) or _selects(node, tensor):
                 waiting += set(node.outputs) - seen
                 seen.update(node.outputs)
     return min(extents, default=None)
+
+
+def _selects(node: Node, tensor: str) -> bool:
+    """Converters wrap negative indices with a selection, which lets the others through."""
+    return node.op == ops.Elementwise(ops.Function.WHERE) and tensor in node.inputs[1:]

@@ -297,6 +297,7 @@ X = object()
 @case("MIRROR_PAD", operands=[X, PADS], table=options("MirrorPad"))
 @case("PACK", operands=[X, X], table=options("Pack", valuesCount=2, axis=1))
 @case("PAD", operands=[X, PADS])
+@case("REVERSE_V2", operands=[X, [1]])
 @case("RESHAPE", operands=[X, [-1, 8]])
 @case("SLICE", operands=[X, [0, 1, 2, 0], [1, -1, 3, 4]])
 @case("SPACE_TO_BATCH_ND", operands=[X, [2, 3], [[1, 1], [2, 1]]])
@@ -312,6 +313,31 @@ def movement(kind, d, operands, **settings):
     x = d.input(4, 4, 6, 4)
     operands = (x if operand is X else operand for operand in operands)
     return single_operator(kind, *operands, dtype=like(x), **settings)
+
+
+@case("EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL")
+def comparison(kind, d):
+    return single_operator(kind, d.every(256, 1), d.input(64, typical=0.003), dtype="bool")
+
+
+@case("SELECT SELECT_V2")
+def select(kind, d):
+    x = d.input(3, 5)
+    other = Scaled(d.values(3, 5), x.scale, x.zero_point)
+    return single_operator(kind, Input(d.values(3, 5) % 2 == 0), x, other, dtype=like(x))
+
+
+@case("TOPK_V2")
+def top_k(kind, d):
+    x = d.input(3, 300)
+    return single_operator(kind, x, 9, dtype=[like(x), "int32"])
+
+
+@case("ONE_HOT")
+def one_hot(kind, d):
+    x = d.input(1)
+    off, table = Scaled(d.values(1), x.scale, x.zero_point), options("OneHot", axis=-1)
+    return single_operator(kind, [2, 0, 7], 4, x, off, table=table, dtype=like(x))
 
 
 @case("PADV2")

@@ -183,7 +183,31 @@ MOVEMENT = [
     case("SPACE_TO_BATCH_ND", data(2, 5, 3), [2], [[1, 0]]),
 ]
 
-CASES = ELEMENTWISE + LINEAR + REDUCTIONS + MOVEMENT
+COMPARISONS = "EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL NOT_EQUAL"
+TRUTHS, TIED = Input(X.array > 0.5), Input(np.round(X.array))
+DISCRETE = [
+    *(
+        case(kind, *operands, dtype="bool")
+        for kind in COMPARISONS.split()
+        for operands in [(WHOLE, [-2, 3, 0, 5]), (TIED, floats(np.nan, -1, 0, 1))]
+    ),
+    *(case(k, TRUTHS, noise(6, 1) > 0, dtype="bool") for k in ("LOGICAL_AND", "LOGICAL_OR")),
+    case("LOGICAL_NOT", TRUTHS, dtype="bool"),
+    case("REDUCE_ANY", TRUTHS, [-1], table="Reducer", dtype="bool"),
+    case("REDUCE_ALL", TRUTHS, [0], table="Reducer", keepDims=True, dtype="bool"),
+    case("SELECT", TRUTHS, X, WIDE),
+    case("SELECT", np.array([True, False]), data(2, 2), noise(2, 2) + 1),
+    case("SELECT_V2", TRUTHS, data(6, 1), floats(-1e9)),
+    *(case(kind, WIDE, floats(0.7, -0.7, 3, -2)) for kind in ("FLOOR_DIV", "FLOOR_MOD")),
+    *(case(kind, WHOLE, [4, -5, 2, -2], dtype="int32") for kind in ("FLOOR_DIV", "FLOOR_MOD")),
+    case("SIGN", Input(floats(-3, 0, 1e-9, np.nan))),
+    case("TOPK_V2", TIED, 3, outputs=2, dtype=["float32", "int32"]),
+    *(case("ONE_HOT", WHOLE, 4, floats(3), floats(-1), table="OneHot", axis=a) for a in (-1, 1)),
+    *(case("CUMSUM", X, -2, table="Cumsum", exclusive=e, reverse=r) for e, r in [(0, 1), (1, 0)]),
+    case("REVERSE_V2", X, [-2]),
+]
+
+CASES = ELEMENTWISE + LINEAR + REDUCTIONS + MOVEMENT + DISCRETE
 RESIZES = {"RESIZE_BILINEAR": "ResizeBilinear", "RESIZE_NEAREST_NEIGHBOR": "ResizeNearestNeighbor"}
 
 

@@ -93,7 +93,7 @@ def single_operator(kind, *operands, table=None, outputs=1, dtype="float32", sha
     """A model of one operator, and its inputs.
 
     An operand is an `Input`, an array, a list or number that stands for int32, or None.
-    An operand and `dtype` may be `Scaled`.
+    An operand and `dtype` may be `Scaled`. A list of types gives one for each result.
     """
     writer, inputs, indices = TfliteWriter(), {}, []
     for position, (x, fields) in enumerate(map(_unscaled, operands)):
@@ -106,8 +106,8 @@ def single_operator(kind, *operands, table=None, outputs=1, dtype="float32", sha
         else:
             array = x if isinstance(x, np.ndarray) else np.array(x, np.int32)
             indices.append(writer.constant(name, array, **fields))
-    dtype, fields = _unscaled(dtype)
-    results = [writer.tensor(f"y{i}", shape, dtype, **fields) for i in range(outputs)]
+    types = map(_unscaled, dtype if isinstance(dtype, list) else [dtype] * outputs)
+    results = [writer.tensor(f"y{i}", shape, y, **fields) for i, (y, fields) in enumerate(types)]
     writer.operator(kind, indices, results, table)
     return writer.finish(*results), inputs
 

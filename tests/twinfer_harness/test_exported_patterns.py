@@ -8,6 +8,7 @@ import twinfer
 from support.checking import assert_agrees
 from support.operands import noise
 from twinfer.importers import read_model
+from twinfer_harness.inputs import generate_inputs
 
 
 def network(text, opset=18):
@@ -56,3 +57,14 @@ def test_the_squares_of_a_norm_keep_their_range_at_half_precision(main_device, s
 def test_pytorchs_test_for_infinity_needs_no_float64(main_device):
     test = network("(float[4] x) => (bool[4] y) { wide = Cast<to = 11>(x)  y = IsInf(wide) }")
     assert_agrees(test, main_device, {"x": np.float32([1, np.inf, -np.inf, np.nan])})
+
+
+def test_generated_tokens_span_a_table_whose_negative_indices_are_wrapped():
+    embedding = network("""(int64[99] ids, float[50, 2] table) => (float[99, 2] y)
+    <int64 zero = {0}, int64 count = {50}> {
+        is_negative = Less(ids, zero)
+        wrapped = Add(ids, count)
+        rows = Where(is_negative, wrapped, ids)
+        y = Gather(table, rows)
+    }""")
+    assert 40 < generate_inputs(embedding, 0)["ids"].max() < 50

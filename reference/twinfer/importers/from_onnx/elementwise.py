@@ -11,7 +11,7 @@ from twinfer.graph.ops import Function
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.from_onnx.tensors import to_dtype
 from twinfer.importers.recipes import elementwise as formulas
-from twinfer.importers.recipes.elementwise import chained, plain, rounded_once
+from twinfer.importers.recipes.elementwise import chained, logical_not, plain, rounded_once
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -90,10 +90,6 @@ def is_inf(node: OnnxNode, x: Value) -> Value:
     return chained(Function.MAX)(node, *found or [x < -math.inf])
 
 
-def _not(x: Value) -> Value:
-    return x.map(Function.EQUAL, False)
-
-
 LOWERINGS: dict[str, Lowering] = {
     "Abs": plain(Function.ABS),
     "Add": plain(Function.ADD),
@@ -118,7 +114,7 @@ LOWERINGS: dict[str, Lowering] = {
     "HardSwish": rounded_once(plain(formulas.hard_swish)),
     "Identity": lambda node, x: x,
     "IsInf": is_inf,
-    "IsNaN": lambda node, x: _not(x.map(Function.EQUAL, x)),
+    "IsNaN": lambda node, x: logical_not(x.map(Function.EQUAL, x)),
     "LeakyRelu": lambda node, x: x.map(Function.PRELU, node.get("alpha", 0.01)),
     "Less": plain(Function.LESS),
     "LessOrEqual": plain(Function.LESS_EQUAL),
@@ -129,7 +125,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Mod": mod,
     "Mul": plain(Function.MUL),
     "Neg": plain(Function.NEG),
-    "Not": plain(_not),
+    "Not": plain(logical_not),
     "Or": plain(Function.MAX),
     "PRelu": prelu,
     "Pow": plain(formulas.power),
@@ -148,5 +144,5 @@ LOWERINGS: dict[str, Lowering] = {
     "Swish": rounded_once(swish),
     "Tanh": plain(Function.TANH),
     "Where": plain(Function.WHERE),
-    "Xor": lambda node, a, b: _not(a.map(Function.EQUAL, b)),
+    "Xor": lambda node, a, b: logical_not(a.map(Function.EQUAL, b)),
 }

@@ -5,18 +5,14 @@ from functools import partial
 from twinfer.graph import ops
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.recipes.indexing import gather_elements
-from twinfer.importers.recipes.movement import flip, pad, squeeze
+from twinfer.importers.recipes.linear import running_sum
+from twinfer.importers.recipes.movement import flip, squeeze
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
 
 def cumulative_sum(node: OnnxNode, x: Value, axis: Value) -> Value:
-    along = x.axis(axis.integer("an axis"))
-    x = flip(x, along) if node.get("reverse") else x
-    if node.get("exclusive") and x.size:
-        x = pad(x, tuple((1, -1) if other == along else (0, 0) for other in range(x.rank)))
-    y = x.apply(ops.CumSum(along))
-    return flip(y, along) if node.get("reverse") else y
+    return running_sum(x, axis, exclusive=node.get("exclusive"), reverse=node.get("reverse"))
 
 
 def top_k(node: OnnxNode, x: Value, k: Value | None = None) -> list[Value]:

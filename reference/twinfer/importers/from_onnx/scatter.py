@@ -63,16 +63,13 @@ def scatter_elements(node: OnnxNode, x: Value, indices: Value, updates: Value) -
 
 
 def one_hot(node: OnnxNode, indices: Value, depth: Value, values: Value) -> Value:
-    """An index out of range gives a row with no hot element."""
     classes = depth.scalar("a depth")
     require(1 <= classes < 2**63, f"the depth is {classes}")
     require(values.size == 2, f"it needs two values, not {values.size}")
-    column = unsqueeze(indices.cast(np.int64), [node.get("axis", -1)])
-    axis = column.axis(node.get("axis", -1))
-    shape = (*column.shape[:axis], int(classes), *column.shape[axis + 1 :])
-    column = column - column.clamp(-1, 0) * int(classes)
-    off, on = (value.reshape(()) for value in split(values.reshape((2,)), 0, [1, 1]))
-    return column.map(Function.EQUAL, indexing.counting(column, shape, axis)).where(on, off)
+    off, on = split(values.reshape((2,)), 0, [1, 1])
+    indices = indices.cast(np.int64)
+    indices = indices - indices.clamp(-1, 0) * int(classes)
+    return indexing.one_hot(indices, int(classes), node.get("axis", -1), on, off)
 
 
 def _scattered(node: OnnxNode, x: Value, places: Value, updates: Value) -> Value:

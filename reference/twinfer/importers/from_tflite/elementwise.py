@@ -20,6 +20,13 @@ def dequantize(node: TfliteNode, x: Value) -> Value:
     return x.cast(np.float32)
 
 
+def floor_div(a: Value, b: Value) -> Value:
+    if a.dtype.kind == "f":
+        return (a / b).map(Function.FLOOR)
+    is_floored = a.map(Function.FMOD, b).map(Function.EQUAL, formulas.floor_mod(a, b))
+    return a / b - formulas.logical_not(is_floored).cast(a.dtype)
+
+
 def gelu(node: TfliteNode, x: Value) -> Value:
     return formulas.gelu(x, approximate=node.options(tflite.GeluOptions).Approximate())
 
@@ -45,6 +52,8 @@ LOWERINGS: dict[str, Lowering] = {
     "ELU": plain(formulas.elu),
     "EXP": plain(Function.EXP),
     "FLOOR": plain(Function.FLOOR),
+    "FLOOR_DIV": plain(floor_div),
+    "FLOOR_MOD": plain(formulas.floor_mod),
     "GELU": gelu,
     "HARD_SWISH": plain(formulas.hard_swish),
     "LEAKY_RELU": leaky_relu,
@@ -62,6 +71,7 @@ LOWERINGS: dict[str, Lowering] = {
     "RELU_N1_TO_1": lambda node, x: x.clamp(-1.0, 1.0),
     "ROUND": plain(formulas.round_half_even),
     "RSQRT": plain(formulas.rsqrt),
+    "SIGN": plain(formulas.sign),
     "SIN": plain(Function.SIN),
     "SQRT": plain(Function.SQRT),
     "SQUARE": plain(formulas.square),

@@ -120,6 +120,16 @@ def gather(node: TfliteNode, x: Value, indices: Value) -> Value:
     return indexing.gather_points(x, [*leading, spread])
 
 
+def one_hot(node: TfliteNode, indices: Value, depth: Value, on: Value, off: Value) -> Value:
+    axis = node.options(tflite.OneHotOptions).Axis()
+    return indexing.one_hot(indices, depth.integer("a depth"), axis, on, off)
+
+
+def reverse(node: TfliteNode, x: Value, axes: Value) -> Value:
+    backwards = slice(None, None, -1)
+    return movement.cut(x, dict.fromkeys(map(x.axis, axes.integers("axes")), backwards))
+
+
 def depth_to_space(node: TfliteNode, x: Value) -> Value:
     return x.apply(ops.DepthToSpace(node.options(tflite.DepthToSpaceOptions).BlockSize()))
 
@@ -177,10 +187,12 @@ LOWERINGS: dict[str, Lowering] = {
     "GATHER": gather,
     "GATHER_ND": lambda node, x, indices: indexing.gather_nd(x, indices),
     "MIRROR_PAD": mirror_pad,
+    "ONE_HOT": one_hot,
     "PACK": pack,
     "PAD": pad,
     "PADV2": pad,
     "RESHAPE": reshape,
+    "REVERSE_V2": reverse,
     "SHAPE": lambda node, x: x.constant(x.shape, node.result_types[0]),
     "SLICE": slice_,
     "SPACE_TO_BATCH_ND": space_to_batch_nd,

@@ -12,11 +12,16 @@ _KINDS: dict[tuple[int, float], str] = {
         ADD ARG_MAX ARG_MIN BATCH_MATMUL BROADCAST_TO DIV EXPAND_DIMS FILL GATHER GATHER_ND MAXIMUM
         MEAN MINIMUM MIRROR_PAD MUL POW PRELU REDUCE_MAX REDUCE_MIN REDUCE_PROD RESIZE_BILINEAR
         RESIZE_NEAREST_NEIGHBOR SPLIT SQUARED_DIFFERENCE SUB SUM TILE TRANSPOSE
+        CUMSUM EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND
+        LOGICAL_OR NOT_EQUAL REDUCE_ALL REDUCE_ANY REVERSE_V2 TOPK_V2
     """,
     (2, 3): "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED PAD PADV2",
-    (3, 3): "BATCH_TO_SPACE_ND Convolution2DTransposeBias SLICE SPACE_TO_BATCH_ND SPLIT_V",
+    (3, 3): """
+        BATCH_TO_SPACE_ND Convolution2DTransposeBias SELECT SELECT_V2 SLICE SPACE_TO_BATCH_ND
+        SPLIT_V
+    """,
     (3, 4): "TRANSPOSE_CONV",
-    (4, 4): "STRIDED_SLICE",
+    (4, 4): "ONE_HOT STRIDED_SLICE",
 }
 """By the fewest and the most operands. The others take one."""
 _OPERANDS = {kind: counts for counts, kinds in _KINDS.items() for kind in kinds.split()}
@@ -29,6 +34,6 @@ def require_operands(node: TfliteNode) -> None:
     require(fewest <= len(node.inputs) <= most, f"it cannot take {len(node.inputs)} operands")
     require("" not in needed, "an operand is left out")
     results = len(node.outputs)
-    require(
-        results == 1 or (results and node.kind in _SPLITTING), f"it cannot have {results} results"
-    )
+    usual = 2 if node.kind == "TOPK_V2" else 1
+    fits = results == usual or (results and node.kind in _SPLITTING)
+    require(fits, f"it cannot have {results} results")

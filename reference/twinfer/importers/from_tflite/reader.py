@@ -10,6 +10,7 @@ from twinfer.graph.ops import Function
 from twinfer.importers.from_tflite import (
     elementwise,
     linear,
+    logic,
     movement,
     quantized,
     reduction,
@@ -27,6 +28,7 @@ from twinfer.importers.wiring import in_order
 LOWERINGS: dict[str, Lowering] = {
     **elementwise.LOWERINGS,
     **linear.LOWERINGS,
+    **logic.LOWERINGS,
     **movement.LOWERINGS,
     **reduction.LOWERINGS,
     **resize.LOWERINGS,

@@ -7,7 +7,8 @@ import tflite
 from twinfer.graph import ops
 from twinfer.graph.ops import Function, Reduction
 from twinfer.importers.from_tflite.node import TfliteNode, activated
-from twinfer.importers.recipes.linear import reduce
+from twinfer.importers.recipes.indexing import gather_elements
+from twinfer.importers.recipes.linear import reduce, running_sum
 from twinfer.importers.recipes.movement import squeeze
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
@@ -42,9 +43,20 @@ def extreme_position(node: TfliteNode, x: Value, axis: Value, *, largest: bool) 
     return squeeze(positions, [along]).cast(node.result_types[0])
 
 
+def top_k(node: TfliteNode, x: Value, k: Value) -> list[Value]:
+    indices = x.apply(ops.TopIndices(x.axis(-1), k.integer("k")))
+    return [gather_elements(x, indices, -1), indices.cast(node.result_types[1])]
+
+
+def cumulative_sum(node: TfliteNode, x: Value, axis: Value) -> Value:
+    options = node.options(tflite.CumsumOptions)
+    return running_sum(x, axis, exclusive=options.Exclusive(), reverse=options.Reverse())
+
+
 LOWERINGS: dict[str, Lowering] = {
     "ARG_MAX": partial(extreme_position, largest=True),
     "ARG_MIN": partial(extreme_position, largest=False),
+    "CUMSUM": cumulative_sum,
     "L2_NORMALIZATION": l2_normalization,
     "LOG_SOFTMAX": log_softmax,
     "MEAN": partial(reduced, reduction=Reduction.MEAN),
@@ -53,4 +65,5 @@ LOWERINGS: dict[str, Lowering] = {
     "REDUCE_PROD": partial(reduced, reduction=Reduction.PRODUCT),
     "SOFTMAX": softmax,
     "SUM": partial(reduced, reduction=Reduction.SUM),
+    "TOPK_V2": top_k,
 }

@@ -35,6 +35,10 @@ def rounded_once(lowering: Callable[..., Value]) -> Lowering:
     return lower
 
 
+def logical_not(x: Value) -> Value:
+    return x.map(Function.EQUAL, False)
+
+
 def relu(x: Value) -> Value:
     return x.clamp(0.0)
 

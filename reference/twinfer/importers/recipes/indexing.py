@@ -8,7 +8,7 @@ import numpy as np
 from twinfer.graph import ops
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Shape
-from twinfer.importers.recipes.movement import split
+from twinfer.importers.recipes.movement import split, unsqueeze
 from twinfer.importers.value import Value
 
 
@@ -47,6 +47,16 @@ def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
     batch = [counting(indices, tuple(shape), axis) for axis in range(batch_axes)]
     given = [part.reshape(shape) for part in split(indices, -1, [1] * depth)]
     return gather_points(x, batch + given)
+
+
+def one_hot(indices: Value, classes: int, axis: int, on: Value, off: Value) -> Value:
+    """An index that is none of the classes gives a row with no hot element."""
+    require(classes >= 0, f"the depth is {classes}")
+    column = unsqueeze(indices.cast(np.int64), [axis])
+    axis = column.axis(axis)
+    shape = (*column.shape[:axis], classes, *column.shape[axis + 1 :])
+    is_hot = column.map(ops.Function.EQUAL, counting(column, shape, axis))
+    return is_hot.where(on.reshape(()), off.reshape(()))
 
 
 def counting(beside: Value, shape: Shape, axis: int) -> Value:

@@ -9,7 +9,7 @@ import numpy as np
 from twinfer.graph import ops
 from twinfer.graph.ops import Reduction
 from twinfer.graph.types import Shape
-from twinfer.importers.recipes.movement import squeeze, unsqueeze
+from twinfer.importers.recipes.movement import flip, pad, squeeze, unsqueeze
 from twinfer.importers.value import Value
 
 
@@ -30,6 +30,15 @@ def reduce(x: Value, axes: Iterable[int], reduction: Reduction) -> Value:
     if x.dtype.kind == "b":
         return x.cast(np.uint8).apply(ops.Reduce(reduction, axes)).cast(bool)
     return x.apply(ops.Reduce(reduction, axes))
+
+
+def running_sum(x: Value, axis: Value, *, exclusive: bool, reverse: bool) -> Value:
+    along = x.axis(axis.integer("an axis"))
+    x = flip(x, along) if reverse else x
+    if exclusive and x.size:
+        x = pad(x, tuple((1, -1) if other == along else (0, 0) for other in range(x.rank)))
+    y = x.apply(ops.CumSum(along))
+    return flip(y, along) if reverse else y
 
 
 def halves(total: int, *, extra_first: bool = False) -> tuple[int, int]:

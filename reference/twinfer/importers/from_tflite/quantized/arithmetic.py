@@ -1,10 +1,13 @@
 """Functions of two quantised values."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tflite
 
+from twinfer.errors import UnsupportedError
 from twinfer.graph.ops import Function
+from twinfer.importers.from_tflite.logic import COMPARISONS
 from twinfer.importers.from_tflite.node import TfliteNode, activation_range
 from twinfer.importers.from_tflite.quantized.encoding import (
     centred,
@@ -24,6 +27,7 @@ from twinfer.importers.value import Value
 
 _SUM_FRACTION_BITS = 20
 _SQUARE_FRACTION_BITS = 7
+_COMPARISON_FRACTION_BITS = 8
 
 
 def mul(node: TfliteNode, a: Value, b: Value) -> Value:
@@ -68,6 +72,17 @@ def _sum(function: Function, table: Any) -> Lowering:
     return lower
 
 
+def _comparison(compare: Callable[[Value, Value], Value]) -> Lowering:
+    """Both operands become real values in 256ths, so values that are closer may be equal."""
+
+    def converted(x: Value) -> Value:
+        if encoding_of(x).scale >= 1:
+            raise UnsupportedError("with a scale of 1 or more")
+        return scaled(centred(x) * (1 << _COMPARISON_FRACTION_BITS), encoding_of(x).scale)
+
+    return lambda node, a, b: compare(converted(a), converted(b))
+
+
 def _on_one_scale(a: Value, b: Value, fraction_bits: int) -> tuple[Value, Value, float]:
     """Both operands as int32 steps of one finer scale, and that scale."""
     unit = 2 * float(max(encoding_of(a).scale, encoding_of(b).scale))
@@ -82,6 +97,7 @@ def _on_one_scale(a: Value, b: Value, fraction_bits: int) -> tuple[Value, Value,
 
 
 LOWERINGS: dict[str, Lowering] = {
+    **{kind: _comparison(compare) for kind, compare in COMPARISONS.items()},
     "ADD": _sum(Function.ADD, tflite.AddOptions),
     "DIV": div,
     "MUL": mul,

@@ -4,7 +4,7 @@ import numpy as np
 import tflite
 
 from twinfer.errors import UnsupportedError
-from twinfer.importers.from_tflite import elementwise, movement, reduction, resize
+from twinfer.importers.from_tflite import elementwise, logic, movement, reduction, resize
 from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.from_tflite.quantized.encoding import (
     Encoding,
@@ -55,9 +55,11 @@ LOWERINGS: dict[str, Lowering] = {
     **movement.LOWERINGS,
     **{kind: elementwise.LOWERINGS[kind] for kind in ("CAST", "MAXIMUM", "MINIMUM")},
     **{k: reduction.LOWERINGS[k] for k in ("ARG_MAX", "ARG_MIN", "REDUCE_MAX", "REDUCE_MIN")},
+    **{kind: logic.LOWERINGS[kind] for kind in ("SELECT", "SELECT_V2")},
     "CONCATENATION": concatenation,
     "PAD": pad,
     "PADV2": pad,
     "RESIZE_NEAREST_NEIGHBOR": resize.resize_nearest_neighbor,
     "SPACE_TO_BATCH_ND": space_to_batch_nd,
+    "TOPK_V2": reduction.top_k,
 }
