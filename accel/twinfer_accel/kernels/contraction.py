@@ -187,7 +187,7 @@ class TransposedConvolution(Convolution):
     def __init__(self, kernel: Fused, op: ops.Filter) -> None:
         super().__init__(kernel, op)
         self._pixels = (self._pixels[0], *map(ceil_div, self._outputs, op.window.strides))
-        self._batch_shape = (op.groups, *op.window.strides)
+        self._batch_shape = (op.groups, *map(min, op.window.strides, self._outputs))
         self.batches, self.rows = math.prod(self._batch_shape), math.prod(self._pixels)
 
     def matrix(self, batch: Index) -> Index:

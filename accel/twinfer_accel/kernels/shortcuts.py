@@ -9,7 +9,7 @@ from twinfer.graph.ops import Function
 from twinfer.graph.ops.elementwise import COMPARISONS
 from twinfer_accel.kernels.elementwise import Math
 
-_DECISIONS = {Function.FLOOR, Function.ROUND, *COMPARISONS}
+_DECISIONS = {Function.FLOOR, Function.ROUND, Function.FMOD, Function.FAKE_QUANTIZE, *COMPARISONS}
 """These would turn a last bit into another result."""
 
 

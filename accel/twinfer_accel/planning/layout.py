@@ -132,7 +132,7 @@ class _Rewrite:
 
     def _cheapest_order(self, node: Node) -> Order:
         """The order that moves the fewest elements, counting the move that a reader will need."""
-        data, wish = _data(node), self._wishes[node.outputs[0]]
+        data, wish = _data(node), max(self._wishes[name] for name in node.outputs)
         varying = [name for name in data if self._homes[name].stored not in self._draft.constants]
         varying.sort(key=lambda name: -self._network.types[name].size)
         candidates = dict.fromkeys(_lifted(self._homes[name].order, len(wish)) for name in varying)
@@ -188,7 +188,8 @@ def _wishes(network: Network) -> dict[str, Order]:
     """For each tensor, the order in which the operators downstream would like it."""
     wishes = {name: axes.identity(declared.rank) for name, declared in network.types.items()}
     for node in reversed(network.nodes):
-        op, below = node.op, wishes[node.outputs[0]]
+        # The identity sorts first, so a part of a split that has a wish speaks for the whole.
+        op, below = node.op, max(wishes[name] for name in node.outputs)
         wish: Order | None
         if isinstance(op, ops.Reorder):
             wish = axes.compose(op.sources, below)

@@ -54,6 +54,24 @@ def test_whole_numbers_make_a_product_exact(device):
     np.testing.assert_array_equal(result, x.astype(int) @ weights.astype(int))
 
 
+@pytest.mark.full
+def test_a_quotient_is_exact_before_a_remainder(device):
+    """41 times its rounded reciprocal is less than 1."""
+    s = Sketch()
+    product = s.add(ops.MatMul(), s.input("x", (1, 2)), s.constant(np.ones((2, 1), "float32")))
+    quotient = s.f("div", product, s.constant(np.float32([41])))
+    network = s.done(s.f("fmod", quotient, s.constant(np.float32([1]))))
+    (result,) = twinfer.load(network, device=device).run({"x": np.float32([[40, 1]])}).values()
+    assert result.item() == 0
+
+
+@pytest.mark.full
+def test_a_transposed_stride_may_pass_the_result(device):
+    s = Sketch()
+    y = s.conv(s.x(1, 1, 1, 8), 8, (3, 3), strides=(2**16, 2**16), kind=ops.ConvTranspose)
+    assert_agrees(s.done(y), device)
+
+
 def over_the_float_range(s, lowest_power):
     """Shuffled, so that the lanes of one vector take different paths."""
     magnitudes = np.float32(2) ** np.linspace(lowest_power, 127.9, 2000, dtype="float32")

@@ -46,6 +46,17 @@ def labels(network):
     return " ".join(node.op.label for node in network.nodes)
 
 
+def test_a_shuffle_stays_channels_last_if_any_part_of_its_split_is_convolved(b):
+    x = conv(b, b.input("x", SHAPE))
+    for _ in range(3):
+        x = b.add(Transpose((0, 2, 1, 3, 4)), b.add(Reshape((1, 2, 2, 5, 6)), x))
+        kept, other = b.add_many(ops.Split(1, (2, 2)), b.add(Reshape(SHAPE), x))
+        x = b.add(
+            ops.Concat(1), kept, b.add(ops.Conv(Window((1, 1))), other, constant(b, 2, 2, 1, 1))
+        )
+    assert labels(rewrite(b, conv(b, x))).count("Transpose") == 3 + 2
+
+
 def test_a_convolution_gets_one_transpose_at_each_end(b):
     result = rewrite(b, conv(b, b.input("x", SHAPE), "y"))
     before, middle, after = result.nodes
