@@ -28,10 +28,13 @@ def rounded_weights(network: Network, tensor: str) -> tuple[Node, Estimate]:
     if weights is None or weights.dtype != np.float32:
         raise NoBoundError(f"{tensor!r} is declared with half weights, but has no float32 weights")
     scale = _per_channel(network, node, gain)
-    folded = weights * scale
-    nominal = to_half(folded.astype(np.float32))
+    is_unscaled = (scale == 1).all()
+    folded = weights if is_unscaled else weights * scale
+    nominal = folded.astype(np.float32, copy=False).astype(np.float16).astype(folded.dtype)
     if (np.isinf(nominal) & np.isfinite(folded)).any():
         return node, Estimate(weights, verbatim=True, constant=True)
+    if is_unscaled:
+        return node, Estimate(nominal)
     divisor = np.where(scale == 0, 1, scale)
     below, above = (to_half(folded * (1 + by)) for by in (-_NEAR_A_TIE, _NEAR_A_TIE))
     at_a_tie = (below != above) & np.isfinite(above) & (np.abs(scale) != 1)

@@ -50,6 +50,8 @@ def _applies(node: Node, function: ops.Function) -> bool:
 
 
 def _exceeds_half(value: Array) -> bool:
-    return value.dtype.kind == "f" and bool(
-        (np.abs(value[np.isfinite(value)]) > LARGEST_HALF).any()
-    )
+    if value.dtype.kind != "f":
+        return False
+    if value.min(initial=0) >= -LARGEST_HALF and value.max(initial=0) <= LARGEST_HALF:
+        return False
+    return bool((np.abs(value[np.isfinite(value)]) > LARGEST_HALF).any())
