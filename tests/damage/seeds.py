@@ -5,7 +5,7 @@ from functools import cache, partial
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper, parser
 
-from support import onnx_cases, quantized_cases, sparse_cases, tflite_cases
+from support import microsoft_cases, onnx_cases, quantized_cases, sparse_cases, tflite_cases
 from support.onnx_cases import X, case
 from support.onnx_models import make_model, single_node
 from support.operands import Input, data, floats, noise
@@ -105,6 +105,10 @@ def _tflite_operator(kind, operands, settings):
     return single_operator(kind, *operands, **settings)[0]
 
 
+def _microsoft_node(kind, operands, attributes):
+    return microsoft_cases.own_node(kind, *operands, **attributes)[0].SerializeToString()
+
+
 def _quantized(key):
     return quantized_cases.CASES[key](quantized_cases.Draw(key[2], 1))[0]
 
@@ -126,6 +130,7 @@ _TFLITE_GRAPHS = [
 SEEDS = {
     "onnx": [
         *(cache(partial(_onnx_node, *each.values)) for each in onnx_cases.CASES + _MORE_NODES),
+        *(cache(partial(_microsoft_node, *each.values)) for each in microsoft_cases.CASES),
         *[*map(cache, _ONNX_GRAPHS)] * 20,
     ],
     "tflite": [
