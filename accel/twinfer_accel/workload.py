@@ -1,19 +1,26 @@
 """A group's compiled kernels, and their launches."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from itertools import starmap
+
+import numpy as np
 
 from twinfer.backends.workload import Stream, WorkingMemDescriptor, Workload
 from twinfer.errors import BindingError
 from twinfer.fusion.stream import KernelComponentGroup
+from twinfer.graph.types import Array
 from twinfer.tensors.handles import TensorHandle
 from twinfer_accel.devices.device import Device, Program
+from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.generate import generate
 from twinfer_accel.kernels.target import Target
 from twinfer_accel.launchers.base import Compiled, Place
-from twinfer_accel.launchers.grid import grid_kernels
-from twinfer_accel.launchers.team import team_kernels
+from twinfer_accel.launchers.grid import GridKernel, Uploads
+from twinfer_accel.launchers.team import TeamKernel
 from twinfer_accel.memory.queue import Queue
 from twinfer_accel.memory.storage import buffer_of, storage_of
 from twinfer_accel.memory.stream import OpenCLStream
@@ -27,6 +34,21 @@ def build_workloads(
     return _built(device, groups, device.target)
 
 
+def _generated(
+    groups: Sequence[KernelComponentGroup], target: Target
+) -> Iterator[list[tuple[Kernel, Array]]]:
+    """Steps that pack the same weights alike, as those of a recurrent layer do, get one array."""
+    keys = [(g.context, frozenset(x for x in g.inputs if x in g.context.constants)) for g in groups]
+    readers = Counter(keys)
+    first: dict[object, Array] = {}
+    for group, key in zip(groups, keys):
+        own = list(generate(group, target))
+        for position, (kernel, packed) in enumerate(own if readers[key] > 1 else ()):
+            earlier = first.setdefault((key, packed.size), packed)
+            own[position] = kernel, earlier if np.array_equal(earlier, packed) else packed
+        yield own
+
+
 def _built(
     device: Device, groups: Sequence[KernelComponentGroup], target: Target
 ) -> list["OpenCLWorkload"]:
@@ -34,8 +56,8 @@ def _built(
 
     Only its build tells, and it is then written again within that limit.
     """
-    kind = team_kernels if target.is_cpu else grid_kernels
-    parts = [kind(device, generate(group, target)) for group in groups]
+    compiled = TeamKernel if target.is_cpu else partial(GridKernel, Uploads(device))
+    parts = [list(starmap(compiled, own)) for own in _generated(groups, target)]
     programs = device.build([part.kernel for own in parts for part in own])
     workloads = [OpenCLWorkload(device, group, own, programs) for group, own in zip(groups, parts)]
     for position, own in enumerate(() if target.is_cpu else parts):

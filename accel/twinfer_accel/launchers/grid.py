@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 
 import numpy as np
@@ -20,27 +21,34 @@ binding_order: ContextVar[list["GridLauncher"] | None] = ContextVar("binding_ord
 """If set, each launcher adds itself when it gets its arguments."""
 
 
+class Uploads:
+    """Kernels that come with the same array of constants share its copy on the device."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._copies: dict[int, tuple[weakref.ref[Array], list[cl.Buffer]]] = {}
+
+    def of(self, packed: Array) -> list[cl.Buffer]:
+        known = self._copies.get(id(packed))
+        if known is None or known[0]() is not packed:
+            copy = _on_device(self.device, packed, cl.mem_flags.READ_ONLY, "weights")
+            known = self._copies[id(packed)] = weakref.ref(packed), copy
+        return known[1]
+
+
 class GridKernel(Compiled):
-    def __init__(self, device: Device, kernel: Kernel, constants: Sequence[cl.Buffer]) -> None:
-        target = device.target
+    def __init__(self, uploads: Uploads, kernel: Kernel, packed: Array) -> None:
+        device, target = uploads.device, uploads.device.target
         if kernel.group_size > target.max_group or kernel.local_bytes > target.local_bytes:
             raise ExecutionError(
                 f"a work-group of {kernel.group_size} with {kernel.local_bytes} bytes of local "
                 f"memory exceeds the limits of {device.entry.name}"
             )
         super().__init__(kernel)
-        self.device, self.constants = device, constants
+        self.device, self.constants = device, uploads.of(packed)
 
     def launcher(self, program: Program, queue: Queue) -> Launcher:
         return GridLauncher(self, program, queue)
-
-
-def grid_kernels(device: Device, generated: Iterable[tuple[Kernel, Array]]) -> list[Compiled]:
-    """Kernels that come with the same array of constants share its copy."""
-    pairs = list(generated)
-    arrays, access = {id(packed): packed for _, packed in pairs}, cl.mem_flags.READ_ONLY
-    copies = {key: _on_device(device, array, access, "weights") for key, array in arrays.items()}
-    return [GridKernel(device, kernel, copies[id(packed)]) for kernel, packed in pairs]
 
 
 class GridLauncher(Launcher):

@@ -1,9 +1,9 @@
 """On a CPU, each kernel is a step of the queue's team."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from twinfer.graph.types import Array
-from twinfer_accel.devices.device import Device, Program
+from twinfer_accel.devices.device import Program
 from twinfer_accel.devices.jobs import TeamStep
 from twinfer_accel.devices.program import TeamProgram
 from twinfer_accel.kernels.code import Kernel
@@ -12,17 +12,13 @@ from twinfer_accel.memory.queue import Queue
 
 
 class TeamKernel(Compiled):
-    def __init__(self, device: Device, kernel: Kernel, packed: Array) -> None:
+    def __init__(self, kernel: Kernel, packed: Array) -> None:
         super().__init__(kernel)
-        self._constants = packed
+        self.constants = packed
 
     def launcher(self, program: Program, queue: Queue) -> Launcher:
         assert isinstance(program, TeamProgram)
-        return TeamLauncher(self.kernel, program, self._constants, queue)
-
-
-def team_kernels(device: Device, generated: Iterable[tuple[Kernel, Array]]) -> list[Compiled]:
-    return [TeamKernel(device, kernel, packed) for kernel, packed in generated]
+        return TeamLauncher(self.kernel, program, self.constants, queue)
 
 
 class TeamLauncher(Launcher):

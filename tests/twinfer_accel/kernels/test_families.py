@@ -116,3 +116,15 @@ def test_an_index_out_of_range_is_clamped(device):
     network = s.done(s.add(ops.Gather(0), table, s.input("i", [5], "int64"), name="y"))
     indices = np.array([2**40, -(2**63), 4, -4, -1])
     assert twinfer.load(network, device=device).run({"i": indices})["y"].tolist() == [3, 0, 3, 0, 3]
+
+
+def test_steps_share_the_weights_that_they_pack_alike(device):
+    s, backend = Sketch(), twinfer.backend("opencl", device)
+    x, tied = s.x(3, 16), s.w(16, 16)
+    for weights in tied, tied, s.w(16, 16), tied:
+        x = s.f("tanh", s.add(ops.MatMul(), x, weights))
+    network = s.done(x)
+    assert_agrees(network, backend)
+    groups = [step.group for step in twinfer.load(network, backend).compiled.plan.steps]
+    works = backend.workload_factory.create_workloads([group for group in groups if group])
+    assert len({id(part.constants) for work in works for part, _ in work.parts}) == 2
