@@ -21,6 +21,8 @@ from twinfer.importers.value import Value
 
 Activation: TypeAlias = Callable[[Value], Value]
 
+_PRIMITIVES_A_GATE = 3
+"""A step has at least so many for each gate, and as many more. Unrolling to find out is slow."""
 _ACTIVATIONS = {
     "elu": ("Elu", ["alpha"]),
     "hardsigmoid": ("HardSigmoid", ["alpha", "beta"]),
@@ -103,7 +105,8 @@ class _Cell:
         count, hidden = len(backwards), node.get("hidden_size", r.shape[2])
         require(steps > 0, "the sequence is empty")
         require(node.get("clip", 1) > 0, "clip must be positive")
-        enforce(x.builder.limits, "max_nodes", steps * count, "the model, as primitives,")
+        fewest = steps * count * _PRIMITIVES_A_GATE * (self.gates + 1)
+        enforce(x.builder.limits, "max_nodes", fewest, f"node {node.name!r}, unrolled,")
         _require_shape("W", w, (count, self.gates * hidden, depth))
         _require_shape("R", r, (count, self.gates * hidden, hidden))
         _require_shape("B", bias, (count, 2 * self.gates * hidden))

@@ -6,7 +6,7 @@ from twinfer.errors import GraphError
 from twinfer.graph.ops.base import require
 from twinfer.importers.from_onnx.node import OnnxNode
 
-_FLAGS = ("allowzero", "ceil_mode", "keepdims", "largest", "noop_with_empty_axes")
+_FLAGS = ("allowzero", "ceil_mode", "keepdims", "largest", "layout", "noop_with_empty_axes")
 """Runtimes read any value but 0 and 1 in different ways."""
 _VARIADIC = ("Concat", "Einsum", "Max", "Mean", "Min", "Sum")
 
