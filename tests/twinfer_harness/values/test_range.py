@@ -45,6 +45,13 @@ def test_no_function_raises_an_alarm_on_hostile_values(chain, plain_device, func
     assert piece.verdict(wrong) == "disagree"
 
 
+def test_an_infinite_weight_on_padding_may_be_skipped_or_give_nan(chain):
+    conv = ops.Conv(ops.Window((2,), pads=((1, 0),)))
+    piece = chain([[[1, 2, 3]]]).then(conv, [[[INF, 5]]])
+    assert piece.verdict([[[5, INF, INF]]]) == piece.verdict([[[NAN, INF, INF]]]) == "inconclusive"
+    assert piece.verdict([[[5, NAN, INF]]]) == "disagree"
+
+
 def test_arithmetic_may_flush_or_keep_subnormals(chain):
     piece = chain([1e-39, 1e-8]).then(Function.MUL, [1e30, 1e-31])
     assert piece.verdict(piece.result()) == piece.verdict([0, 0]) == "agree"

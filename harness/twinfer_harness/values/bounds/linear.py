@@ -21,10 +21,16 @@ def convolution(
     count = weights.value.shape[1] * _taps_per_output(op)
     product, terms = functools.partial(_product, op), functools.partial(_filter_terms, op)
     total = sums.sum_of_products(product, terms, count, context, x, weights)
+    along_channels = op.layout.pack(1, -1, (1,) * len(op.window.kernel))
+    if (strange := ~np.isfinite(weights.value)).any():
+        # Where such a weight falls on no input, one kernel skips it and another multiplies by 0.
+        on_inputs = product(np.ones(x.value.shape), strange.astype(np.float64))
+        total = total.unbounded(
+            on_inputs < strange.reshape(len(strange), -1).sum(1).reshape(along_channels)
+        )
     if bias is None:
         return _unbiased(total)
 
-    along_channels = op.layout.pack(1, -1, (1,) * len(op.window.kernel))
     bias = bias.as_operand(context)
     shift = bias.value.astype(np.float64).reshape(along_channels)
     total = affine.fold(total, affine.Affine(1, None, shift, np.abs(finite_part(shift))), context)
