@@ -56,7 +56,7 @@ def main():
     parser.add_argument("--minilm", help="all-MiniLM-L6-v2 as ONNX, instead of fetching it")
     parser.add_argument("--device", default="gpu")
     parser.add_argument("--only", default="", help="the checks whose arguments hold this text")
-    parser.add_argument("--jobs", type=int, default=1, help="checks at once; one may take 16 GiB")
+    parser.add_argument("--jobs", type=int, default=1, help="how many checks run at once")
     options = parser.parse_args()
     chosen = [
         [*arguments, f"--device={options.device}"]

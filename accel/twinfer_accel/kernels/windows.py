@@ -1,5 +1,6 @@
 """Pooling and depthwise convolution, one output at a time."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -23,6 +24,15 @@ def under_tap(window: ops.Window, output: Sequence[Index], tap: Sequence[Index])
             output, tap, window.strides, window.dilations, window.pads
         )
     )
+
+
+def reaches(window: ops.Window, axis: int, pixels: int) -> dict[int, list[tuple[int, int]]]:
+    """For each input under a run of pixels, the pixels and taps that use it."""
+    uses: dict[int, list[tuple[int, int]]] = {}
+    for pixel, tap in itertools.product(range(pixels), range(window.kernel[axis])):
+        reach = pixel * window.strides[axis] + tap * window.dilations[axis] - window.pads[axis][0]
+        uses.setdefault(reach, []).append((pixel, tap))
+    return dict(sorted(uses.items()))
 
 
 def inside(coords: Sequence[Index], extents: Sequence[int]) -> list[str]:

@@ -22,6 +22,7 @@ from twinfer_accel.kernels.windows import (
     depthwise_weights,
     inside,
     is_depthwise,
+    reaches,
     under_tap,
     with_bias,
 )
@@ -125,11 +126,7 @@ def _write_run(kernel: Fused, op: ops.Conv, point: Point, run: int, finish: Fini
     m, sums = kernel.math(kernel.anchor.destinations[0], point), code.name("sum")
     code.line(f"{c_type(m.dtype, m.width)} {sums}[{run}] = {{{', '.join([m.number(0)] * run)}}};")
     taps = range(window.kernel[-1])
-    uses: dict[int, list[tuple[int, int]]] = {}
-    for pixel in range(run):
-        for t in taps:
-            reach = pixel * window.strides[-1] + t * window.dilations[-1]
-            uses.setdefault(reach, []).append((pixel, t))
+    uses = reaches(window, -1, run)
     with code.loops("tap", window.kernel[:-1]) as tap:
         above: Coords = under_tap(window, leading, tap)
         with code.when(inside(above, heights)):
@@ -137,12 +134,12 @@ def _write_run(kernel: Fused, op: ops.Conv, point: Point, run: int, finish: Fini
                 weights = [
                     depthwise_weights(kernel, (*tap, Index.of(t)), channel, point, k) for t in taps
                 ]
-                for reach in sorted(uses):
-                    column = first * window.strides[-1] + (reach - window.pads[-1][0])
+                for reach, users in uses.items():
+                    column = first * window.strides[-1] + reach
                     with code.when(column.within(0, width)):
                         value = _input(kernel, op, point.at((image, *above, column, channel)), k)
                         value = kernel.factor(0, value, m.width)
-                        for pixel, t in uses[reach]:
+                        for pixel, t in users:
                             _accumulate(kernel, m, f"{sums}[{pixel}]", value, weights[t])
     with code.loop("pixel", run, unroll=run) as pixel_index:
         at = point.at((image, *leading, first + pixel_index, channel))

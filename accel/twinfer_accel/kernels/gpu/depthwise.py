@@ -10,7 +10,13 @@ from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.gpu.keys import key_of
 from twinfer_accel.kernels.index import Index, Point, ceil_div, unflatten
 from twinfer_accel.kernels.scalars import c_type
-from twinfer_accel.kernels.windows import depthwise_weights, inside, is_depthwise, with_bias
+from twinfer_accel.kernels.windows import (
+    depthwise_weights,
+    inside,
+    is_depthwise,
+    reaches,
+    with_bias,
+)
 
 _MAX_TAPS = 49
 _MAX_PRODUCTS = 200
@@ -35,15 +41,6 @@ def applies(kernel: Fused) -> bool:
     )
 
 
-def _reaches(window: ops.Window, axis: int, pixels: int) -> dict[int, list[tuple[int, int]]]:
-    """For each input under a run of pixels, the pixels and taps that use it."""
-    uses: dict[int, list[tuple[int, int]]] = {}
-    for pixel, tap in itertools.product(range(pixels), range(window.kernel[axis])):
-        reach = pixel * window.strides[axis] + tap * window.dilations[axis] - window.pads[axis][0]
-        uses.setdefault(reach, []).append((pixel, tap))
-    return dict(sorted(uses.items()))
-
-
 def _ranked_patches(kernel: Fused, window: ops.Window) -> list[Patch]:
     images, height, width, channels = kernel.shape(kernel.anchor.destinations[0])
     taps, target = math.prod(window.kernel), kernel.target
@@ -52,7 +49,7 @@ def _ranked_patches(kernel: Fused, window: ops.Window) -> list[Patch]:
         """Neighbours share their loads, so a large patch is cheaper until items run short."""
         items = images * ceil_div(height, patch.rows) * ceil_div(width, patch.columns)
         items *= channels // patch.lanes
-        loads = len(_reaches(window, 0, patch.rows)) * len(_reaches(window, 1, patch.columns))
+        loads = len(reaches(window, 0, patch.rows)) * len(reaches(window, 1, patch.columns))
         pixels = patch.rows * patch.columns
         work = (loads + taps) * (6 + patch.lanes) + pixels * patch.lanes * (taps + 6) + 40
         crowding = 1 + (pixels + taps) * patch.lanes / 200 + abs(patch.group - 128) / 2000
@@ -118,7 +115,7 @@ def _sums(kernel: Fused, corner: Point, rows: int, columns: int) -> str:
         for tap in itertools.product(*map(range, window.kernel))
     }
     for (i, row_uses), (j, column_uses) in itertools.product(
-        _reaches(window, 0, rows).items(), _reaches(window, 1, columns).items()
+        reaches(window, 0, rows).items(), reaches(window, 1, columns).items()
     ):
         pixel = (top * window.strides[0] + i, left * window.strides[1] + j)
         held = m.let(m.number(0))
