@@ -299,6 +299,20 @@ def test_an_embedding_is_never_off_by_one():
     assert result.verdict is Verdict.DISAGREE
 
 
+@pytest.mark.parametrize("any_rounding", [False, True])
+def test_saturated_pairs_of_products_are_not_rounding(dumped, any_rounding):
+    random = np.random.default_rng(0)
+    x, w = random.integers(0, 256, (8, 64), np.uint8), random.integers(-128, 128, (64, 8), np.int8)
+    node = make_node("QLinearMatMul", ["x", "xs", "z", "w", "ws", "wz", "ys", "z"], ["y"])
+    scales = dict(zip(("xs", "ws", "ys"), np.float32([1 / 64, 1 / 128, 1 / 2])))
+    path, _ = dumped([node], x, w=w, z=np.uint8(128), wz=np.int8(0), **scales)
+    pairs = (np.int64(x)[..., None] * w).reshape(8, 32, 2, 8).sum(2)
+    for terms, verdict in (pairs, "agree"), (pairs.clip(-(2**15), 2**15 - 1), "disagree"):
+        y = np.rint((terms.sum(1) - 128 * w.sum(0)) / 4096) + 128
+        result = compare(path, {"x": x, "y": y.astype(np.uint8)}, any_rounding=any_rounding)
+        assert result.verdict.value == verdict
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("name", REAL_MODELS)
 def test_no_false_alarm_on_real_models(recipes, name):
