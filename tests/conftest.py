@@ -48,3 +48,9 @@ def require_device() -> Callable[[str], str]:
 def main_device() -> str:
     """The first device under test, for work that is too long to repeat on each."""
     return DEVICES[0]
+
+
+@pytest.fixture
+def gpu_device(main_device):
+    """The main device, or the emulated GPU in place of a CPU."""
+    return "emulated" if main_device == "cpu" else main_device

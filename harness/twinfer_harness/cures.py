@@ -39,10 +39,8 @@ def _variants(job: Job, options: Options) -> Iterator[tuple[str, Job]]:
 
 
 def _may_be_winograd(op: ops.Op) -> bool:
-    return isinstance(op, ops.Conv) and (op.groups, *op.window.kernel, *op.window.strides) == (
-        1,
-        3,
-        3,
-        1,
-        1,
+    return (
+        isinstance(op, ops.Conv)
+        and op.groups == 1
+        and (op.window.kernel, op.window.strides) == ((3, 3), (1, 1))
     )

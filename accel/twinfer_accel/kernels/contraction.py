@@ -38,6 +38,14 @@ class Contraction(ABC):
     def terms(self) -> int:
         return math.prod(self.taps) * self.depth
 
+    def anywhere(self) -> tuple[Index, Index, Coords]:
+        """A batch, a row and a tap as unknowns, to find what holds for them all."""
+        batch, row, *tap = (
+            Index.of(Variable(f"any{position}", count))
+            for position, count in enumerate((self.batches, self.rows, *self.taps))
+        )
+        return batch, row, tuple(tap)
+
     @cached_property
     def weights(self) -> Array | None:
         """The right factor, if it is constant."""

@@ -17,7 +17,8 @@ from twinfer_accel.kernels.code import splat
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Coords, Index, Point, Variable, ceil_div, flatten, unflatten
-from twinfer_accel.kernels.scalars import FLOAT, in_registers, swizzle
+from twinfer_accel.kernels.rows import across_lanes
+from twinfer_accel.kernels.scalars import FLOAT, in_registers
 from twinfer_accel.kernels.windows import inside, under_tap, with_bias
 
 Matrix = Sequence[Sequence[float]]
@@ -119,11 +120,8 @@ class Patches:
 
     def any_not_finite(self, value: str, width: int) -> str:
         """The transforms spread an infinity or a NaN over a patch, so such a one is done again."""
-        while width > 1:
-            width //= 2
-            halves = f"{value}{swizzle(0, width)} + {value}{swizzle(width, width)}"
-            value = self.code.let(FLOAT, width, halves)
-        return f"{value} - {value} != 0.0f"
+        total = across_lanes(Math(self.code, FLOAT, width), lambda _, a, b: f"{a} + {b}", value)
+        return f"{total} - {total} != 0.0f"
 
     def plain_sum(self, m: Math, corner: Coords, offset: Coords, column: Index) -> str:
         code, total = self.code, m.let(m.number(0))

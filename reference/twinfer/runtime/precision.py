@@ -3,11 +3,12 @@
 import numpy as np
 
 from twinfer.graph import ops
-from twinfer.graph.network import Network, Node
+from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 
 LARGEST_HALF = 65504.0
 _MIXING = (ops.Filter, ops.MatMul, ops.Softmax, ops.Normalize)
+_ADD, _MUL = ops.Elementwise(ops.Function.ADD), ops.Elementwise(ops.Function.MUL)
 
 
 def stored_as_half(network: Network) -> set[str]:
@@ -37,16 +38,12 @@ def _summed_squares(network: Network) -> set[str]:
     """Squares that are summed, their sums, and those plus ε: half overflows at 256²."""
     found: set[str] = set()
     for node in network.nodes:
-        if _applies(node, ops.Function.MUL) and node.inputs[0] == node.inputs[1]:
+        if node.op == _MUL and node.inputs[0] == node.inputs[1]:
             sums = [x.output for x in network.readers[node.output] if isinstance(x.op, ops.Reduce)]
             readers = (reader for name in sums for reader in network.readers[name])
-            shifted = [x.output for x in readers if _applies(x, ops.Function.ADD)]
+            shifted = [x.output for x in readers if x.op == _ADD]
             found.update(sums and node.outputs, sums, shifted)
     return found
-
-
-def _applies(node: Node, function: ops.Function) -> bool:
-    return isinstance(node.op, ops.Elementwise) and node.op.function is function
 
 
 def _exceeds_half(value: Array) -> bool:

@@ -67,10 +67,8 @@ class Bench:
 
 
 @pytest.fixture
-def bench(main_device, monkeypatch):
-    return Bench(
-        twinfer.backend("opencl", {"cpu": "emulated"}.get(main_device, main_device)), monkeypatch
-    )
+def bench(gpu_device, monkeypatch):
+    return Bench(twinfer.backend("opencl", gpu_device), monkeypatch)
 
 
 def floats():

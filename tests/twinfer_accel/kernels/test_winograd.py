@@ -32,7 +32,7 @@ class Way(NamedTuple):
     params=[pytest.param(Way("cpu", 2), marks=pytest.mark.full), Way("cpu", 4), Way("gpu", 4)],
     ids=lambda way: f"{way.device}{way.size}",
 )
-def way(request, main_device, monkeypatch):
+def way(request, gpu_device, monkeypatch):
     """Whatever the device would choose. The last block and the last panel are partly filled."""
     device, size = request.param
 
@@ -42,9 +42,7 @@ def way(request, main_device, monkeypatch):
 
     monkeypatch.setattr(winograd, "_fastest", chosen)
     monkeypatch.setattr(gpu_winograd, "WORTHWHILE", math.inf)
-    return Way(
-        device if device == "cpu" else {"cpu": "emulated"}.get(main_device, main_device), size
-    )
+    return Way(device if device == "cpu" else gpu_device, size)
 
 
 def layer(pads=SAME, outputs=56):

@@ -155,12 +155,8 @@ def depth_step(product: Contraction) -> int | None:
 
     One row tells nothing: under a reshape, the next may straddle two rows of the stored tensor.
     """
-    batch, row, *tap = (
-        Index.of(Variable(f"any{position}", count))
-        for position, count in enumerate((product.batches, product.rows, *product.taps))
-    )
     k = Variable("k", product.depth)
-    coords, _ = product.left(batch, row, tuple(tap), Index.of(k))
+    coords, _ = product.left(*product.anywhere(), Index.of(k))
     address = product.kernel.scratch().address(product.x, coords)
     return address.offset.step(k) if address else None
 
@@ -224,7 +220,7 @@ class TileWriter:
         product, code = self.product, self.code
         if not product.terms:
             return
-        any_tap = tuple(Index.of(Variable(f"tap{i}", n)) for i, n in enumerate(product.taps))
+        *_, any_tap = product.anywhere()
         guards = any(product.left(self.batch, row, any_tap, Index())[1] for row in self.rows)
         step = depth_step(product)
         if guards and step == 1 and product.depth >= _DEEP:

@@ -18,8 +18,15 @@ from twinfer_accel.kernels.index import (
     vector_pieces,
 )
 from twinfer_accel.kernels.pointwise import Body, Space
-from twinfer_accel.kernels.rows import Combine, Rows, SerialSweep, Sweep, Term, write_row
-from twinfer_accel.kernels.scalars import swizzle
+from twinfer_accel.kernels.rows import (
+    Combine,
+    Rows,
+    SerialSweep,
+    Sweep,
+    Term,
+    across_lanes,
+    write_row,
+)
 
 ITEMS_PER_CORE = 16
 """Enough that a worker which falls behind can be helped."""
@@ -122,11 +129,7 @@ class VectorSweep(Sweep):
             code.line(f"{total} = {combine(maths[point.width], total, term(point))};")
 
         self.each(add)
-        total = totals[width]
-        while width > 1:
-            width //= 2
-            m = Math(code, dtype, width)
-            total = m.let(combine(m, total + swizzle(0, width), total + swizzle(width, width)))
+        total = across_lanes(maths[width], combine, totals[width])
         return self.math.let(combine(self.math, total, totals[1]))
 
 

@@ -93,8 +93,7 @@ def _pipeline(multiplier: Multiplier, stagers: Sequence[Stager], first: Index) -
 
 def _problem(product: Contraction) -> Problem:
     kernel, target = product.kernel, product.kernel.target
-    batch, row = (Index.of(Variable(*v)) for v in (("b", product.batches), ("r", product.rows)))
-    tap = tuple(Index.of(Variable(f"tap{i}", n)) for i, n in enumerate(product.taps))
+    batch, row, tap = product.anywhere()
     k = Variable("k", product.depth)
     coords, guards = product.left(batch, row, tap, Index.of(k))
     guards += product.uses_tap(batch, tap)

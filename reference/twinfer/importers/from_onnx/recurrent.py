@@ -15,7 +15,7 @@ from twinfer.importers.from_onnx import elementwise
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.limits import enforce
 from twinfer.importers.recipes.linear import matmul
-from twinfer.importers.recipes.movement import concat, cut, split, split_evenly, squeeze, unsqueeze
+from twinfer.importers.recipes.movement import cut, split, split_evenly, squeeze, stack, unsqueeze
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -136,7 +136,7 @@ class _Cell:
             layer = _Direction(node, weights, own_bias, own_peepholes, functions)
             states = [_part(state, at) for state in initial]
             results.append(self._unrolled(layer, shares, states, lengths, is_backward))
-        y, *finals = (_stack(each) for each in zip(*results))
+        y, *finals = (stack(each) for each in zip(*results))
         if batch_first:
             return [y.transpose((2, 1, 0, 3)), *(state.swap_axes(0, 1) for state in finals)]
         return [y.swap_axes(0, 1), *finals]
@@ -160,7 +160,7 @@ class _Cell:
                 fresh = [running.where(new, old) for new, old in zip(fresh, states)]
             outputs.append(output)
             states = fresh
-        return [_stack(outputs[::order]), *states]
+        return [stack(outputs[::order]), *states]
 
     def _activations(self, node: OnnxNode, directions: int) -> Iterator[Activation]:
         given = node.get("activations", ())
@@ -192,10 +192,6 @@ def _require_shape(role: str, x: Value | None, shape: Shape) -> None:
 
 def _part(x: Value, index: int) -> Value:
     return squeeze(cut(x, {0: slice(index, index + 1)}), [0])
-
-
-def _stack(parts: Sequence[Value]) -> Value:
-    return concat([unsqueeze(part, [0]) for part in parts], 0)
 
 
 LOWERINGS: dict[str, Lowering] = {

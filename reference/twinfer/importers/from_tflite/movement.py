@@ -34,8 +34,7 @@ def concatenation(node: TfliteNode, *parts: Value) -> Value:
 
 
 def pack(node: TfliteNode, *parts: Value) -> Value:
-    axis = node.options(tflite.PackOptions).Axis()
-    return movement.concat([movement.unsqueeze(part, [axis]) for part in parts], axis)
+    return movement.stack(parts, node.options(tflite.PackOptions).Axis())
 
 
 def unpack(node: TfliteNode, x: Value) -> list[Value]:

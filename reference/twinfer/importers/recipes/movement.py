@@ -61,6 +61,10 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     return first.apply(ops.Concat(axis), *others) if others else first
 
 
+def stack(parts: Sequence[Value], axis: int = 0) -> Value:
+    return concat([unsqueeze(part, [axis]) for part in parts], axis)
+
+
 def split(x: Value, axis: int, sizes: Iterable[int]) -> list[Value]:
     return x.apply_many(ops.Split(x.axis(axis), tuple(sizes)))
 
