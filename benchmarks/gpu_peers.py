@@ -5,8 +5,8 @@ import os
 
 import numpy as np
 
+from twinfer.compiler.passes import run_passes
 from twinfer.graph import ops
-from twinfer.passes import run_passes
 
 _WARM_UP = 3
 

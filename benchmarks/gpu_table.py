@@ -17,9 +17,9 @@ import gpu_peers
 
 import twinfer
 from twinfer.importers import zoo
-from twinfer_harness.check import distance
 from twinfer_harness.cli.terminal import say, table
-from twinfer_harness.inputs import generate_inputs
+from twinfer_harness.diffs.check import distance
+from twinfer_harness.inputs.generated import generate_inputs
 
 TARGETS = {
     ("resnet50", "float32", 1): 1.5,

@@ -10,8 +10,8 @@ import pytest
 
 import twinfer
 from support.long_graphs import TIMED
-from twinfer_harness.check import check
-from twinfer_harness.report import as_lines
+from twinfer_harness.diffs.check import check
+from twinfer_harness.reports.report import as_lines
 from twinfer_harness.verdict import Verdict
 
 

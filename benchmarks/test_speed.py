@@ -10,8 +10,8 @@ from support.models import FLOAT_MODELS, QUANTIZED_MODELS, model_source
 from support.more_models import MINILM_SHAPES, minilm
 from twinfer_harness.bench.race import Entrant
 from twinfer_harness.bench.runtimes import Setup, available_threads, peer_of
-from twinfer_harness.check import distance
-from twinfer_harness.inputs import generate_inputs
+from twinfer_harness.diffs.check import distance
+from twinfer_harness.inputs.generated import generate_inputs
 
 TINY = ["pretrainedResnet.tflite", *QUANTIZED_MODELS[:4]]
 MINILM = {"MiniLM": "model.onnx", "MiniLM, quantised": "model_quantized.onnx"}

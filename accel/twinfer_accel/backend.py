@@ -3,27 +3,27 @@
 from collections.abc import Mapping, Sequence
 
 from twinfer.backends.base import Backend
+from twinfer.backends.fusion.context import MemoryDescriptor
+from twinfer.backends.fusion.graph import KernelComponentGraph
+from twinfer.backends.fusion.policy import FusionPolicy
+from twinfer.backends.fusion.stream import KernelComponentGroup
+from twinfer.backends.plan import Lifetime, PlannedTensor, Step
 from twinfer.backends.workload import Stream, Workload
-from twinfer.fusion.context import MemoryDescriptor
-from twinfer.fusion.graph import KernelComponentGraph
-from twinfer.fusion.policy import FusionPolicy
-from twinfer.fusion.stream import KernelComponentGroup
 from twinfer.graph.network import Network, Node
-from twinfer.runtime.plan import Lifetime, PlannedTensor, Step
 from twinfer.tensors.storage import DeviceBuffer, Storage
 from twinfer_accel.devices.device import open_device
+from twinfer_accel.execution.staging import create_stream
+from twinfer_accel.execution.workload import build_workloads
 from twinfer_accel.kernels.generate import generate, refusal
 from twinfer_accel.kernels.program import distinct, program_source
 from twinfer_accel.memory.buffer import Buffer
 from twinfer_accel.memory.emulated import create_buffer
-from twinfer_accel.memory.staging import create_stream
 from twinfer_accel.memory.storage import OpenCLStorage
 from twinfer_accel.planning.fusion import OpenCLFusion
 from twinfer_accel.planning.layout import channels_last
 from twinfer_accel.planning.lifetimes import lifetimes
 from twinfer_accel.planning.order import lowest_peak_order
 from twinfer_accel.planning.siblings import SiblingFusion
-from twinfer_accel.workload import build_workloads
 
 
 class OpenCLBackend(Backend):

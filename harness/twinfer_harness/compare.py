@@ -8,10 +8,10 @@ from twinfer.graph.network import Network
 from twinfer.graph.types import Array, TensorType
 from twinfer.importers import ModelSource, read_model
 from twinfer.importers.shapes import OpenDimensionError, Shapes
-from twinfer_harness.findings import Finding, Kind
-from twinfer_harness.text import NAMES_SHOWN, listed
-from twinfer_harness.values import Judgement
-from twinfer_harness.values.peer import PeerJudge
+from twinfer_harness.diffs.values.peer import PeerJudge
+from twinfer_harness.results.findings import Finding, Kind
+from twinfer_harness.results.judgement import Judgement
+from twinfer_harness.system.text import NAMES_SHOWN, listed
 from twinfer_harness.verdict import Verdict
 
 

@@ -11,17 +11,17 @@ from multiprocessing.process import BaseProcess
 from typing import Self
 
 import twinfer
-from twinfer.compiled import options_for
+from twinfer.api.compiled import options_for
+from twinfer.compiler.optimize import Options
 from twinfer.errors import DeviceError, TwinferError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
-from twinfer.memory.blocks import MemoryStrategy
-from twinfer.runtime.optimize import Options
-from twinfer_harness.check import Watcher, check
-from twinfer_harness.children import start_server
-from twinfer_harness.findings import Finding, Kind
-from twinfer_harness.host import too_large
-from twinfer_harness.result import Result
+from twinfer.placement.blocks import MemoryStrategy
+from twinfer_harness.diffs.check import Watcher, check
+from twinfer_harness.results.findings import Finding, Kind
+from twinfer_harness.results.result import Result
+from twinfer_harness.system.children import start_server
+from twinfer_harness.system.host import too_large
 from twinfer_harness.verdict import Verdict
 
 STEP_SECONDS = 60.0

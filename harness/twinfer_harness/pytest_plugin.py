@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-_SUITE = str(Path(__file__).with_name("suite") / "test_backend.py")
+_SUITE = str(Path(__file__).with_name("conformance") / "test_backend.py")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

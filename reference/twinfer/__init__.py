@@ -3,7 +3,21 @@
 import importlib
 from types import ModuleType
 
+from twinfer.api.compiled import CompiledModel
+from twinfer.api.model import Model, load
+from twinfer.api.resident import ResidentRun
 from twinfer.backends.base import Backend
+from twinfer.backends.fusion.components import (
+    ComponentServices,
+    ComponentType,
+    KernelComponent,
+    OutputComponent,
+    Stage,
+)
+from twinfer.backends.fusion.context import MemoryDescriptor, MemoryType, WorkloadContext
+from twinfer.backends.fusion.graph import KernelComponentGraph
+from twinfer.backends.fusion.policy import FusionPolicy
+from twinfer.backends.fusion.stream import KernelComponentGroup, KernelComponentStream
 from twinfer.backends.registry import backend
 from twinfer.backends.workload import (
     Replay,
@@ -12,7 +26,7 @@ from twinfer.backends.workload import (
     Workload,
     WorkloadFactory,
 )
-from twinfer.compiled import CompiledModel
+from twinfer.compiler.optimize import Options, optimize
 from twinfer.errors import (
     ArgumentError,
     BindingError,
@@ -26,40 +40,19 @@ from twinfer.errors import (
     TwinferError,
     UnsupportedError,
 )
-from twinfer.fusion.components import (
-    ComponentServices,
-    ComponentType,
-    KernelComponent,
-    OutputComponent,
-    Stage,
-)
-from twinfer.fusion.context import MemoryDescriptor, MemoryType, WorkloadContext
-from twinfer.fusion.graph import KernelComponentGraph
-from twinfer.fusion.policy import FusionPolicy
-from twinfer.fusion.stream import KernelComponentGroup, KernelComponentStream
 from twinfer.graph import ops
 from twinfer.graph.builder import NetworkBuilder
 from twinfer.graph.network import Network
 from twinfer.graph.types import DataLayout, Quantization
 from twinfer.importers import Limits, read_model
-from twinfer.memory.blocks import MemBin, MemBlock, MemoryStrategy, min_possible_memory
-from twinfer.memory.groups import MemoryGroup
-from twinfer.memory.pools import (
-    BlobLifetimeManager,
-    MemoryManager,
-    OffsetLifetimeManager,
-    PoolManager,
-)
-from twinfer.memory.search import SearchStrategy
-from twinfer.memory.strategies import (
+from twinfer.placement.blocks import MemBin, MemBlock, MemoryStrategy, min_possible_memory
+from twinfer.placement.search import SearchStrategy
+from twinfer.placement.strategies import (
     ConstantMemoryStrategy,
     GreedyOffsetStrategy,
     SingleAxisPriorityList,
 )
-from twinfer.memory.validator import StrategyValidator
-from twinfer.model import Model, load
-from twinfer.resident import ResidentRun
-from twinfer.runtime.optimize import Options, optimize
+from twinfer.placement.validator import StrategyValidator
 from twinfer.runtime.runtime import Runtime
 from twinfer.runtime.threadpool import Priority, Status, Threadpool
 from twinfer.runtime.working_memory import (
@@ -70,9 +63,16 @@ from twinfer.runtime.working_memory import (
     WorkingMemHandle,
 )
 from twinfer.tensors.factory import TensorHandleFactory
+from twinfer.tensors.groups import MemoryGroup
 from twinfer.tensors.handles import SubTensorHandle, TensorHandle
 from twinfer.tensors.info import Padding, Region, TensorInfo
 from twinfer.tensors.output_handler import OutputHandler, WorkloadDataCollector
+from twinfer.tensors.pools import (
+    BlobLifetimeManager,
+    MemoryManager,
+    OffsetLifetimeManager,
+    PoolManager,
+)
 from twinfer.tensors.printing import IOFormatInfo, PrintRegion
 from twinfer.tensors.storage import MemorySource, State
 from twinfer.tensors.tensor import Tensor

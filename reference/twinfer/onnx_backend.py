@@ -17,10 +17,10 @@ import onnx
 from onnx import helper
 from onnx.backend.base import BackendRep, namedtupledict
 
-from twinfer.arrays import require_input_names
+from twinfer.api.arrays import require_input_names
+from twinfer.api.compiled import CompiledModel
 from twinfer.backends import registry
 from twinfer.backends.base import Backend
-from twinfer.compiled import CompiledModel
 from twinfer.errors import ArgumentError, BindingError, DeviceError, ModelError, UnsupportedError
 from twinfer.graph.types import Array
 from twinfer.importers.arguments import Arguments, UndeterminedError

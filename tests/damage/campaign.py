@@ -12,8 +12,8 @@ import numpy as np
 import twinfer
 from damage.mutations import damaged
 from damage.seeds import WEIGHTS, WEIGHTS_FILE
+from twinfer.compiler.planner import Planner
 from twinfer.importers.translation import UNFORESEEN
-from twinfer.runtime.planner import Planner
 
 MEMORY, SECONDS = 2 * 10**9, 10
 """For each file: the address space of the whole process, and processor time."""

@@ -3,8 +3,8 @@
 import numpy as np
 
 from twinfer.numpy_backend.operators import evaluate, evaluate_network
-from twinfer_harness.fuzz.generator import Generator
-from twinfer_harness.fuzz.sketch import Style
+from twinfer_harness.search.fuzz.generator import Generator
+from twinfer_harness.search.fuzz.sketch import Style
 
 
 def random_network(seed, nodes=20, *, continuous=False):

@@ -11,7 +11,7 @@ import numpy as np
 from twinfer import DeviceError, UnsupportedError, ops
 from twinfer.numpy_backend.backend import NumpyBackend, NumpyWorkload
 from twinfer.numpy_backend.operators import evaluate
-from twinfer_harness.values import ValueJudge
+from twinfer_harness.diffs.values import ValueJudge
 
 
 def changing(kind, change):

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from twinfer_accel.kernels.code import Code
-from twinfer_harness.tune import _using
+from twinfer_harness.search.tune import _using
 
 
 @contextmanager

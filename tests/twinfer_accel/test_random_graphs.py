@@ -5,8 +5,8 @@ import pytest
 import twinfer
 from support.random_graphs import random_inputs, random_network
 from twinfer import CompiledModel, ConstantMemoryStrategy, Options
-from twinfer.passes import PASSES
-from twinfer_harness.check import check
+from twinfer.compiler.passes import PASSES
+from twinfer_harness.diffs.check import check
 from twinfer_harness.verdict import Verdict
 
 

@@ -24,9 +24,9 @@ from twinfer.graph.types import Quantization
 from twinfer.importers import read_model
 from twinfer.numpy_backend.operators import evaluate_network
 from twinfer_harness.compare import compare
-from twinfer_harness.files import write_arrays
-from twinfer_harness.inputs import generate_inputs
-from twinfer_harness.values import ValueJudge
+from twinfer_harness.diffs.values import ValueJudge
+from twinfer_harness.inputs.generated import generate_inputs
+from twinfer_harness.system.files import write_arrays
 from twinfer_harness.verdict import Verdict
 
 REAL_MODELS = {name: shapes for name, shapes in FLOAT_MODELS.items() if "zoo:" not in name}

@@ -3,7 +3,6 @@
 import itertools
 import threading
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import pyopencl as cl
@@ -13,7 +12,6 @@ from twinfer_accel.devices import linker, oclgrind
 from twinfer_accel.devices.compiler import Compiler
 from twinfer_accel.devices.discovery import DeviceEntry, candidates
 from twinfer_accel.devices.driver import Process, driver_errors
-from twinfer_accel.devices.jobs import Crew
 from twinfer_accel.devices.program import Program
 from twinfer_accel.devices.targets import target_of
 from twinfer_accel.kernels.code import Kernel
@@ -47,10 +45,6 @@ class Device:
         self.compiler = Compiler(entry, self.queue, self.target.is_cpu)
         self._programs: dict[tuple[str, ...], Program] = {}
         self._building = threading.Lock()
-
-    @cached_property
-    def crew(self) -> Crew:
-        return Crew(self.context)
 
     def build(self, kernels: Sequence[Kernel]) -> dict[str, Program]:
         """The program of each kernel, by name. Equal kernels compile once."""

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import pyopencl as cl
 
-from twinfer_accel.devices import probe
+from twinfer_accel.devices import probe, tuning_files
 from twinfer_accel.devices.cpu_target import cpu_target
 from twinfer_accel.devices.discovery import DeviceEntry
 from twinfer_accel.kernels.target import Target
-from twinfer_accel.tuning import store
 
 PHONE = Target(is_cpu=False, lanes=4, units=4, max_group=128, local_bytes=16 * 1024)
 
@@ -16,7 +15,7 @@ PHONE = Target(is_cpu=False, lanes=4, units=4, max_group=128, local_bytes=16 * 1
 def target_of(entry: DeviceEntry, context: cl.Context) -> Target:
     handle = entry.handle
     if entry.kind in ("emulated", "oclgrind"):
-        return replace(PHONE, tuned=store.schedules_of(entry))
+        return replace(PHONE, tuned=tuning_files.schedules_of(entry))
     limits = (handle.max_compute_units, handle.max_work_group_size, handle.local_mem_size)
     portable = Target(False, 4, *limits, "cl_khr_fp64" in handle.extensions)
     if entry.is_pocl and entry.kind != "gpu":
@@ -24,5 +23,5 @@ def target_of(entry: DeviceEntry, context: cl.Context) -> Target:
     return replace(
         portable,
         features=probe.features(context),
-        tuned=store.schedules_of(entry),
+        tuned=tuning_files.schedules_of(entry),
     )

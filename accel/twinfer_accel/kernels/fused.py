@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from twinfer.fusion.components import KernelComponent
-from twinfer.fusion.stream import KernelComponentGroup
+from twinfer.backends.fusion.components import KernelComponent
+from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.graph import ops
 from twinfer.graph.types import Array, DType, Shape
 from twinfer_accel.kernels import elementwise

@@ -4,11 +4,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from twinfer.fusion.components import KernelComponent
-from twinfer.fusion.stream import KernelComponentGroup
+from twinfer.backends.fusion.components import KernelComponent
+from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.graph import ops
 from twinfer.graph.types import Array, TensorType
 from twinfer_accel.kernels import movement, resize, windows
+from twinfer_accel.kernels.anchors import AnchoredPolicy
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.cpu import loops as cpu_loops
@@ -22,7 +23,6 @@ from twinfer_accel.kernels.gpu.siblings import Siblings
 from twinfer_accel.kernels.index import Point
 from twinfer_accel.kernels.scalars import C_TYPES, DOUBLE
 from twinfer_accel.kernels.target import Target
-from twinfer_accel.planning.fusion import OpenCLFusion
 
 _INLINERS: dict[type[ops.Op], Inliner] = {
     ops.AveragePool: windows.average_pool,
@@ -56,7 +56,7 @@ def generate(group: KernelComponentGroup, target: Target) -> Iterator[tuple[Kern
     On a CPU, a concat or split that copies has one for each part. On a GPU, Winograd's method has
     three for each round. An empty result has none.
     """
-    assert isinstance(group.policy, OpenCLFusion)
+    assert isinstance(group.policy, AnchoredPolicy)
     anchor = group.policy.anchor(group.components[0])
     blank = Fused(group, anchor, target, _INLINERS)
     title = " + ".join(component.op.label for component in group.components)
@@ -77,7 +77,7 @@ def generate(group: KernelComponentGroup, target: Target) -> Iterator[tuple[Kern
 
 def _sibling(whole: Fused, group: KernelComponentGroup, components: list[KernelComponent]) -> Fused:
     """Some of a group's components, writing to the code of the whole."""
-    assert isinstance(group.policy, OpenCLFusion)
+    assert isinstance(group.policy, AnchoredPolicy)
     own, made = KernelComponentGroup(group.policy), {y for c in components for y in c.destinations}
     own.components, own.outputs = components, tuple(y for y in group.outputs if y in made)
     kernel = Fused(own, group.policy.anchor(components[0]), whole.target, _INLINERS)

@@ -1,6 +1,6 @@
 """Data movement whose source depends on a test or on other data."""
 
-from twinfer.fusion.components import KernelComponent
+from twinfer.backends.fusion.components import KernelComponent
 from twinfer.graph import ops
 from twinfer.graph.ops import PadMode
 from twinfer_accel.kernels.code import Code

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from twinfer.fusion.components import KernelComponent
+from twinfer.backends.fusion.components import KernelComponent
 from twinfer.graph import ops
 from twinfer.graph.ops import Interpolation, Nearest, Sampling
 from twinfer.graph.types import Array

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 
-from twinfer.fusion.components import KernelComponent
+from twinfer.backends.fusion.components import KernelComponent
 from twinfer.graph import ops
 from twinfer.graph.ops import Function
 from twinfer.graph.ops.elementwise import COMPARISONS

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from twinfer.fusion.components import KernelComponent
+from twinfer.backends.fusion.components import KernelComponent
 from twinfer.graph import ops
 from twinfer.graph.types import DataLayout, DType
 from twinfer_accel.kernels.fused import Fused

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from twinfer.fusion.components import KernelComponent
-from twinfer.fusion.context import WorkloadContext
+from twinfer.backends.fusion.components import KernelComponent
+from twinfer.backends.fusion.context import WorkloadContext
 from twinfer.graph import ops
 from twinfer.graph.types import Array, DataLayout
 from twinfer_accel.kernels.code import splat

@@ -1,1 +1,1 @@
-"""Buffers, map states and transfers."""
+"""Buffers, map states and queues."""

@@ -1,30 +1,17 @@
-"""An in-order queue that gathers a CPU's steps, so that one job runs them all."""
-
-import threading
-from collections.abc import Sequence
+"""An in-order command queue."""
 
 import pyopencl as cl
 
 from twinfer.errors import ExecutionError
 from twinfer_accel.devices.device import Device
 from twinfer_accel.devices.driver import Process, driver_errors
-from twinfer_accel.devices.jobs import Job, TeamStep
-
-_KEPT_JOBS = 8
 
 
 class Queue:
-    """A CPU's steps run on at most `threads` threads, by default one for each core."""
-
-    def __init__(self, device: Device, threads: int | None = None) -> None:
+    def __init__(self, device: Device) -> None:
         self.device = device
         with driver_errors("creating a queue"):
             self._queue = cl.CommandQueue(device.context)
-        self._workers = min(threads or device.target.units, device.target.units)
-        self.gathered: list[TeamStep] = []
-        """Steps that run before whatever is enqueued next."""
-        self._jobs: dict[tuple[TeamStep, ...], Job] = {}
-        self._flushing = threading.RLock()
         self._workspace: cl.Buffer | None = None
         self._workspace_bytes = 0
 
@@ -41,23 +28,12 @@ class Queue:
                 self._workspace = cl.Buffer(self.device.context, cl.mem_flags.READ_WRITE, size)
         return self._workspace
 
-    def job(self, steps: Sequence[TeamStep]) -> Job:
-        return Job(steps, self._workers, self.device.crew, self._queue)
-
     def flushed(self) -> cl.CommandQueue:
-        """The driver's queue, once all gathered steps have run."""
-        with self._flushing:
-            if steps := tuple(self.gathered):
-                del self.gathered[: len(steps)]
-                if steps not in self._jobs:
-                    if len(self._jobs) >= _KEPT_JOBS:
-                        del self._jobs[next(iter(self._jobs))]
-                    self._jobs[steps] = self.job(steps)
-                self._jobs[steps].run()
+        """The driver's queue, once any work that this one holds back has been handed over."""
         return self._queue
 
     def finish(self) -> None:
-        if Process.is_forked and not self.gathered:
+        if Process.is_forked:
             return
         try:
             self.flushed().finish()

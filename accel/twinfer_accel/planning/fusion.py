@@ -11,12 +11,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from twinfer.fusion.components import KernelComponent
-from twinfer.fusion.context import MemoryDescriptor, MemoryType
-from twinfer.fusion.graph import KernelComponentGraph
-from twinfer.fusion.policy import FusionPolicy
+from twinfer.backends.fusion.components import KernelComponent
+from twinfer.backends.fusion.context import MemoryDescriptor, MemoryType
+from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.graph import ops
 from twinfer.graph.types import DataLayout
+from twinfer_accel.kernels.anchors import AnchoredPolicy
 from twinfer_accel.kernels.cpu import separable, winograd
 from twinfer_accel.kernels.gpu import schedule as gpu_schedule
 from twinfer_accel.kernels.gpu import winograd as gpu_winograd
@@ -44,7 +44,7 @@ class _Group:
     """For the anchor's result and the epilogue's: equal frames have equal coordinates."""
 
 
-class OpenCLFusion(FusionPolicy):
+class OpenCLFusion(AnchoredPolicy):
     """Partitions the whole graph first, and then walks it group by group."""
 
     def __init__(

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from twinfer.compiler.passes import axes
+from twinfer.compiler.passes.axes import Order
+from twinfer.compiler.passes.draft import Draft
 from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer.graph.ops.movement import inverse
 from twinfer.graph.types import DataLayout
-from twinfer.passes import axes
-from twinfer.passes.axes import Order
-from twinfer.passes.draft import Draft
 
 _Spatial = ops.Filter | ops.Pool | ops.DepthToSpace | ops.BatchToSpace
 _OneAxis = (

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from twinfer.backends.plan import Home, Lifetime, PlannedTensor, Step, StepKind
 from twinfer.graph import ops
-from twinfer.runtime.plan import Home, Lifetime, PlannedTensor, Step, StepKind
 
 
 def lifetimes(

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple, Optional
 
-from twinfer.runtime.plan import PlannedTensor, Step
+from twinfer.backends.plan import PlannedTensor, Step
 
 _BEAM = 12
 """Partial orders kept at each length."""

@@ -8,9 +8,9 @@ import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 
-from twinfer.fusion.components import KernelComponent
-from twinfer.fusion.context import MemoryDescriptor
-from twinfer.fusion.graph import KernelComponentGraph
+from twinfer.backends.fusion.components import KernelComponent
+from twinfer.backends.fusion.context import MemoryDescriptor
+from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.graph import ops
 from twinfer_accel.kernels.gpu.schedule import is_small
 from twinfer_accel.kernels.target import Target

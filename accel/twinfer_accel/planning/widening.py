@@ -4,8 +4,8 @@ Quantised sums and means start by widening their operands. In an epilogue, that 
 bytes for each one, often beside the narrow tensor itself.
 """
 
-from twinfer.fusion.components import KernelComponent
-from twinfer.fusion.graph import KernelComponentGraph
+from twinfer.backends.fusion.components import KernelComponent
+from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.graph import ops
 
 

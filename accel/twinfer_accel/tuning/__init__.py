@@ -1,1 +1,1 @@
-"""Measuring kernels, searching for faster schedules, and keeping those that are found."""
+"""Measuring kernels, and searching for faster schedules."""

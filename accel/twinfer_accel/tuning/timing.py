@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import pyopencl as cl
 
-from twinfer.compiled import CompiledModel
+from twinfer.api.compiled import CompiledModel
+from twinfer.backends.plan import Step, StepKind
 from twinfer.graph.types import Array
-from twinfer.runtime.plan import Step, StepKind
 from twinfer.tensors.handles import TensorHandle
 from twinfer_accel.devices.device import Device, driver_errors
+from twinfer_accel.execution.grid import GridLauncher, binding_order
 from twinfer_accel.kernels.code import Choice
-from twinfer_accel.launchers.grid import GridLauncher, binding_order
 from twinfer_accel.memory.storage import buffer_of
 
 _MAX_RUNS = 30

@@ -4,15 +4,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from twinfer.compiled import CompiledModel
+from twinfer.api.compiled import CompiledModel
+from twinfer.backends.plan import Step
 from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array
-from twinfer.runtime.plan import Step
 from twinfer_accel.devices.device import Device
 from twinfer_accel.kernels.gpu.tiles import Unit
 from twinfer_accel.tuning.timing import step_times
-from twinfer_harness.findings import Naming
+from twinfer_harness.results.findings import Naming
 
 _SECONDS = 1.0
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 from twinfer.errors import TwinferError, UnsupportedError
 from twinfer.graph.types import Array
-from twinfer_harness import children
 from twinfer_harness.bench.runtimes import Runner, Setup, create_runner
+from twinfer_harness.system import children
 
 _ROUND_SECONDS = 0.8
 """Only the second half counts: a runtime's threads take a while to spread over the cores."""

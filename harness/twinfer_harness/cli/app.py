@@ -8,7 +8,7 @@ import typer
 
 from twinfer.errors import ArgumentError, TwinferError
 from twinfer_harness.cli.terminal import complain, say
-from twinfer_harness.host import too_large
+from twinfer_harness.system.host import too_large
 
 COMMANDS = (
     "devices",

@@ -8,9 +8,9 @@ import typer
 import twinfer
 from twinfer_harness.bench.race import race
 from twinfer_harness.bench.runtimes import Setup, available_threads, peer_of
-from twinfer_harness.check import distance
 from twinfer_harness.cli import options
 from twinfer_harness.cli.terminal import progress, say, table
+from twinfer_harness.diffs.check import distance
 
 _HEADER = ("model", "ms", "reference ms", "speed-up", "peer ms", "speed-up", "drift", "peer")
 

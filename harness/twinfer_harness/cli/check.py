@@ -11,8 +11,6 @@ from typing import Annotated, TypeAlias
 import typer
 
 from twinfer.errors import TwinferError
-from twinfer_harness import report
-from twinfer_harness.baseline import Baseline
 from twinfer_harness.cli import options
 from twinfer_harness.cli.terminal import (
     Exit,
@@ -22,12 +20,14 @@ from twinfer_harness.cli.terminal import (
     progress,
     say_report,
 )
-from twinfer_harness.cures import find_cures
-from twinfer_harness.files import require_writable, withdraw_report, write_text
-from twinfer_harness.host import too_large
 from twinfer_harness.isolation import STEP_SECONDS, Checker, Job
-from twinfer_harness.junit import as_junit
-from twinfer_harness.result import Result
+from twinfer_harness.reports import report
+from twinfer_harness.reports.baseline import Baseline
+from twinfer_harness.reports.junit import as_junit
+from twinfer_harness.results.result import Result
+from twinfer_harness.search.cures import find_cures
+from twinfer_harness.system.files import require_writable, withdraw_report, write_text
+from twinfer_harness.system.host import too_large
 from twinfer_harness.verdict import Verdict
 
 Outcomes: TypeAlias = Sequence[tuple[str, Result | TwinferError]]
@@ -141,6 +141,6 @@ def _as_json(outcomes: Outcomes) -> str:
 
 
 def _as_html(outcomes: Outcomes) -> str:
-    from twinfer_harness.html_report import as_html  # Jinja takes long to import.
+    from twinfer_harness.reports.html import as_html  # Jinja takes long to import.
 
     return as_html(outcomes)

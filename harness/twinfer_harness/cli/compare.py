@@ -8,13 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from twinfer_harness import compare as dumps
-from twinfer_harness import report
 from twinfer_harness.cli import options
 from twinfer_harness.cli.terminal import Exit, destinations, progress, say_report
-from twinfer_harness.files import withdraw_report, write_text
-from twinfer_harness.findings import Kind
-from twinfer_harness.text import listed
-from twinfer_harness.values.roundings import ANOTHER_RULE
+from twinfer_harness.diffs.values.roundings import ANOTHER_RULE
+from twinfer_harness.reports import report
+from twinfer_harness.results.findings import Kind
+from twinfer_harness.system.files import withdraw_report, write_text
+from twinfer_harness.system.text import listed
 
 
 class Rounding(enum.StrEnum):

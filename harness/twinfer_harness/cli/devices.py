@@ -5,8 +5,8 @@ from concurrent.futures import BrokenExecutor
 import typer
 
 from twinfer.errors import DeviceError
-from twinfer_harness.children import worker
 from twinfer_harness.cli.terminal import Exit, progress, say, table
+from twinfer_harness.system.children import worker
 
 
 def devices() -> None:

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from twinfer.errors import ArgumentError
-from twinfer_harness.cli import INTERRUPTED, options
+from twinfer_harness.cli import options
 from twinfer_harness.cli.terminal import Exit, progress, say
 from twinfer_harness.isolation import STEP_SECONDS, Job
+from twinfer_harness.system.interrupts import INTERRUPTED
 
 if TYPE_CHECKING:
-    from twinfer_harness.fuzz.campaign import Outcome, Tally
+    from twinfer_harness.search.fuzz.campaign import Outcome, Tally
 
 _CASES = 100
 _SEEDS_SHOWN = 8
@@ -42,7 +43,7 @@ def fuzz(
     timeout: options.TimeoutOption = STEP_SECONDS,
 ) -> None:
     """Check a backend on seeded random graphs with hostile shapes, types and values."""
-    from twinfer_harness.fuzz.campaign import Fate, Tally, campaign, trivial_network
+    from twinfer_harness.search.fuzz.campaign import Fate, Tally, campaign, trivial_network
 
     index, shards = _parse_shard(shard)
     every = range(seed, seed + (cases or (2**62 if seconds else _CASES)))
@@ -82,7 +83,7 @@ def _for_seconds(seeds: range, seconds: float) -> Iterator[int]:
 
 def _summarise(tally: "Tally", seconds: float, flags: str) -> Exit:
     """A campaign in which no case agrees has shown nothing, and does not pass."""
-    from twinfer_harness.fuzz.campaign import Fate
+    from twinfer_harness.search.fuzz.campaign import Fate
 
     counts = ", ".join(f"{tally.count(fate)} {fate.value}" for fate in Fate)
     say(f"{len(tally.outcomes)} cases in {seconds:.0f} s: {counts}", "bold")

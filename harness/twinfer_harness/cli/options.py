@@ -14,11 +14,11 @@ from twinfer.graph.network import Network
 from twinfer.graph.types import Array, Shape
 from twinfer.importers import read_model
 from twinfer_harness.cli.terminal import say
-from twinfer_harness.input_files.fitting import Fitter
-from twinfer_harness.input_files.images import Picture
-from twinfer_harness.input_files.reading import Entry, read_entries, split_spec
-from twinfer_harness.input_files.settings import ImageSettings
-from twinfer_harness.inputs import generate_inputs
+from twinfer_harness.inputs.fitting import Fitter
+from twinfer_harness.inputs.generated import generate_inputs
+from twinfer_harness.inputs.images import Picture
+from twinfer_harness.inputs.reading import Entry, read_entries, split_spec
+from twinfer_harness.inputs.settings import ImageSettings
 
 
 class Precision(enum.StrEnum):
@@ -95,7 +95,7 @@ def model_and_inputs(
     shapes = parse_shapes(shape)
     entries, settings = read_inputs(files, image)
     if model.startswith("fuzz:"):
-        from twinfer_harness.fuzz.generator import named_case
+        from twinfer_harness.search.fuzz.generator import named_case
 
         if shapes or files:
             raise ArgumentError(f"{model} brings its own shapes and inputs")

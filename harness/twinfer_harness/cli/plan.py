@@ -7,16 +7,16 @@ from typing import Annotated
 import typer
 
 import twinfer
-from twinfer.compiled import options_for
+from twinfer.api.compiled import options_for
+from twinfer.compiler.planner import Planner
 from twinfer.errors import ArgumentError
-from twinfer.memory.blocks import MemBin, MemBlock, MemoryStrategy, min_possible_memory
-from twinfer.memory.search import THOROUGH_EFFORT
-from twinfer.runtime.planner import Planner
-from twinfer_harness.buffer_table import read_table
+from twinfer.placement.blocks import MemBin, MemBlock, MemoryStrategy, min_possible_memory
+from twinfer.placement.search import THOROUGH_EFFORT
 from twinfer_harness.cli import options
 from twinfer_harness.cli.terminal import destinations, progress, say, table
-from twinfer_harness.files import write_text
-from twinfer_harness.findings import Naming
+from twinfer_harness.inputs.buffer_table import read_table
+from twinfer_harness.results.findings import Naming
+from twinfer_harness.system.files import write_text
 
 _SIMPLE = (
     twinfer.ConstantMemoryStrategy,

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from twinfer.api.compiled import CompiledModel
 from twinfer.backends.base import Backend
-from twinfer.compiled import CompiledModel
 from twinfer.errors import ArgumentError
 from twinfer.graph.types import Array
 from twinfer_accel.backend import OpenCLBackend

@@ -12,12 +12,12 @@ import typer
 from twinfer.errors import ArgumentError
 from twinfer_harness.cli import options
 from twinfer_harness.cli.terminal import Exit, progress, say
-from twinfer_harness.files import STDOUT, require_writable
 from twinfer_harness.isolation import STEP_SECONDS, Checker, Job
+from twinfer_harness.system.files import STDOUT, require_writable
 from twinfer_harness.verdict import Verdict
 
 if TYPE_CHECKING:
-    from twinfer_harness.reduce.search import Reducer
+    from twinfer_harness.search.reduce.search import Reducer
 
 
 def reduce(
@@ -40,8 +40,8 @@ def reduce(
     in_process: options.InProcessOption = False,
 ) -> None:
     """Shrink a failing model's nodes and shapes, and write what is left as a pytest file."""
-    from twinfer_harness.reduce.script import ARRAYS_SUFFIX, write_test
-    from twinfer_harness.reduce.search import Reducer
+    from twinfer_harness.search.reduce.script import ARRAYS_SUFFIX, write_test
+    from twinfer_harness.search.reduce.search import Reducer
 
     output = output or _unused_path()
     if output == STDOUT or not output.name:

@@ -9,7 +9,7 @@ import twinfer
 from twinfer.graph.types import Array
 from twinfer_harness.cli import options
 from twinfer_harness.cli.terminal import destinations, progress, table
-from twinfer_harness.files import write_arrays
+from twinfer_harness.system.files import write_arrays
 
 
 def run(

@@ -12,8 +12,8 @@ from rich.markup import escape
 from rich.text import Text
 
 from twinfer.errors import ArgumentError, DeviceError, ExecutionError, TwinferError
-from twinfer_harness.files import STDOUT, require_writable
-from twinfer_harness.text import plain
+from twinfer_harness.system.files import STDOUT, require_writable
+from twinfer_harness.system.text import plain
 from twinfer_harness.verdict import Verdict
 
 _STYLES = {Verdict.AGREE: "green", Verdict.DISAGREE: "red", Verdict.INCONCLUSIVE: "yellow"}

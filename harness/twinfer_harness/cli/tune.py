@@ -22,12 +22,12 @@ def tune(
     ] = None,
 ) -> None:
     """Find the fastest schedule of each of a model's kernels on a GPU, check it and keep it."""
-    from twinfer_accel.tuning import store
+    from twinfer_accel.devices import tuning_files
     from twinfer_harness.bench.runtimes import available_threads
-    from twinfer_harness.files import require_writable, write_text
-    from twinfer_harness.tune import Subject, Tuner
+    from twinfer_harness.search.tune import Subject, Tuner
+    from twinfer_harness.system.files import require_writable, write_text
 
-    if (folder := store.folder()) is None:
+    if (folder := tuning_files.folder()) is None:
         raise ArgumentError("TWINFER_TUNING is 'off', so there is nowhere to keep the results")
     network, inputs = options.model_and_inputs(model, shape, None, seed)
     tuner = Tuner(Subject(network, inputs, device, precision))
@@ -35,7 +35,7 @@ def tune(
         say(f"{model} has no convolution or matrix product to tune")
         return
     entry = tuner.device.entry
-    path = folder / store.file_name(entry)
+    path = folder / tuning_files.file_name(entry)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -52,7 +52,10 @@ def tune(
     if not outcome.schedules:
         say("No schedule passed the check, so nothing was stored", "bold red")
         raise typer.Exit(Exit[outcome.verdict.name])
-    write_text(path, store.as_text(entry, store.to_extend(path, entry) | dict(outcome.schedules)))
+    write_text(
+        path,
+        tuning_files.as_text(entry, tuning_files.to_extend(path, entry) | dict(outcome.schedules)),
+    )
     before, after = tuner.seconds({}), tuner.seconds(outcome.schedules)
     times = f"from {before * 1e3:.3f} to {after * 1e3:.3f} ms"
     say(f"Tuned {len(outcome.schedules)} shapes on {entry.name}, {times}", "bold")

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 from unittest import mock
 
+from twinfer.backends.fusion.stream import KernelComponentGroup
+from twinfer.backends.plan import Plan
 from twinfer.backends.workload import WorkingMemDescriptor, Workload
+from twinfer.compiler.planner import Planner
 from twinfer.errors import TwinferError
-from twinfer.fusion.stream import KernelComponentGroup
-from twinfer.runtime.plan import Plan
-from twinfer.runtime.planner import Planner
-from twinfer_accel import workload
 from twinfer_accel.backend import OpenCLBackend
+from twinfer_accel.execution import workload
 from twinfer_harness.selftest.sites import Site
 
 Original: TypeAlias = Callable[..., Any]

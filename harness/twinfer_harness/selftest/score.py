@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from twinfer_harness.result import StepRecord
+from twinfer_harness.results.result import StepRecord
 from twinfer_harness.selftest.faults import FAULTS
 from twinfer_harness.selftest.trials import TOLERANCES, Outcome
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from types import UnionType
 
-from twinfer.compiled import options_for
+from twinfer.api.compiled import options_for
+from twinfer.backends.plan import Plan, PlannedTensor, Step, StepKind
+from twinfer.compiler.optimize import optimize
+from twinfer.compiler.planner import Planner
 from twinfer.graph import ops
 from twinfer.graph.network import Network
 from twinfer.graph.types import Shape
-from twinfer.runtime.optimize import optimize
-from twinfer.runtime.plan import Plan, PlannedTensor, Step, StepKind
-from twinfer.runtime.planner import Planner
 from twinfer_accel.backend import OpenCLBackend
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.generate import generate

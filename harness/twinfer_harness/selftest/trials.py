@@ -11,7 +11,7 @@ from queue import SimpleQueue
 
 from twinfer.errors import TwinferError
 from twinfer_harness.isolation import Checker, Job
-from twinfer_harness.result import Result, StepRecord
+from twinfer_harness.results.result import Result, StepRecord
 from twinfer_harness.selftest.faults import FAULTS
 from twinfer_harness.selftest.networks import NETWORKS
 from twinfer_harness.selftest.planting import Effect, Fault, PlantingError

@@ -10,15 +10,15 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from twinfer.compiled import CompiledModel
+from twinfer.api.compiled import CompiledModel
 from twinfer.errors import DeviceError, TwinferError
 from twinfer.graph.types import Array
 from twinfer.runtime.working_memory import WorkingMemHandle
 from twinfer_accel.backend import OpenCLBackend
 from twinfer_accel.memory.buffer import Buffer
-from twinfer_harness.inputs import generate_inputs
+from twinfer_harness.inputs.generated import generate_inputs
 from twinfer_harness.isolation import Checker, Job
-from twinfer_harness.result import Result
+from twinfer_harness.results.result import Result
 from twinfer_harness.selftest.planting import PlantingError
 
 

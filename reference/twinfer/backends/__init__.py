@@ -1,1 +1,1 @@
-"""The interface of a backend, and how one is found."""
+"""What a backend implements, the types of a plan, and how a backend is found."""

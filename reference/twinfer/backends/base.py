@@ -3,17 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
+from twinfer.backends.fusion.context import MemoryDescriptor
+from twinfer.backends.fusion.graph import KernelComponentGraph
+from twinfer.backends.fusion.policy import FusionPolicy
+from twinfer.backends.fusion.stream import KernelComponentGroup
+from twinfer.backends.order import by_depth
+from twinfer.backends.plan import Lifetime, PlannedTensor, Step
 from twinfer.backends.workload import Stream, Workload, WorkloadFactory
-from twinfer.fusion.context import MemoryDescriptor
-from twinfer.fusion.graph import KernelComponentGraph
-from twinfer.fusion.policy import FusionPolicy
-from twinfer.fusion.stream import KernelComponentGroup
 from twinfer.graph.network import Network, Node
-from twinfer.memory.groups import MemoryGroup
-from twinfer.runtime.order import by_depth
-from twinfer.runtime.plan import Lifetime, PlannedTensor, Step
 from twinfer.runtime.runtime import Runtime
 from twinfer.tensors.factory import TensorHandleFactory
+from twinfer.tensors.groups import MemoryGroup
 from twinfer.tensors.info import Padding
 from twinfer.tensors.log import Call
 from twinfer.tensors.storage import DeviceBuffer, MemorySource, Storage

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.errors import BindingError
-from twinfer.fusion.stream import KernelComponentGroup
 from twinfer.graph.types import Array
 from twinfer.tensors.factory import TensorHandleFactory
 from twinfer.tensors.handles import TensorHandle

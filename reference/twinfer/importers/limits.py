@@ -9,7 +9,7 @@ from twinfer.errors import ArgumentError, ModelError
 from twinfer.graph import ops
 from twinfer.graph.network import Network
 from twinfer.graph.types import DType, TensorType
-from twinfer.memory.blocks import MemBlock, min_possible_memory
+from twinfer.placement.blocks import MemBlock, min_possible_memory
 
 _VARIABLE = "TWINFER_LIMITS"
 _NUMPY_RANK = 32

@@ -6,14 +6,14 @@ from functools import partial
 import numpy as np
 
 from twinfer.backends.base import Backend
+from twinfer.backends.fusion.stream import KernelComponentGroup
+from twinfer.backends.plan import Lifetime, PlannedTensor, Step
 from twinfer.backends.workload import Stream, WorkingMemDescriptor, Workload
-from twinfer.fusion.stream import KernelComponentGroup
 from twinfer.graph.ops import Op
 from twinfer.graph.types import Array
 from twinfer.numpy_backend.lifetimes import derive_lifetimes
 from twinfer.numpy_backend.operators import evaluate
 from twinfer.numpy_backend.storage import HostBuffer, HostStorage, bytes_of
-from twinfer.runtime.plan import Lifetime, PlannedTensor, Step
 from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.storage import DeviceBuffer, Storage
 

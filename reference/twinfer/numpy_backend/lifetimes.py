@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from twinfer.runtime.plan import Home, Lifetime, PlannedTensor, Step
+from twinfer.backends.plan import Home, Lifetime, PlannedTensor, Step
 
 
 def derive_lifetimes(steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]) -> list[Lifetime]:

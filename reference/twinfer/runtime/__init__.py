@@ -1,1 +1,1 @@
-"""From an optimised network to steps, a memory plan and execution."""
+"""Loads a plan and executes it: working memory, bindings and threads."""

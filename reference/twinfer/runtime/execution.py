@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
+from twinfer.backends.plan import Step, StepKind
 from twinfer.backends.workload import Replay, Stream, WorkingMemDescriptor
 from twinfer.errors import ExecutionError, TwinferError
 from twinfer.graph.ops import Transfer
 from twinfer.graph.types import Array
 from twinfer.runtime.loaded import LoadedNetwork
-from twinfer.runtime.plan import Step, StepKind
 from twinfer.runtime.working_memory import WorkingMemHandle
 from twinfer.tensors.handles import TensorHandle
 

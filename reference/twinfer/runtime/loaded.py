@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from twinfer.backends.plan import Home, Step, StepKind
 from twinfer.backends.workload import WorkingMemDescriptor, Workload
+from twinfer.compiler.optimize import OptimizedNetwork
+from twinfer.compiler.planner import Planner
 from twinfer.errors import MemoryImportError
 from twinfer.graph.ops import Transfer
-from twinfer.memory.blocks import MemoryStrategy
-from twinfer.runtime.optimize import OptimizedNetwork
-from twinfer.runtime.plan import Home, Step, StepKind
-from twinfer.runtime.planner import Planner
+from twinfer.placement.blocks import MemoryStrategy
 from twinfer.runtime.working_memory import (
     BinAllocator,
     Coordinate,

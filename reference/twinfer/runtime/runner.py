@@ -10,12 +10,12 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from twinfer.backends.plan import StepKind
 from twinfer.errors import BindingError
 from twinfer.graph.types import Array, DType, Shape
 from twinfer.runtime.bindings import Bindings, Imported, PreImported, as_pairs, require_array
 from twinfer.runtime.execution import Execution, Observer, copy_between
 from twinfer.runtime.loaded import LoadedNetwork
-from twinfer.runtime.plan import StepKind
 from twinfer.runtime.working_memory import Connection, WorkingMemHandle
 from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.importing import share_bytes

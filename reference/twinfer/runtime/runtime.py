@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from twinfer.backends.plan import Plan
 from twinfer.backends.registry import default_backend
+from twinfer.compiler.optimize import OptimizedNetwork, optimize
 from twinfer.errors import ArgumentError, StateError
 from twinfer.graph.network import Network
-from twinfer.memory.blocks import MemBlock, MemoryStrategy
+from twinfer.placement.blocks import MemBlock, MemoryStrategy
 from twinfer.runtime.bindings import Bindings
 from twinfer.runtime.execution import Observer
 from twinfer.runtime.loaded import DebugCallback, LoadedNetwork
-from twinfer.runtime.optimize import OptimizedNetwork, optimize
-from twinfer.runtime.plan import Plan
 from twinfer.runtime.runner import NetworkRunner
 from twinfer.runtime.working_memory import WorkingMemHandle
 from twinfer.tensors.importing import as_source

@@ -8,7 +8,7 @@ from twinfer.tensors.info import TensorInfo
 from twinfer.tensors.storage import MemorySource, State
 
 if TYPE_CHECKING:
-    from twinfer.memory.groups import MemoryGroup
+    from twinfer.tensors.groups import MemoryGroup
     from twinfer.tensors.tensor import Tensor
 
 

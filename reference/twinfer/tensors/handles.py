@@ -12,7 +12,7 @@ from twinfer.uncopyable import Uncopyable
 
 if TYPE_CHECKING:
     from twinfer.backends.base import Backend
-    from twinfer.memory.groups import MemoryGroup
+    from twinfer.tensors.groups import MemoryGroup
 
 
 class TensorHandle(Uncopyable):

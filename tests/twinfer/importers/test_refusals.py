@@ -14,9 +14,9 @@ import twinfer
 from support.onnx_models import make_model, single_node
 from support.operands import Input, data, floats, noise
 from support.tflite_models import TfliteWriter, options, single_operator
+from twinfer.compiler.planner import Planner
 from twinfer.errors import ArgumentError, ModelError, TwinferError, UnsupportedError
 from twinfer.importers import read_model
-from twinfer.runtime.planner import Planner
 
 IMAGE = data(1, 2, 4, 2)
 SMALL_FILES = {

@@ -8,8 +8,8 @@ import pytest
 import twinfer
 from support.checking import Sketch, assert_agrees
 from twinfer import DataLayout, ops
-from twinfer.runtime.optimize import optimize
-from twinfer.runtime.planner import Planner
+from twinfer.compiler.optimize import optimize
+from twinfer.compiler.planner import Planner
 from twinfer_accel.devices.cpu_target import second_level_cache
 from twinfer_accel.kernels.cpu.tiles import choose_tile
 from twinfer_accel.kernels.target import Target
@@ -31,7 +31,7 @@ def cpu(request, monkeypatch):
 
 
 def source_of(network):
-    plan = twinfer.compiled.CompiledModel(
+    plan = twinfer.api.compiled.CompiledModel(
         network, [backend := twinfer.backend("opencl", "cpu")]
     ).plan
     return "".join(backend.write_code(step.group) for step in plan.steps if step.group)

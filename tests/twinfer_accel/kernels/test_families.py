@@ -7,7 +7,7 @@ import twinfer
 from support.checking import Sketch, assert_agrees
 from twinfer import ops
 from twinfer.graph.ops import Function
-from twinfer_harness.suite.cases import CASES
+from twinfer_harness.conformance.cases import CASES
 
 
 def test_the_cases_hold_every_primitive_and_function():

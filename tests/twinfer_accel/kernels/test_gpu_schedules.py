@@ -13,14 +13,14 @@ import twinfer
 from support import warps
 from support.checking import Sketch, assert_agrees
 from twinfer import DataLayout, ops
-from twinfer.compiled import options_for
-from twinfer_accel import workload
+from twinfer.api.compiled import options_for
 from twinfer_accel.devices import probe
 from twinfer_accel.devices.program import Program
+from twinfer_accel.execution import workload
+from twinfer_accel.execution.grid import GridKernel
 from twinfer_accel.kernels.code import Code
 from twinfer_accel.kernels.gpu import ptx
-from twinfer_accel.launchers.grid import GridKernel
-from twinfer_harness.check import check
+from twinfer_harness.diffs.check import check
 from twinfer_harness.verdict import Verdict
 
 SAME = ((1, 1), (1, 1))

@@ -10,7 +10,7 @@ import twinfer
 from support.checking import Sketch
 from twinfer import DataLayout, ops
 from twinfer_accel.kernels.code import Code
-from twinfer_harness.inputs import generate_inputs
+from twinfer_harness.inputs.generated import generate_inputs
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 CPUS = {

@@ -15,9 +15,9 @@ from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.gpu import winograd as gpu_winograd
 from twinfer_accel.kernels.winograd import Patches
 from twinfer_accel.planning.fusion import OpenCLFusion
-from twinfer_harness.check import check
-from twinfer_harness.cures import find_cures
+from twinfer_harness.diffs.check import check
 from twinfer_harness.isolation import Job
+from twinfer_harness.search.cures import find_cures
 from twinfer_harness.verdict import Verdict
 
 SAME, SHAPE = ((1, 1), (1, 1)), (2, 19, 9, 11)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from support.random_graphs import assert_faithful, random_network
+from twinfer.compiler.passes import PASSES, ROUNDING_PASSES, run_passes
 from twinfer.graph import ops
 from twinfer.graph.builder import NetworkBuilder
 from twinfer.graph.network import Derivation
 from twinfer.graph.ops import Elementwise, Function, Reshape, Transpose, Window
 from twinfer.graph.types import DataLayout, Quantization
-from twinfer.passes import PASSES, ROUNDING_PASSES, run_passes
 from twinfer_accel.planning.layout import channels_last
 
 ADD, MUL, TANH = (Elementwise(Function[name]) for name in ("ADD", "MUL", "TANH"))

@@ -6,8 +6,8 @@ import pytest
 import twinfer
 from support.checking import Sketch, assert_agrees
 from twinfer import DataLayout, ops
-from twinfer.compiled import options_for
-from twinfer.runtime.planner import Planner
+from twinfer.api.compiled import options_for
+from twinfer.compiler.planner import Planner
 from twinfer_accel.planning.fusion import OpenCLFusion
 
 SAME = ((1, 1), (1, 1))

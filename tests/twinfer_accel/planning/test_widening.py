@@ -5,8 +5,8 @@ import numpy as np
 import twinfer
 from support.checking import Sketch
 from twinfer import DataLayout, ops
-from twinfer.compiled import options_for
-from twinfer.runtime.planner import Planner
+from twinfer.api.compiled import options_for
+from twinfer.compiler.planner import Planner
 
 
 def test_a_residual_block_and_its_sum_store_only_bytes():

@@ -44,7 +44,7 @@ def test_during_imports(module):
 
 WITH_A_SLEEPING_CHILD = """
 import time
-from twinfer_harness.children import worker
+from twinfer_harness.system.children import worker
 
 try:
     with worker() as child:

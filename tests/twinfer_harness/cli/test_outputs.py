@@ -13,8 +13,8 @@ import pytest
 import twinfer
 from support import reference_faults as faults
 from support.command_line import save_model
-from twinfer_harness.files import write_text
 from twinfer_harness.isolation import Checker, Job
+from twinfer_harness.system.files import write_text
 
 ON_REFERENCE = "--backend", "reference", "--in-process"
 

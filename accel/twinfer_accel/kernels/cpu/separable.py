@@ -2,8 +2,8 @@
 
 import math
 
-from twinfer.fusion.components import KernelComponent
-from twinfer.fusion.context import WorkloadContext
+from twinfer.backends.fusion.components import KernelComponent
+from twinfer.backends.fusion.context import WorkloadContext
 from twinfer.graph import ops
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import contraction_of

@@ -7,8 +7,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from twinfer.fusion.components import KernelComponent
-from twinfer.fusion.context import WorkloadContext
+from twinfer.backends.fusion.components import KernelComponent
+from twinfer.backends.fusion.context import WorkloadContext
 from twinfer.graph.types import Array, Shape
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.cpu.loops import between, fitted, run_of

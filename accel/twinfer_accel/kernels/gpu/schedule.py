@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from twinfer.fusion.components import KernelComponent
-from twinfer.fusion.context import WorkloadContext
+from twinfer.backends.fusion.components import KernelComponent
+from twinfer.backends.fusion.context import WorkloadContext
 from twinfer.graph import ops
 from twinfer.graph.types import Shape
 from twinfer_accel.kernels import windows

@@ -12,8 +12,8 @@ from functools import cached_property
 
 import numpy as np
 
-from twinfer.fusion.components import KernelComponent
-from twinfer.fusion.context import WorkloadContext
+from twinfer.backends.fusion.components import KernelComponent
+from twinfer.backends.fusion.context import WorkloadContext
 from twinfer.graph.types import Array
 from twinfer_accel.kernels.code import Address, Kernel
 from twinfer_accel.kernels.contraction import Contraction

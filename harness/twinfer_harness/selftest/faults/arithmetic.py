@@ -2,7 +2,7 @@
 
 import math
 
-from twinfer.fusion.stream import KernelComponentGroup as Group
+from twinfer.backends.fusion.stream import KernelComponentGroup as Group
 from twinfer.graph import ops
 from twinfer.graph.ops import Function
 from twinfer.graph.types import DType

@@ -5,7 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
-from twinfer.fusion.stream import KernelComponentGroup as Group
+from twinfer.backends.fusion.stream import KernelComponentGroup as Group
 from twinfer.graph import ops
 from twinfer.graph.types import Shape
 from twinfer_accel.kernels.code import Code

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from twinfer.backends.fusion.stream import KernelComponentGroup as Group
 from twinfer.backends.workload import WorkingMemDescriptor
-from twinfer.fusion.stream import KernelComponentGroup as Group
 from twinfer.graph import ops
 from twinfer.graph.types import Array
 from twinfer.tensors.handles import TensorHandle
-from twinfer_accel import workload
+from twinfer_accel.execution import workload
+from twinfer_accel.execution.launcher import Place
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.fused import Fused
-from twinfer_accel.launchers.base import Place
 from twinfer_harness.selftest.planting import (
     Effect,
     Family,

@@ -5,7 +5,7 @@ from dataclasses import replace
 from types import UnionType
 from typing import Any
 
-from twinfer.fusion.stream import KernelComponentGroup
+from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.graph import ops
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from twinfer.fusion.stream import KernelComponentGroup as Group
+from twinfer.backends.fusion.stream import KernelComponentGroup as Group
 from twinfer.graph import ops
 from twinfer.graph.types import Array
 from twinfer_accel.kernels.fused import Fused

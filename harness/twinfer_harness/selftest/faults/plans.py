@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from twinfer.backends.plan import Lifetime, Plan, StepKind
+from twinfer.compiler import planner
+from twinfer.compiler.views import View
 from twinfer.graph import ops
 from twinfer.graph.network import Node
-from twinfer.memory.blocks import ALIGNMENT, MemBin
-from twinfer.memory.search import SearchStrategy
-from twinfer.runtime import planner
-from twinfer.runtime.plan import Lifetime, Plan, StepKind
-from twinfer.runtime.views import View
+from twinfer.placement.blocks import ALIGNMENT, MemBin
+from twinfer.placement.search import SearchStrategy
 from twinfer_harness.selftest.planting import Effect, Family, Original, Planter
 from twinfer_harness.selftest.sites import Site
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from twinfer import passes
+from twinfer.compiler import passes
+from twinfer.compiler.passes.draft import Draft, Layer
 from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Function
-from twinfer.passes.draft import Draft, Layer
 from twinfer_accel.backend import OpenCLBackend
 from twinfer_harness.selftest.planting import Family, Original, Planter
 from twinfer_harness.selftest.sites import is_a

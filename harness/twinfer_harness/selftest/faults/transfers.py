@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from twinfer.backends.plan import StepKind
 from twinfer.graph.types import Array
-from twinfer.runtime.plan import StepKind
 from twinfer.tensors.handles import TensorHandle
-from twinfer_accel.memory.stream import OpenCLStream
+from twinfer_accel.execution.stream import OpenCLStream
 from twinfer_harness.selftest.planting import Effect, Family, Original, Planter
 from twinfer_harness.selftest.sites import Site
 

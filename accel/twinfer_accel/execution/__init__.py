@@ -1,0 +1,1 @@
+"""Runs compiled kernels: workloads, launches, transfers and replays."""

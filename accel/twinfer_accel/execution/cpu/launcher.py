@@ -1,0 +1,44 @@
+"""On a CPU, each kernel is a step of the queue's team."""
+
+from collections.abc import Sequence
+
+from twinfer.graph.types import Array
+from twinfer_accel.devices.device import Program
+from twinfer_accel.devices.program import TeamProgram
+from twinfer_accel.execution.cpu.jobs import TeamStep
+from twinfer_accel.execution.cpu.queue import TeamQueue
+from twinfer_accel.execution.launcher import Compiled, Launcher, Place
+from twinfer_accel.kernels.code import Kernel
+from twinfer_accel.memory.queue import Queue
+
+
+class TeamKernel(Compiled):
+    def __init__(self, kernel: Kernel, packed: Array) -> None:
+        super().__init__(kernel)
+        self.constants = packed
+
+    def launcher(self, program: Program, queue: Queue) -> Launcher:
+        assert isinstance(program, TeamProgram)
+        assert isinstance(queue, TeamQueue)
+        return TeamLauncher(self.kernel, program, self.constants, queue)
+
+
+class TeamLauncher(Launcher):
+    def __init__(
+        self, kernel: Kernel, program: TeamProgram, constants: Array, queue: TeamQueue
+    ) -> None:
+        run_item = program.code.run_item if program.code else 0
+        self._head = run_item, program.numbers[kernel.name], kernel.items
+        self.step = TeamStep(program, (), constants)
+        self._gather = queue.gathered.append
+
+    def set_places(self, places: Sequence[Place]) -> None:
+        step = self.step
+        addresses = [step.constants.ctypes.data] if step.constants.size else []
+        addresses += [place.buffer.host.ctypes.data + place.offset for place in places]
+        words = (*self._head, len(self._head) + 1 + len(addresses), *addresses)
+        if words != step.words:
+            self.step = TeamStep(step.program, words, step.constants)
+
+    def enqueue(self) -> None:
+        self._gather(self.step)

@@ -1,0 +1,125 @@
+"""On a GPU, each kernel is a launch of its own."""
+
+import ctypes
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+
+import numpy as np
+import pyopencl as cl
+
+from twinfer.errors import ExecutionError
+from twinfer.graph.types import Array
+from twinfer_accel.devices.device import Device, Program, driver_errors
+from twinfer_accel.execution.launcher import Compiled, Launcher, Place
+from twinfer_accel.kernels.code import Kernel
+from twinfer_accel.memory.queue import Queue
+
+binding_order: ContextVar[list["GridLauncher"] | None] = ContextVar("binding_order", default=None)
+"""If set, each launcher adds itself when it gets its arguments."""
+
+
+class Uploads:
+    """Kernels that come with the same array of constants share its copy on the device."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._copies: dict[int, tuple[weakref.ref[Array], list[cl.Buffer]]] = {}
+
+    def of(self, packed: Array) -> list[cl.Buffer]:
+        known = self._copies.get(id(packed))
+        if known is None or known[0]() is not packed:
+            copy = _on_device(self.device, packed, cl.mem_flags.READ_ONLY, "weights")
+            known = self._copies[id(packed)] = weakref.ref(packed), copy
+        return known[1]
+
+
+class GridKernel(Compiled):
+    def __init__(self, uploads: Uploads, kernel: Kernel, packed: Array) -> None:
+        device, target = uploads.device, uploads.device.target
+        if kernel.group_size > target.max_group or kernel.local_bytes > target.local_bytes:
+            raise ExecutionError(
+                f"a work-group of {kernel.group_size} with {kernel.local_bytes} bytes of local "
+                f"memory exceeds the limits of {device.entry.name}"
+            )
+        super().__init__(kernel)
+        self.device, self.constants = device, uploads.of(packed)
+
+    def launcher(self, program: Program, queue: Queue) -> Launcher:
+        return GridLauncher(self, program, queue)
+
+
+class GridLauncher(Launcher):
+    def __init__(self, compiled: GridKernel, program: Program, queue: Queue) -> None:
+        self.kernel, self._device = compiled.kernel, compiled.device
+        zeros = np.zeros(self.kernel.scratch_bytes, np.uint8)
+        scratch = _on_device(self._device, zeros, cl.mem_flags.READ_WRITE, "scratch")
+        self._own, self._queue = [*compiled.constants, *scratch], queue.flushed()
+        self._grid = (self.kernel.items,), (self.kernel.group_size,), (self.kernel.first_item,)
+        self._workspace = queue.workspace
+        queue.reserve(self.kernel.workspace_bytes)
+        self._is_aligned = True
+        self._take(program, self.kernel.name)
+
+    def _take(self, program: Program, name: str) -> None:
+        self._bound = program.kernel(name)
+        self._launch_directly = _direct_launch(self._queue, self._bound, *self._grid)
+
+    def set_places(self, places: Sequence[Place]) -> None:
+        starts = [place.buffer.origin + place.offset for place in places]
+        if self._is_aligned and any(map(operator.mod, starts, self.kernel.aligned)):
+            slower = self.kernel.unaligned()
+            self._take(self._device.build([slower])[slower.name], slower.name)
+            self._is_aligned = False
+        # A kernel's arguments keep no buffer alive.
+        self._shared = [self._workspace()] if self.kernel.workspace_bytes else []
+        arguments: list[cl.Buffer | np.uint64] = [*self._own, *self._shared]
+        for place, start in zip(places, starts):
+            arguments += [place.buffer.memory, np.uint64(start // place.itemsize)]
+        for index, argument in enumerate(arguments):
+            self._bound.set_arg(index, argument)
+        if (order := binding_order.get()) is not None:
+            order.append(self)
+
+    def enqueue(self) -> None:
+        if self._launch_directly() != cl.status_code.SUCCESS:
+            self.enqueue_on(self._queue)
+
+    def enqueue_on(self, queue: cl.CommandQueue) -> cl.Event:
+        return cl.enqueue_nd_range_kernel(queue, self._bound, *self._grid)
+
+
+@functools.cache
+def _loader() -> ctypes.CDLL:
+    """PyOpenCL's extension module, through which its OpenCL loader's functions are found."""
+    return ctypes.CDLL(cl._cl.__file__)
+
+
+def _direct_launch(
+    queue: cl.CommandQueue,
+    kernel: cl.Kernel,
+    items: tuple[int],
+    group: tuple[int],
+    first: tuple[int],
+) -> Callable[[], int | None]:
+    """PyOpenCL asks for an event with every launch, which costs a fifth of its time.
+
+    If this way fails, or there is none, PyOpenCL launches the kernel or names the error.
+    """
+    try:
+        enqueue = _loader().clEnqueueNDRangeKernel
+    except (OSError, AttributeError):
+        return lambda: None
+    handles = (ctypes.c_void_p(x.int_ptr) for x in (queue, kernel))
+    sizes = ((ctypes.c_size_t * 1)(*size) for size in (first, items, group))
+    return functools.partial(enqueue, *handles, 1, *sizes, 0, None, None)
+
+
+def _on_device(device: Device, array: Array, access: int, what: str) -> list[cl.Buffer]:
+    """A copy of the array, unless it is empty."""
+    if not array.size:
+        return []
+    with driver_errors(f"allocating {array.size} bytes of {what}"):
+        return [cl.Buffer(device.context, access | cl.mem_flags.COPY_HOST_PTR, hostbuf=array)]

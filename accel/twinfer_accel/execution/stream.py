@@ -1,0 +1,71 @@
+"""A command queue, with copies that need no map and no wait of their own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from twinfer.backends.workload import Replay, Stream
+from twinfer.errors import ExecutionError
+from twinfer.graph.types import Array
+from twinfer.tensors.handles import TensorHandle
+from twinfer_accel.devices.device import Device
+from twinfer_accel.execution import replay
+from twinfer_accel.execution.cpu.queue import TeamQueue
+from twinfer_accel.memory.queue import Queue
+from twinfer_accel.memory.storage import buffer_of
+
+
+class OpenCLStream(Stream):
+    def __init__(self, device: Device, threads: int | None = None) -> None:
+        self.queue = TeamQueue(device, threads) if device.target.is_cpu else Queue(device)
+        self._copies: list[cl.Event] = []
+        """Dropping the event of a copy would wait for it."""
+
+    def upload(self, handle: TensorHandle, array: Array) -> None:
+        if not self._copy(handle, np.ascontiguousarray(array), to_device=True):
+            super().upload(handle, array)
+
+    def download(self, handle: TensorHandle, array: Array) -> None:
+        if not (array.flags.c_contiguous and self._copy(handle, array, to_device=False)):
+            super().download(handle, array)
+
+    def finish(self) -> None:
+        try:
+            self.queue.finish()
+        finally:
+            self._copies.clear()
+
+    def record(
+        self,
+        launches: Sequence[Callable[[], None]],
+        inputs: Sequence[TensorHandle],
+        outputs: Sequence[TensorHandle],
+    ) -> Replay | None:
+        return replay.record(self, self.queue, launches, inputs, outputs)
+
+    def _copy(self, handle: TensorHandle, array: Array, to_device: bool) -> bool:
+        """Queue a copy of the tensor's bytes, if they hold its elements and nothing else."""
+        tensor = handle.get_tensor()
+        held = tensor.storage.memory
+        if not (held and held.size == array.nbytes > 0 and handle.get_parent() is None):
+            return False
+        memory = tensor.kernel_access()
+        buffer = buffer_of(memory)
+        if buffer.device.shares_host_memory:
+            buffer.settle()
+            ours = buffer.host[memory.offset : memory.offset + memory.size]
+            theirs = array.reshape(-1).view(np.uint8)
+            np.copyto(*((ours, theirs) if to_device else (theirs, ours)))
+            return True
+        at = buffer.origin + memory.offset
+        ends: Any = (buffer.memory, array) if to_device else (array, buffer.memory)
+        offset: Any = {"dst_offset" if to_device else "src_offset": at}
+        try:
+            with buffer.device_access(self.queue, writes=to_device):
+                copy = cl.enqueue_copy(self.queue.flushed(), *ends, is_blocking=False, **offset)
+        except cl.Error as error:
+            raise ExecutionError(f"the device failed while copying {handle}: {error}") from error
+        self._copies.append(copy)
+        return True

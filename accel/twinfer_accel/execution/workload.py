@@ -1,0 +1,161 @@
+"""A group's compiled kernels, and their launches."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import starmap
+
+import numpy as np
+
+from twinfer.backends.fusion.stream import KernelComponentGroup
+from twinfer.backends.workload import Stream, WorkingMemDescriptor, Workload
+from twinfer.errors import BindingError
+from twinfer.graph.types import Array
+from twinfer.tensors.handles import TensorHandle
+from twinfer_accel.devices.device import Device, Program
+from twinfer_accel.execution.cpu.launcher import TeamKernel
+from twinfer_accel.execution.grid import GridKernel, Uploads
+from twinfer_accel.execution.launcher import Compiled, Place
+from twinfer_accel.execution.replay import BoundKernel, Repeatable
+from twinfer_accel.execution.stream import OpenCLStream
+from twinfer_accel.execution.watch import Watch
+from twinfer_accel.kernels.code import Kernel
+from twinfer_accel.kernels.generate import generate
+from twinfer_accel.kernels.target import Target
+from twinfer_accel.memory.queue import Queue
+from twinfer_accel.memory.storage import buffer_of, storage_of
+
+
+def build_workloads(
+    device: Device, groups: Sequence[KernelComponentGroup]
+) -> list["OpenCLWorkload"]:
+    return _built(device, groups, device.target)
+
+
+def _generated(
+    groups: Sequence[KernelComponentGroup], target: Target
+) -> Iterator[list[tuple[Kernel, Array]]]:
+    """Steps that pack the same weights alike, as those of a recurrent layer do, get one array."""
+    keys = [(g.context, frozenset(x for x in g.inputs if x in g.context.constants)) for g in groups]
+    readers = Counter(keys)
+    first: dict[object, Array] = {}
+    for group, key in zip(groups, keys):
+        own = list(generate(group, target))
+        for position, (kernel, packed) in enumerate(own if readers[key] > 1 else ()):
+            earlier = first.setdefault((key, packed.size), packed)
+            own[position] = kernel, earlier if np.array_equal(earlier, packed) else packed
+        yield own
+
+
+def _built(
+    device: Device, groups: Sequence[KernelComponentGroup], target: Target
+) -> list["OpenCLWorkload"]:
+    """A kernel that needs many registers may get a smaller work-group than its device allows.
+
+    Only its build tells, and it is then written again within that limit.
+    """
+    compiled = TeamKernel if target.is_cpu else partial(GridKernel, Uploads(device))
+    parts = [list(starmap(compiled, own)) for own in _generated(groups, target)]
+    programs = device.build([part.kernel for own in parts for part in own])
+    workloads = [OpenCLWorkload(device, group, own, programs) for group, own in zip(groups, parts)]
+    for position, own in enumerate(() if target.is_cpu else parts):
+        limits = ((x.kernel, programs[x.kernel.name].largest_group(x.kernel.name)) for x in own)
+        if exceeded := [limit for kernel, limit in limits if kernel.group_size > limit]:
+            narrower = replace(target, max_group=min(exceeded), tuned={})
+            (workloads[position],) = _built(device, [groups[position]], narrower)
+    return workloads
+
+
+class OpenCLWorkload(Workload):
+    """Its constants are packed with its kernels, so it reads none through a handle."""
+
+    def __init__(
+        self,
+        device: Device,
+        group: KernelComponentGroup,
+        parts: Sequence[Compiled],
+        programs: Mapping[str, Program],
+    ) -> None:
+        super().__init__(group, [x for x in group.inputs if x not in group.context.constants])
+        self.device = device
+        self.parts = [(part, programs[part.kernel.name]) for part in parts]
+
+    def bind(self, descriptor: WorkingMemDescriptor, stream: Stream) -> Callable[[], None]:
+        assert isinstance(stream, OpenCLStream)
+        return Launch(self, descriptor, stream.queue)
+
+
+class Launch(Repeatable):
+    """A workload's kernels with their arguments set, for one working memory."""
+
+    def __init__(
+        self, workload: OpenCLWorkload, descriptor: WorkingMemDescriptor, queue: Queue
+    ) -> None:
+        self._workload, self._descriptor, self._queue = workload, descriptor, queue
+        self._device, self._backend = workload.device, workload.group.context.backend
+        self._launchers = [part.launcher(program, queue) for part, program in workload.parts]
+        self._checked = WorkingMemDescriptor()
+        self._watch: Watch | None = None
+        self._is_steady = False
+
+    def __call__(self) -> None:
+        watch, descriptor, checked = self._watch, self._descriptor, self._checked
+        self._is_steady = (
+            watch is not None
+            and descriptor.inputs == checked.inputs
+            and descriptor.outputs == checked.outputs
+            and self._backend.log is None
+            and watch.holds()
+        )
+        if self._is_steady:
+            self._enqueue()
+        else:
+            self._bind_and_enqueue()
+
+    def steady_kernels(self) -> list[BoundKernel] | None:
+        if not self._is_steady:
+            return None
+        workload, checked = self._workload, self._checked
+        handles = dict(zip(workload.inputs + workload.outputs, checked.inputs + checked.outputs))
+        return [
+            BoundKernel(launcher, [storage_of(handles[tensor]) for tensor in part.kernel.tensors])
+            for (part, _), launcher in zip(workload.parts, self._launchers)
+        ]
+
+    def _enqueue(self) -> None:
+        for launcher in self._launchers:
+            launcher.enqueue()
+
+    def _bind_and_enqueue(self) -> None:
+        workload, descriptor = self._workload, self._descriptor
+        self._watch = None
+        workload.require_layouts(descriptor)
+        tensors = (*workload.inputs, *workload.outputs)
+        handles = (*descriptor.inputs, *descriptor.outputs)
+        places = dict(zip(tensors, map(self._place, handles)))
+        for (part, _), launcher in zip(workload.parts, self._launchers):
+            launcher.set_places([places[tensor] for tensor in part.kernel.tensors])
+        written = {places[tensor].buffer for tensor in workload.outputs}
+        buffers = {place.buffer for place in places.values()}
+        with ExitStack() as accesses:
+            for buffer in sorted(buffers, key=lambda buffer: buffer.serial):
+                accesses.enter_context(buffer.device_access(self._queue, buffer in written))
+            self._enqueue()
+        for part, program in workload.parts:
+            program.keep(part.kernel.name)
+        if self._device.reports:
+            self._queue.finish()
+            self._device.reports.require_none()
+        else:
+            self._checked = WorkingMemDescriptor([*descriptor.inputs], [*descriptor.outputs])
+            self._watch = Watch(self._device, map(storage_of, handles))
+
+    def _place(self, handle: TensorHandle) -> Place:
+        tensor = handle.get_tensor()
+        memory, info = tensor.kernel_access(), tensor.info()
+        if not self._backend.owns(memory.buffer):
+            raise BindingError(f"{handle} is not on {self._backend}")
+        offset = memory.offset + info.offset_first_element
+        return Place(buffer_of(memory), offset, info.data_type.itemsize)

@@ -1,1 +1,0 @@
-"""The two ways in which a compiled kernel gets its arguments and is queued."""

@@ -1,0 +1,1 @@
+"""ONNX's node tests, and the suite that `pytest --twinfer-backend NAME` runs."""

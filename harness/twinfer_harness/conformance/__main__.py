@@ -1,0 +1,12 @@
+"""`python -m twinfer_harness.conformance` runs ONNX's node tests."""
+
+from twinfer_harness.system.interrupts import quiet_interrupts
+
+if __name__ == "__main__":
+    # The imports below are slow, so they too must happen within this. The command exits.
+    with quiet_interrupts():
+        import typer
+
+        from twinfer_harness.conformance import node_tests
+
+        typer.run(node_tests.main)

@@ -1,0 +1,165 @@
+"""Runs the node tests that ship with onnx: `python -m twinfer_harness.conformance`.
+
+A case is selected if every node of its graph is one of `OPERATORS`, and every input and output is
+a tensor of booleans, of integers from 8 to 64 bits, or of float16, float32 or float64. It goes
+through `twinfer.onnx_backend` unchanged, and is judged by onnx's comparison at its own tolerances.
+"""
+
+import enum
+import functools
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import onnx
+import typer
+from onnx import numpy_helper
+from onnx.backend.test.case.test_case import TestCase
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+import twinfer
+from twinfer import onnx_backend
+from twinfer_harness.system import children
+
+FEWEST_PASSES = 1248
+
+_OPERATORS = """
+    Abs Add And ArgMax ArgMin AveragePool BatchNormalization Cast CastLike Ceil Celu Clip Concat
+    Constant ConstantOfShape Conv ConvInteger ConvTranspose Cos CumSum DepthToSpace DequantizeLinear
+    Div Dropout DynamicQuantizeLinear Einsum Elu Equal Erf Exp Expand Flatten Floor Gather
+    GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual
+    GridSample GroupNormalization GRU HardSigmoid HardSwish Identity InstanceNormalization IsInf
+    IsNaN LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax LRN LSTM MatMul MatMulInteger
+    Max MaxPool Mean Min Mish Mod Mul Neg Not OneHot Or Pad Pow PRelu QLinearConv QLinearMatMul
+    QuantizeLinear Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax
+    ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RMSNormalization
+    RNN Round Scatter ScatterElements ScatterND Selu Shape Sigmoid Sign Sin Size Slice Softmax
+    Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Tanh Tile TopK Transpose Trilu
+    Unsqueeze Upsample Where Xor
+"""
+OPERATORS = frozenset(_OPERATORS.split())
+"""Stated apart from the importer's table, so that losing an operator lowers the count."""
+
+_ORDINARY_TYPES = frozenset(
+    onnx.TensorProto.DataType.Value(name)
+    for name in (
+        "BOOL",
+        "FLOAT16",
+        "FLOAT",
+        "DOUBLE",
+        *(f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)),
+    )
+)
+_LONGEST_CAUSE = 200
+_CASES_PER_TASK = 8
+
+
+class Outcome(enum.Enum):
+    PASSED = "passed"
+    REFUSED = "refused"
+    """With an `UnsupportedError`."""
+    WRONG = "wrong"
+    """A wrong answer, or any other exception."""
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    outcome: Outcome
+    cause: str = ""
+
+
+@functools.cache
+def node_tests() -> dict[str, TestCase]:
+    with warnings.catch_warnings(action="ignore"):
+        return {case.name: case for case in load_model_tests(kind="node")}
+
+
+def is_selected(case: TestCase) -> bool:
+    assert case.model is not None
+    graph = case.model.graph
+    return all(not node.domain and node.op_type in OPERATORS for node in graph.node) and all(
+        entry.type.tensor_type.elem_type in _ORDINARY_TYPES
+        for entry in (*graph.input, *graph.output)
+    )
+
+
+def run_case(case: TestCase, backend: str, device: str | None = None) -> Result:
+    assert case.model is not None
+    assert case.data_sets
+    try:
+        prepared = onnx_backend.prepare(case.model, device, backend=backend)
+        for inputs, expected in case.data_sets:
+            actual = prepared.run(_arrays(inputs))
+            Runner.assert_similar_outputs(_arrays(expected), actual, case.rtol, case.atol)
+    except twinfer.UnsupportedError as error:
+        return Result(case.name, Outcome.REFUSED, _one_line(str(error).split("\n", 1)[-1]))
+    except Exception as error:
+        return Result(case.name, Outcome.WRONG, _one_line(f"{type(error).__name__}: {error}"))
+    return Result(case.name, Outcome.PASSED)
+
+
+def run_cases(
+    cases: Sequence[TestCase], backend: str, device: str | None = None, jobs: int = 1
+) -> list[Result]:
+    if jobs == 1:
+        return [run_case(case, backend, device) for case in cases]
+    # An interrupted `map` cancels its tasks, and a pool that then breaks prints a traceback.
+    with children.worker(jobs) as pool:
+        tasks = [
+            pool.submit(run_cases, cases[start : start + _CASES_PER_TASK], backend, device)
+            for start in range(0, len(cases), _CASES_PER_TASK)
+        ]
+        return [result for task in tasks for result in task.result()]
+
+
+def summary(backend: str, results: Sequence[Result]) -> str:
+    counts = ", ".join(f"{_count(results, outcome)} {outcome.value}" for outcome in Outcome)
+    others = (result for result in results if result.outcome is not Outcome.PASSED)
+    lines = (f"  {result.outcome.value} {result.case}: {result.cause}" for result in others)
+    return "\n".join([f"{backend}: {counts} of {len(results)}", *lines])
+
+
+def conforms(results: Sequence[Result]) -> bool:
+    return _count(results, Outcome.PASSED) >= FEWEST_PASSES and not _count(results, Outcome.WRONG)
+
+
+def main(
+    backend: Annotated[
+        list[str] | None, typer.Option(help="May be repeated.", show_default="both twins")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="A kind, an index or part of a name.")] = None,
+    jobs: Annotated[int, typer.Option(min=1, help="Processes to run the cases in.")] = 1,
+) -> None:
+    """Run onnx's node tests. Exits with 1 on a wrong answer, a crash or too few passes."""
+    backends = backend or ["reference", "opencl"]
+    try:
+        for name in backends:
+            twinfer.backend(name, device)
+    except twinfer.TwinferError as error:
+        typer.echo(error, err=True)
+        raise typer.Exit(3 if isinstance(error, twinfer.DeviceError) else 2) from None
+    cases = list(filter(is_selected, node_tests().values()))
+    typer.echo(
+        f"onnx {onnx.__version__}: {len(cases)} cases; {FEWEST_PASSES} must pass and none be wrong"
+    )
+    verdicts = []
+    for name in backends:
+        results = run_cases(cases, name, device, jobs)
+        typer.echo(summary(name, results))
+        verdicts.append(conforms(results))
+    raise typer.Exit(0 if all(verdicts) else 1)
+
+
+def _arrays(values: Sequence[Any]) -> list[Any]:
+    return [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
+
+
+def _count(results: Sequence[Result], outcome: Outcome) -> int:
+    return sum(result.outcome is outcome for result in results)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())[:_LONGEST_CAUSE]

@@ -1,0 +1,112 @@
+"""The three diffs of one model on one backend."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+import twinfer
+from twinfer.api.arrays import require_input_names
+from twinfer.api.compiled import CompiledModel, options_for
+from twinfer.backends.base import Backend
+from twinfer.backends.plan import Plan
+from twinfer.compiler.optimize import Options, optimize
+from twinfer.compiler.planner import Planner
+from twinfer.compiler.precision import stored_as_half
+from twinfer.errors import PlanError
+from twinfer.graph.network import Network
+from twinfer.graph.types import Array
+from twinfer.numpy_backend.operators import evaluate_network
+from twinfer.placement.blocks import MemoryStrategy
+from twinfer.tensors.log import Call
+from twinfer_harness.diffs.plans import diff_plan
+from twinfer_harness.diffs.trace import Trace
+from twinfer_harness.inputs.generated import generate_inputs
+from twinfer_harness.results.findings import Finding, Kind, Naming
+from twinfer_harness.results.result import PlanRecord, Result
+
+Watcher = Callable[[Result, int | None], None]
+"""Told the result so far, which holds the plan, and the position of the step about to run.
+
+The position is None when the step has run, and the harness's own work begins.
+"""
+
+
+def check(
+    network: Network,
+    backend: Backend,
+    inputs: Mapping[str, Array] | None = None,
+    *,
+    seed: int = 0,
+    options: Options | None = None,
+    strategy: MemoryStrategy | None = None,
+    with_code: bool = False,
+    watcher: Watcher = lambda planned, position: None,
+) -> Result:
+    """Run `network` on `backend`, and diff its plan, its map states and every stored tensor."""
+    inputs = generate_inputs(network, seed) if inputs is None else inputs
+    require_input_names(inputs, network.inputs)
+    options = options or options_for([backend])
+    log: list[Call] = []
+    backend.log = log
+    try:
+        try:
+            model = CompiledModel(network, [backend], options, strategy)
+        except PlanError as error:
+            if not isinstance(error.plan, Plan):
+                raise
+            naming = Naming(error.plan, optimize(network, [backend], options=options).network)
+            found = diff_plan(naming).findings or [naming.finding(Kind.PLAN, 0, None, str(error))]
+            return _planned(network, backend, options, naming, found, with_code)
+        naming = Naming(model.plan, model.optimized.network)
+        plan_diff = diff_plan(naming)
+        planned = _planned(network, backend, options, naming, plan_diff.findings, with_code)
+        if not plan_diff.is_in_bounds:
+            return planned
+        trace = Trace(model, inputs, log, partial(watcher, planned))
+        trace.run(generate_inputs(network, seed + 1))
+    finally:
+        backend.log = None
+    return replace(
+        planned,
+        findings=[*planned.findings, *trace.findings],
+        judgements=trace.judgements,
+        calls=trace.calls,
+        blank_outputs=[
+            name for name, x in (trace.outputs or {}).items() if x.size and not np.isfinite(x).any()
+        ],
+        drift=_drift(network, inputs, trace.outputs) if trace.outputs else {},
+    )
+
+
+def _planned(
+    network: Network,
+    backend: Backend,
+    options: Options,
+    naming: Naming,
+    found: list[Finding],
+    with_code: bool,
+) -> Result:
+    reference = [twinfer.backend("reference")]
+    exact = optimize(network, reference, options=options_for(reference))
+    theirs = Naming(Planner(exact, twinfer.ConstantMemoryStrategy()).plan, exact.network)
+    record, groups = PlanRecord.of(naming, with_code), PlanRecord.of(theirs).kernels
+    floats = frozenset(stored_as_half(network))
+    who = backend.name, backend.device_name, backend.device_class
+    return Result(*who, options, record, groups, floats, found)
+
+
+def _drift(
+    network: Network, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
+) -> dict[str, float]:
+    values = evaluate_network(network, dict(inputs))
+    return {name: distance(outputs[name], values[x]) for name, x in network.outputs.items()}
+
+
+@np.errstate(all="ignore")
+def distance(got: Array, expected: Array) -> float:
+    """The largest difference over the largest expected value, where that is finite."""
+    finite = np.isfinite(expected)
+    ours, theirs = (np.asarray(x)[finite].astype(np.float64) for x in (got, expected))
+    return float(np.abs(ours - theirs).max(initial=0) / (np.abs(theirs).max(initial=0) or 1))

@@ -1,0 +1,33 @@
+"""The maximum or minimum of many elements."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from twinfer.graph.types import Array
+from twinfer_harness.diffs.values.estimate import Context, Error, Estimate
+from twinfer_harness.diffs.values.float32 import finite_part, largest
+
+
+def extremum(
+    select: Callable[[Array], Array], sign: int, context: Context, x: Estimate
+) -> Estimate:
+    """`select` takes maxima if `sign` is 1, and minima if it is −1.
+
+    The result strays furthest when every candidate errs towards being selected.
+    """
+    x = x.as_operand(context)
+    value = select(x.value)
+    if x.error is None:
+        return Estimate(value, nonnegative=x.nonnegative)
+
+    def shift(by: Array) -> Array:
+        return np.where(np.isfinite(value), np.abs(select(x.value + sign * by) - value), 0)
+
+    error = Error(shift(finite_part(x.bound)), np.square(shift(np.sqrt(x.error.variance))))
+    result = Estimate(value, error, nonnegative=x.nonnegative)
+    if math.isfinite(largest(x.bound)):
+        return result
+    unknown = np.broadcast_to(np.where(np.isfinite(x.bound), 0.0, sign), x.value.shape)
+    return result.unbounded(select(unknown) == sign)

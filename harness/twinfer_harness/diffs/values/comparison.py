@@ -1,0 +1,127 @@
+"""A stored array, element by element against an estimate."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from twinfer.graph.types import Array
+from twinfer_harness.diffs.values.bounds.cases import distance
+from twinfer_harness.diffs.values.estimate import Estimate
+from twinfer_harness.diffs.values.float32 import OVERFLOW, U, largest
+from twinfer_harness.diffs.values.half import HALF_OVERFLOW
+from twinfer_harness.results.judgement import Element
+
+_REFERENCE_SLACK = 1 + U
+"""Covers the roundings of float64 itself, in the exact value and in the bound."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    failures: int = 0
+    unbounded: int = 0
+    """The elements that may be anything, and so were not judged."""
+    worst: Element | None = None
+    worst_ratio: float = 0.0
+    rms_ratio: float = 0.0
+
+
+def compare(got: Array, estimate: Estimate) -> Comparison:
+    if got.dtype.kind != "f" and estimate.error is None and np.array_equal(got, estimate.value):
+        return Comparison()
+    error, unbounded = _errors(got, estimate)
+    if not error.any():
+        return Comparison(unbounded=unbounded)
+    ratio = _ratios(error, got, estimate)
+    index = np.unravel_index(ratio.argmax(), ratio.shape)
+    worst = Element(
+        tuple(map(int, index)),
+        got[index].item(),
+        estimate.value[index].item(),
+        float(np.broadcast_to(estimate.bound, got.shape)[index]),
+    )
+    failures = int(np.count_nonzero(outside(ratio)))
+    return Comparison(failures, unbounded, worst, float(ratio[index]), _rms(error, got, estimate))
+
+
+def error_ratios(got: Array, estimate: Estimate) -> Array:
+    """|error| / bound for each element."""
+    return _ratios(_errors(got, estimate)[0], got, estimate)
+
+
+def outside(ratios: Array) -> Array:
+    """Which elements fail."""
+    return np.asarray(ratios > _REFERENCE_SLACK)
+
+
+def tested_values(got: Array, estimate: Estimate) -> Array:
+    """The exact values of the elements that take part in the RMS test."""
+    return np.asarray(estimate.value[_tested(got, estimate)])
+
+
+def overflows_half(got: Array, estimate: Estimate) -> int:
+    """How many elements fail a half store because their finite value is too large for it."""
+    size = np.abs(estimate.value, dtype=np.float64)
+    too_large = (size < OVERFLOW) & (size + estimate.bound >= HALF_OVERFLOW)
+    error, _ = _errors(got, estimate)
+    return int(np.count_nonzero(too_large & (error > estimate.bound)))
+
+
+def vagueness(estimate: Estimate) -> float:
+    """RMS(bound) / RMS(signal), over the elements within float32's range.
+
+    Where the cases are listed, it is at most the share of elements in doubt.
+    """
+    if estimate.error is None:
+        return 0.0
+    signal = np.square(estimate.value, dtype=np.float64)
+    spread = np.broadcast_to(np.square(estimate.bound), signal.shape)
+    inside = True if largest(signal) < OVERFLOW**2 else signal < OVERFLOW**2
+    total = np.sum(spread, where=inside)
+    ratio = float(np.sqrt(total / np.sum(signal, where=inside))) if total else 0.0
+    return float(np.fmin(ratio, np.mean(spread != 0))) if estimate.cases else ratio
+
+
+def _errors(got: Array, estimate: Estimate) -> tuple[Array, int]:
+    """|error|, infinite for a mismatch that has no size, and the count of unbounded elements."""
+    expected, bound = estimate.value, estimate.bound
+    error = np.abs(np.subtract(got, expected, dtype=np.float64))
+    if got.dtype.kind != "f":
+        # Neighbouring 64-bit integers can be one float64.
+        error = np.maximum(error, got != expected)
+    else:
+        if not math.isfinite(largest(error)):
+            same = (got == expected) | (np.isnan(got) & np.isnan(expected))
+            if got.dtype == np.float32:
+                same |= np.isinf(got) & (np.sign(got) * expected + bound > OVERFLOW)
+            error = np.where(same, 0, np.where(np.isnan(error), np.inf, error))
+        if estimate.verbatim is not False:
+            flipped = estimate.verbatim & (got == 0) & (np.signbit(got) != np.signbit(expected))
+            error = np.where(flipped & (expected == 0), np.inf, error)
+    if estimate.cases or math.isfinite(largest(bound)):
+        return np.asarray(error), 0
+    unbounded = np.broadcast_to(~np.isfinite(bound), got.shape)
+    return np.where(unbounded, 0, error), int(np.count_nonzero(unbounded))
+
+
+def _ratios(error: Array, got: Array, estimate: Estimate) -> Array:
+    ratio = np.divide(error, estimate.bound, out=np.zeros_like(error), where=error > 0)
+    if estimate.cases:
+        listed = (distance(np.stack(estimate.cases), got) == 0).any(axis=0)
+        ratio = np.where(listed, np.fmin(ratio, 1), np.where(ratio > 2, ratio, np.inf))
+    return np.asarray(ratio)
+
+
+def _tested(got: Array, estimate: Estimate) -> Array:
+    variance = estimate.error.variance if estimate.error else np.zeros(())
+    return np.asarray(
+        (variance > 0) & (variance < np.inf) & np.isfinite(got) & np.isfinite(estimate.value)
+    )
+
+
+def _rms(error: Array, got: Array, estimate: Estimate) -> float:
+    if estimate.error is None:
+        return 0.0
+    tested = _tested(got, estimate)
+    squares = np.where(tested, np.square(error) / estimate.error.variance, 0)
+    return math.sqrt(squares.sum() / max(np.count_nonzero(tested), 1))

@@ -1,0 +1,215 @@
+"""Follows a device through one run, judging each tensor that it stores."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, combinations, islice
+from typing import TypeAlias
+
+import numpy as np
+
+from twinfer.errors import BindingError, GraphError
+from twinfer.graph import ops
+from twinfer.graph.network import Derivation, Network
+from twinfer.graph.types import Array, TensorType
+from twinfer_harness.diffs.values.diagnosis import diagnosed
+from twinfer_harness.diffs.values.estimate import Estimate, NoBoundError
+from twinfer_harness.diffs.values.float32 import peak
+from twinfer_harness.diffs.values.half_weights import folded_gain, rounded_weights
+from twinfer_harness.diffs.values.pieces import Piece
+from twinfer_harness.diffs.values.rule import judge_piece, unjudged
+from twinfer_harness.results.judgement import Judgement
+from twinfer_harness.verdict import Verdict
+
+Move: TypeAlias = ops.Reshape | ops.Reorder
+
+_MOST_READINGS = 32
+
+
+class ValueJudge:
+    """Judges one run of `network`, the model as imported, on the caller's `inputs`.
+
+    It keeps its own copy of every array, so the caller may reuse the memory.
+    """
+
+    def __init__(self, network: Network, inputs: Mapping[str, Array]) -> None:
+        if set(inputs) != set(network.inputs):
+            raise BindingError(f"the inputs are {list(network.inputs)}, not {list(inputs)}")
+        for name, array in inputs.items():
+            if complaint := _misfit(array, network.types[name]):
+                raise BindingError(f"input {name!r} {complaint}")
+        self._network = network
+        self._known = {**network.constants, **{name: np.array(x) for name, x in inputs.items()}}
+        self._bad_copies: dict[str, Array] = {}
+        self._declared_copies: dict[str, Array] = {}
+        """What steps with declared arithmetic stored, under each tensor that it rearranges."""
+        self._returned: dict[str, Array] = {}
+
+    def step(
+        self,
+        stored: Sequence[tuple[Derivation, Array]],
+        half_weights: Collection[str] = (),
+        winograd: Mapping[str, int] | None = None,
+    ) -> list[Judgement]:
+        """Judge one step's outputs from earlier steps, then adopt them as the basis for later.
+
+        A float16 array for a float32 tensor declares half storage. Each of `half_weights` is the
+        result of a sum of products and the affine nodes folded into it, and declares that the
+        folded weights were rounded to half. `winograd` names convolutions in the same way, each
+        with the m of its F(m×m, 3×3).
+        """
+        weights, sizes, complaint = self._declared(half_weights, winograd or {})
+        fresh: dict[str, Array] = {}
+        declared_copies: dict[str, Array] = {}
+        judgements: dict[int, Judgement] = {}
+        for position in _widest_first(stored):
+            derivation, array = stored[position]
+            name, declared = derivation.source, self._network.types.get(derivation.source)
+            halved = bool(declared and declared.dtype == np.float32 and array.dtype == np.float16)
+            array = np.array(array, np.float32 if halved else None)
+            if refusal := self._refusal(derivation, array):
+                judgements[position] = refusal
+                continue
+            got = _in_model_layout(array, derivation, self._network.types[name])
+            known = {name: fresh[name]} if name in fresh else self._known
+            piece = Piece.cut(self._network, name, known)
+            piece = replace(piece, stored_in_half=halved, half_weights=weights, winograd=sizes)
+            judgements[position] = (
+                unjudged(piece, complaint, got.size)
+                if complaint
+                else self._judge(piece, known, got)
+            )
+            if name not in known:
+                fresh[name] = got
+            elif judgements[position].verdict is Verdict.DISAGREE:
+                self._bad_copies[name] = got
+                continue
+            if halved or weights or sizes:
+                declared_copies.update(self._rearranged_from(name, got))
+        self._known.update(fresh)
+        for name, copy in declared_copies.items():
+            if name not in self._known or not np.array_equal(copy, self._known[name], True):
+                self._declared_copies[name] = copy
+        return [replace(judgements[i], peak=peak(array)) for i, (_, array) in enumerate(stored)]
+
+    def returned(self, output_name: str, array: Array) -> Judgement:
+        """Judge an array that the caller received. The judgement bears the output's name."""
+        if output_name not in self._network.outputs:
+            raise BindingError(
+                f"the outputs are {list(self._network.outputs)}, not {output_name!r}"
+            )
+        name = self._network.outputs[output_name]
+        judgement = self._refusal(Derivation(name), array)
+        if judgement is None:
+            got = np.array(array)
+            known = {name: self._returned[name]} if name in self._returned else self._known
+            judgement = self._judge(Piece.cut(self._network, name, known), known, got)
+            if name not in self._known and judgement.verdict is Verdict.AGREE:
+                self._returned.setdefault(name, got)
+        return replace(judgement, tensor=output_name, peak=peak(array))
+
+    def _rearranged_from(self, name: str, array: Array) -> Iterator[tuple[str, Array]]:
+        """The tensor, and each one that it merely rearranges: a copy of it holds them all."""
+        yield name, array
+        while (node := self._network.producers.get(name)) and isinstance(node.op, Move):
+            name = node.inputs[0]
+            array = _undone(node.op, array, self._network.types[name])
+            yield name, array
+
+    def _declared(
+        self, halved: Collection[str], winograd: Mapping[str, int]
+    ) -> tuple[dict[str, Estimate], dict[str, int], str]:
+        """Half weights and Winograd sizes, by the sum that has them, or why there can be none."""
+        try:
+            found = [rounded_weights(self._network, name) for name in halved]
+            sizes = {
+                folded_gain(self._network, name, "as Winograd's")[0].output: size
+                for name, size in winograd.items()
+            }
+        except NoBoundError as error:
+            return {}, {}, str(error)
+        return {node.output: weights for node, weights in found}, sizes, ""
+
+    def _judge(self, piece: Piece, known: Mapping[str, Array], got: Array) -> Judgement:
+        """The best judgement over the copies that the step may have read."""
+        found = []
+        for copies in self._readings(piece):
+            reading = (piece.shortened(copies), {**known, **copies}) if copies else (piece, known)
+            judgement = judge_piece(*reading, got)
+            if judgement.verdict is Verdict.AGREE:
+                return judgement
+            found.append((judgement, reading))
+        best, reading = min(found, key=lambda f: (f[0].verdict is Verdict.DISAGREE, f[0].failures))
+        if best.verdict is not Verdict.DISAGREE:
+            return best
+        if not piece.sources.isdisjoint(self._bad_copies):
+            # The step may have read a bad copy, which has had its finding.
+            second = judge_piece(piece, {**known, **self._declared_copies, **self._bad_copies}, got)
+            if second.verdict is not Verdict.DISAGREE:
+                return second
+        return diagnosed(best, *reading, got)
+
+    def _readings(self, piece: Piece) -> Iterator[dict[str, Array]]:
+        """The sets of copies that the piece may have read: all, none, then the mixtures."""
+        names = sorted(
+            {n for node in piece.nodes for n in node.inputs if n in self._declared_copies}
+        )
+        sizes = dict.fromkeys([len(names), *range(len(names))])
+        subsets = chain.from_iterable(combinations(names, size) for size in sizes)
+        for subset in islice(subsets, _MOST_READINGS):
+            yield {name: self._declared_copies[name] for name in subset}
+
+    def _refusal(self, derivation: Derivation, array: Array) -> Judgement | None:
+        """The judgement on an array that cannot be read as the tensor it claims to be."""
+        name, verdict = derivation.source, Verdict.INCONCLUSIVE
+        if name not in self._network.types:
+            return Judgement(name, (), verdict, "the model has no such tensor", array.size)
+        try:
+            complaint = _misfit(array, _stages(derivation, self._network.types[name])[-1])
+        except GraphError as error:
+            complaint = f"has a derivation that does not fit: {error}"
+        if not complaint:
+            return None
+        origins = Piece.cut(self._network, name, self._known).origins
+        if derivation.moves:
+            return Judgement(name, origins, verdict, f"its rearranged copy {complaint}", array.size)
+        return Judgement(name, origins, Verdict.DISAGREE, f"it {complaint}", array.size, array.size)
+
+
+def _widest_first(stored: Sequence[tuple[Derivation, Array]]) -> list[int]:
+    """An order in which each copy follows the one that it could have been made from."""
+    halved = {derivation.source for derivation, array in stored if array.dtype == np.float16}
+
+    def rank(position: int) -> int:
+        derivation, array = stored[position]
+        if derivation.source not in halved or array.dtype != np.float32:
+            return 1
+        with np.errstate(over="ignore"):
+            return 2 if np.array_equal(array.astype(np.float16), array, equal_nan=True) else 0
+
+    return sorted(range(len(stored)), key=rank)
+
+
+def _misfit(array: Array, declared: TensorType) -> str:
+    if (array.shape, array.dtype) == (declared.shape, declared.dtype):
+        return ""
+    return f"is {TensorType(array.shape, array.dtype)}, not {declared}"
+
+
+def _stages(derivation: Derivation, source: TensorType) -> list[TensorType]:
+    """The type before each move, and after the last."""
+    stages = [source]
+    for move in derivation.moves:
+        stages += move.result_types(stages[-1:])
+    return stages
+
+
+def _in_model_layout(array: Array, derivation: Derivation, source: TensorType) -> Array:
+    for move, before in reversed(list(zip(derivation.moves, _stages(derivation, source)))):
+        array = _undone(move, array, before)
+    return array
+
+
+def _undone(move: Move, array: Array, before: TensorType) -> Array:
+    if isinstance(move, ops.Reshape):
+        return array.reshape(before.shape)
+    return array.transpose(np.argsort(move.sources))

@@ -1,0 +1,156 @@
+"""The part of a network between a tensor and the values already known."""
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.network import Network, Node
+from twinfer.graph.types import Array, DType
+from twinfer_harness.diffs.values import bounds
+from twinfer_harness.diffs.values.addends import Addends
+from twinfer_harness.diffs.values.approximation import approximated, in_sixths, is_hard_swish
+from twinfer_harness.diffs.values.bounds import winograd
+from twinfer_harness.diffs.values.bounds.movement import only_moves
+from twinfer_harness.diffs.values.estimate import Context, Estimate
+from twinfer_harness.diffs.values.float32 import SMALL
+from twinfer_harness.diffs.values.half import half_result, half_store
+from twinfer_harness.diffs.values.independence import effective_count
+from twinfer_harness.results.judgement import HALF_STORAGE, HALF_WEIGHTS
+
+
+@dataclass(frozen=True)
+class Piece:
+    network: Network
+    target: str
+    nodes: tuple[Node, ...]
+    """In a topological order. There are none if the target itself is known."""
+    sources: frozenset[str]
+    """The known tensors that the piece reads."""
+    stored_in_half: bool = False
+    """The target is float32 in the model, and half on the device."""
+    half_weights: Mapping[str, Estimate] = field(default_factory=dict)
+    """By the name of its result, the weights that a sum of products has in place of its own."""
+    winograd: Mapping[str, int] = field(default_factory=dict)
+    """By the name of its result, the m of a convolution that is Winograd's F(m×m, 3×3)."""
+    approximates: bool = False
+    """The device is another runtime, whose transcendental functions have an absolute error."""
+
+    @classmethod
+    def cut(cls, network: Network, target: str, known: Container[str]) -> "Piece":
+        needed, pending = {target}, [target]
+        while pending:
+            name = pending.pop()
+            if name not in known:
+                fresh = set(network.producers[name].inputs) - needed
+                needed |= fresh
+                pending += fresh
+        sources = frozenset(name for name in needed if name in known)
+        ordered = sorted(needed - sources, key=lambda name: (network.positions[name], name))
+        return cls(network, target, tuple(_maker(network, name) for name in ordered), sources)
+
+    def shortened(self, known: Iterable[str]) -> "Piece":
+        """This piece, with the values of more tensors known."""
+        shorter = Piece.cut(self.network, self.target, self.sources.union(known))
+        return replace(self, nodes=shorter.nodes, sources=shorter.sources)
+
+    @property
+    def origins(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for node in self.nodes for name in node.origin))
+
+    @property
+    def arithmetic(self) -> tuple[str, ...]:
+        declared = {
+            HALF_STORAGE: self.stored_in_half,
+            HALF_WEIGHTS: any(node.outputs[0] in self.half_weights for node in self.nodes),
+        }
+        for node in self.nodes:
+            if size := self.winograd.get(node.outputs[0]):
+                declared[winograd.name(size)] = True
+        return tuple(name for name, holds in declared.items() if holds)
+
+    def evaluate(self, known: Mapping[str, Array], context: Context) -> Estimate:
+        """What a device may store for the target, given the values of the sources."""
+        live = {
+            name: Estimate(known[name], verbatim=True, constant=name in self.network.constants)
+            for name in self.sources
+        }
+        reads = Counter([self.target, *(name for node in self.nodes for name in node.inputs)])
+        draws, addends = math.inf, Addends()
+        computing = [node for node in self.nodes if not only_moves(node.op, self._dtype(node))]
+        for node in self.nodes:
+            operands = [live[name] for name in node.inputs]
+            if node.outputs[0] in self.half_weights:
+                operands[1] = self.half_weights[node.output]
+            results = bounds.apply(node.op, operands, self._dtype(node), context)
+            if size := self.winograd.get(node.outputs[0]):
+                results = [winograd.reordered(results[0], node.op, size, context, *operands[:2])]
+            if self.approximates:
+                results = [
+                    approximated(node.op, y, context, node in computing[-1:]) for y in results
+                ]
+                if is_hard_swish(self.network, node):
+                    results = [in_sixths(results[0])]
+            if self._rounds_to_half(node):
+                results = [half_result(results[0], context, is_last=node is computing[-1])]
+            if context.retest and addends.recur(node.op, operands):
+                results = [results[0].without_variance(np.ones((), bool))]
+            for name, result in zip(node.outputs, results):
+                if reads[name] and name not in self.sources:
+                    live[name] = result
+                    if context.retest:
+                        draws = min(draws, _draws(result))
+            for name in node.inputs:
+                reads[name] -= 1
+                if not reads[name]:
+                    del live[name]
+        result = replace(live[self.target].as_result(context), draws=draws)
+        return half_store(result, context) if self.stored_in_half else result
+
+    def run(
+        self,
+        known: Mapping[str, Array],
+        compute: Callable[[Node, Sequence[Array]], Sequence[Array]],
+    ) -> Array:
+        """The target, with no bound, if `compute` gives the results of each node."""
+        values = {name: known[name] for name in self.sources}
+        for node in self.nodes:
+            results = compute(node, [values[name] for name in node.inputs])
+            values = dict(zip(node.outputs, results)) | values
+        return values[self.target]
+
+    def _dtype(self, node: Node) -> DType:
+        return self.network.types[node.inputs[0]].dtype
+
+    def _rounds_to_half(self, node: Node) -> bool:
+        dtype, result = self._dtype(node), self.network.types[node.outputs[0]].dtype
+        return bool(dtype == result == np.float16) and not only_moves(node.op, dtype)
+
+
+def _maker(network: Network, name: str) -> Node:
+    """A node with this one result. Only a split has more, and a piece may need one in thousands."""
+    node = network.producers[name]
+    if not isinstance(node.op, ops.Split):
+        return node
+    shape, start = network.types[name].shape, _starts(node)[name]
+    starts = tuple(start * (axis == node.op.axis) for axis in range(len(shape)))
+    return Node(ops.Slice(starts, (1,) * len(shape), shape), node.inputs, (name,), node.origin)
+
+
+@functools.lru_cache(16)
+def _starts(split: Node) -> dict[str, int]:
+    assert isinstance(split.op, ops.Split)
+    return dict(zip(split.outputs, itertools.accumulate(split.op.sizes, initial=0)))
+
+
+def _draws(x: Estimate) -> float:
+    """Whatever is computed from `x` may inherit its errors, however many elements it has."""
+    size = x.open_sum.magnitude if x.open_sum else x.bound
+    excluded = np.isnan(x.error.variance if x.error else 0)
+    inexact = np.broadcast_to((size > SMALL) & ~excluded, x.value.shape)
+    return min(x.draws, effective_count(x.value[inexact]))

@@ -1,1 +1,0 @@
-"""Inputs as people have them: arrays, ONNX test data and images, fitted to a model."""

@@ -1,0 +1,118 @@
+"""Decides which tensor each entry is, and makes the arrays that the model takes."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from twinfer.api.arrays import as_input, require_input_names, shape_advice
+from twinfer.errors import ArgumentError, BindingError
+from twinfer.graph.network import Network
+from twinfer.graph.types import Array, Shape, TensorType
+from twinfer.importers import read_model
+from twinfer.importers.shapes import DeclaredShape, Open, resolve_shapes
+from twinfer_harness.inputs import images
+from twinfer_harness.inputs.reading import Entry
+from twinfer_harness.inputs.settings import ImageSettings
+from twinfer_harness.system.text import listed
+
+
+class Fitter:
+    """The files settle whatever dimensions `shapes` leaves open.
+
+    `notes` says what was done to each image.
+    """
+
+    def __init__(self, model: str, shapes: Mapping[str, Shape], settings: ImageSettings) -> None:
+        self._model, self._shapes, self._settings = model, dict(shapes), settings
+        self._declared: Mapping[str, DeclaredShape] = {}
+        self._inputs: dict[str, Entry] = {}
+        self.notes: list[str] = []
+
+    def inputs(self, entries: Sequence[Entry]) -> tuple[Network, dict[str, Array]]:
+        return self._fitted(lambda names: _named(entries, names, "input"))
+
+    def dump(self, inputs: Sequence[Entry], dumped: Sequence[Entry]) -> dict[str, Array]:
+        """What is not an input stays exactly as the other runtime gave it."""
+        results: list[Entry] = []
+
+        def pick(names: Collection[str]) -> dict[str, Entry]:
+            results.extend(entry for entry in dumped if not _is_input(entry, names))
+            others = (entry for entry in dumped if _is_input(entry, names))
+            named = _named([*inputs, *others], names, "input")
+            if missing := [name for name in names if name not in named]:
+                held = listed([*named, *(entry.name or entry.path.name for entry in results)])
+                raise BindingError(
+                    f"it lacks the model's inputs {listed(missing)}; it holds {held}"
+                )
+            return named
+
+        network, arrays = self._fitted(pick)
+        for name, entry in _named(results, network.outputs, "output").items():
+            if isinstance(entry.value, images.Picture):
+                raise BindingError("an image can only be an input; give it with --input")
+            arrays[name] = entry.value
+        return arrays
+
+    def _fitted(
+        self, pick: Callable[[Collection[str]], dict[str, Entry]]
+    ) -> tuple[Network, dict[str, Array]]:
+        """`pick` finds the entry of each input, once the reader has found their names."""
+
+        def choose_shapes(declared: Mapping[str, DeclaredShape]) -> dict[str, Shape]:
+            self._declared, self._inputs = declared, pick(declared)
+            require_input_names(self._inputs, list(declared))
+            return self._shapes | {name: self._shape(name) for name in declared}
+
+        network = read_model(self._model, choose_shapes)
+        return network, {name: self._array(name, network.types[name]) for name in network.inputs}
+
+    def _shape(self, name: str) -> Shape:
+        value, declared = self._inputs[name].value, self._declared[name]
+        if name in self._shapes:
+            return self._shapes[name]
+        if isinstance(value, images.Picture):
+            return images.shape_for(value, declared, self._settings)
+        try:
+            return resolve_shapes({name: declared}, {name: value.shape})[name]
+        except ArgumentError as error:
+            typical = (0 if isinstance(n, Open) else n for n in declared.dimensions or ())
+            advice = shape_advice(value.shape, declared.default or tuple(typical))
+            raise BindingError(f"{error}{advice}") from None
+
+    def _array(self, name: str, tensor: TensorType) -> Array:
+        entry, value = self._inputs[name], self._inputs[name].value
+        if not isinstance(value, images.Picture):
+            return as_input(name, value, tensor)
+        declared = DeclaredShape(tensor.shape) if name in self._shapes else self._declared[name]
+        settings = images.settled(self._settings, declared, tensor)
+        self.notes.append(f"input {name!r}: {entry.path}, {value}, to {tensor} with {settings}")
+        return images.to_tensor(value, tensor, settings)
+
+
+def _is_input(entry: Entry, names: Collection[str]) -> bool:
+    return entry.side == "input" if entry.side else (entry.name or entry.hint) in names
+
+
+def _named(entries: Sequence[Entry], names: Collection[str], side: str) -> dict[str, Entry]:
+    """A file that names no tensor is the one that is left. Nothing else is guessed."""
+    named: dict[str, Entry] = {}
+    nameless: list[Entry] = []
+    for entry in (entry for entry in entries if entry.side in ("", side)):
+        name = _name(entry, list(names), side)
+        if name is None:
+            nameless.append(entry)
+        elif named.setdefault(name, entry) is not entry:
+            raise BindingError(f"{named[name].path} and {entry.path} both give {name!r}")
+    left = [name for name in names if name not in named]
+    if nameless and (len(nameless), len(left)) != (1, 1):
+        path = nameless[0].path
+        raise BindingError(f"say which {side} {path} is, as NAME={path}; there are {list(names)}")
+    return named | dict(zip(left, nameless))
+
+
+def _name(entry: Entry, names: Sequence[str], side: str) -> str | None:
+    if entry.name is not None:
+        return entry.name
+    if entry.hint in names:
+        return entry.hint
+    if entry.side and entry.position >= len(names):
+        raise BindingError(f"there is a {entry.path.name}, but only {len(names)} {side}(s)")
+    return names[entry.position] if entry.side else None

@@ -1,0 +1,169 @@
+"""Reads what a file or a folder holds. A file is known by its content, and is never unpickled."""
+
+import io
+import os
+import re
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO
+
+from numpy.lib import format as npy
+
+from twinfer.errors import ArgumentError, GraphError, UnsupportedError
+from twinfer.graph.types import Array
+from twinfer.importers.limits import admit_tensor, default_limits, enforce
+from twinfer_harness.inputs.images import Picture, read_picture
+
+_TEST_DATA = re.compile(r"(input|output)_(\d+)\.pb", re.IGNORECASE)
+_FORMATS = "give a .npy, .npz or ONNX .pb file, a folder of them, or a PNG or JPEG image"
+_STRANGERS = {
+    b"version https://git-lfs": "it is a Git LFS pointer; fetch the file with `git lfs pull`",
+    b"<": f"it is an HTML or XML page; {_FORMATS}",
+    b"\x80": "it looks like a pickle, and nothing is unpickled; save the array with numpy.save",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor's data, and what its file says about which tensor that is."""
+
+    path: Path
+    value: Array | Picture
+    name: str | None = None
+    """A name that the model must have."""
+    hint: str = ""
+    """A name that counts only if the model has it."""
+    side: str = ""
+    """`input` or `output` in ONNX test data, which also has a `position` among those."""
+    position: int = 0
+
+
+def read_entries(spec: str) -> list[Entry]:
+    """`spec` is PATH or NAME=PATH."""
+    name, path = split_spec(spec)
+    entries = list(_folder(path)) if os.path.isdir(path) else _file(path)
+    if name is None:
+        return entries
+    chosen = [entry for entry in entries if name in (entry.name, entry.hint)] or entries
+    if len(chosen) != 1:
+        raise ArgumentError(f"{path} holds {len(entries)} arrays, and none is called {name!r}")
+    return [replace(chosen[0], name=name, side="")]
+
+
+def split_spec(spec: str) -> tuple[str | None, Path]:
+    """A name and a path may each hold `=`, so the path is the longest that exists."""
+    splits: list[tuple[str | None, str]] = [(None, spec)]
+    splits += [(spec[: sign.start()], spec[sign.end() :]) for sign in re.finditer("=", spec)]
+    existing = (split for split in splits if os.path.exists(os.path.expanduser(split[1])))
+    name, path = next(existing, splits[:2][-1])
+    if not path:
+        raise ArgumentError(f"an input is PATH or NAME=PATH, not {spec!r}")
+    return name, Path(os.path.expanduser(path))
+
+
+def _folder(folder: Path) -> Iterator[Entry]:
+    """A name such as `conv/out` is the file `out.npy` in the folder `conv`."""
+    if sets := sorted(filter(Path.is_dir, folder.glob("test_data_set_*"))):
+        if len(sets) > 1:
+            raise ArgumentError(f"{folder} holds {len(sets)} data sets; give one, as {sets[0]}")
+        (folder,) = sets
+    paths = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.suffix.lower() in (".npy", ".pb") and not path.name.startswith(".")
+    ]
+    if not paths:
+        raise ArgumentError(f"the folder {folder} holds no .npy or .pb file")
+    for path in paths:
+        stem = path.relative_to(folder).with_suffix("").as_posix()
+        for entry in _file(path):
+            is_named = path.suffix.lower() == ".pb" and entry.hint
+            yield entry if entry.side else replace(entry, name=is_named or stem)
+
+
+def _file(path: Path) -> list[Entry]:
+    try:
+        with path.open("rb") as file:
+            return _parse(path, file if file.seekable() else io.BytesIO(file.read()))
+    except Exception as error:  # The parsers meet damage with errors of every class.
+        cause = error.strerror if isinstance(error, OSError) else None
+        raise ArgumentError(f"cannot read {path}: {cause or error}") from None
+
+
+def _parse(path: Path, stream: IO[bytes]) -> list[Entry]:
+    head = stream.read(64)
+    stream.seek(0)
+    if head.startswith(npy.MAGIC_PREFIX):
+        return [Entry(path, _npy(stream), hint=path.stem)]
+    if head.startswith(b"PK"):
+        return _npz(path, stream)
+    if head.startswith((b"\x89PNG", b"\xff\xd8\xff")):
+        return [Entry(path, read_picture(stream), hint=path.stem)]
+    if not head:
+        raise ValueError("it is empty")
+    for start, cause in _STRANGERS.items():
+        if head.startswith(start):
+            raise ValueError(cause)
+    if path.suffix.lower() != ".pb":
+        raise ValueError(f"its format is unknown; {_FORMATS}")
+    return [_tensor_proto(path, stream)]
+
+
+def _npy(stream: IO[bytes]) -> Array:
+    """The header is judged first, because a few bytes of it can ask for terabytes."""
+    with _as_damage():
+        is_first = npy.read_magic(stream) == (1, 0)
+        header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, _, dtype = header(stream)
+    if dtype.hasobject:
+        raise ValueError("it holds Python objects, and nothing is unpickled")
+    admit_tensor(default_limits(), shape, dtype, "its array")
+    stream.seek(0)
+    with _as_damage():
+        array = npy.read_array(stream, allow_pickle=False)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"the array is damaged or cut short ({error})") from None
+
+
+def _npz(path: Path, stream: IO[bytes]) -> list[Entry]:
+    entries = []
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            size = sum(info.file_size for info in archive.infolist())
+            enforce(default_limits(), "max_total_bytes", size, "its content")
+            for info in archive.infolist():
+                with archive.open(info) as member:
+                    entries.append(Entry(path, _npy(member), info.filename.removesuffix(".npy")))
+    except (ValueError, zipfile.BadZipFile) as error:
+        raise ValueError(f"it is not a .npz file of arrays: {error}") from None
+    if [entry.name for entry in entries] == ["arr_0"]:  # As `numpy.savez` calls a nameless one.
+        return [replace(entries[0], name=None, hint="arr_0")]
+    return entries
+
+
+def _tensor_proto(path: Path, stream: IO[bytes]) -> Entry:
+    import onnx  # It takes long to import.
+    from google.protobuf.message import DecodeError
+
+    from twinfer.importers.from_onnx.tensors import to_array
+
+    try:
+        tensor = onnx.load_tensor_from_string(stream.read())
+        if tensor.data_location == tensor.EXTERNAL:
+            raise ValueError("its data lies in another file")
+        entry = Entry(path, to_array(tensor, default_limits()), hint=tensor.name)
+    except (ValueError, DecodeError, GraphError, UnsupportedError) as error:
+        raise ValueError(f"it is not an ONNX tensor that twinfer reads ({error})") from None
+    if place := _TEST_DATA.fullmatch(path.name):
+        return replace(entry, side=place[1].lower(), position=int(place[2]))
+    return entry

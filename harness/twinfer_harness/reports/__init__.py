@@ -1,0 +1,1 @@
+"""Results as text, JSON, JUnit and HTML, and against a baseline."""

@@ -1,0 +1,43 @@
+"""Results as JUnit XML: a suite for each model, and a case for each diff."""
+
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+from twinfer.errors import TwinferError
+from twinfer_harness.results.findings import Kind
+from twinfer_harness.results.result import Result
+from twinfer_harness.system.text import plain
+from twinfer_harness.verdict import Verdict
+
+_TAGS = {Verdict.DISAGREE: "failure", Verdict.INCONCLUSIVE: "error"}
+
+
+def as_junit(outcomes: Sequence[tuple[str, Result | TwinferError]]) -> str:
+    """What is inconclusive, or could not be checked, is an error, so that it never shows green."""
+    root = ElementTree.Element("testsuites", name="twinfer check")
+    for model, outcome in outcomes:
+        suite = ElementTree.SubElement(root, "testsuite", name=plain(model))
+        if isinstance(outcome, TwinferError):
+            _add_case(suite, "load", "error", str(outcome).split("\n"))
+            continue
+        for kind in reversed(Kind):
+            lines = [
+                f"step {f.step}, nodes {list(f.nodes)}, tensor {f.tensor!r}: {f.description}"
+                for f in outcome.findings
+                if f.kind is kind
+            ]
+            _add_case(suite, kind.value, _TAGS.get(outcome.verdict_of(kind)), lines or ["not run"])
+        if outcome.regressions:
+            _add_case(suite, "baseline", "failure", outcome.regressions)
+    for element in root, *root:
+        for count, tag in ("tests", "testcase"), ("failures", "failure"), ("errors", "error"):
+            element.set(count, str(len(list(element.iter(tag)))))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, "unicode", xml_declaration=True) + "\n"
+
+
+def _add_case(suite: ElementTree.Element, name: str, tag: str | None, lines: Sequence[str]) -> None:
+    case = ElementTree.SubElement(suite, "testcase", classname=suite.attrib["name"], name=name)
+    if tag:
+        problem = ElementTree.SubElement(case, tag, message=plain(lines[0]))
+        problem.text = "\n".join(map(plain, lines))

@@ -1,0 +1,165 @@
+"""A check's result as JSON and as text."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from twinfer.errors import TwinferError
+from twinfer_harness.results.findings import Finding, Kind
+from twinfer_harness.results.judgement import Judgement
+from twinfer_harness.results.result import Result
+from twinfer_harness.verdict import Verdict
+
+FORMAT_VERSION = 1
+_NODES_SHOWN = 6
+
+
+def as_json(result: Result, model: str) -> dict[str, Any]:
+    """Strict JSON has no NaN or infinity, so those numbers are written as strings."""
+    plan = result.plan
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": model,
+        "backend": result.backend,
+        "device": result.device,
+        "verdict": result.verdict.value,
+        "diffs": {kind.value: result.verdict_of(kind).value for kind in reversed(Kind)},
+        "findings": [finding_as_json(finding) for finding in result.findings],
+        "cures": result.cures,
+        "regressions": result.regressions,
+        "warnings": result.warnings,
+        "plan": {
+            "kernels": plan.kernels,
+            "reference_kernels": result.reference_kernels,
+            "arena_bytes": plan.arena_size,
+            "lower_bound_bytes": plan.lower_bound,
+        },
+        "tensors": [judgement_as_json(*entry) for entry in result.judgements],
+        "drift": {name: _number(drift) for name, drift in result.drift.items()},
+    }
+
+
+def error_as_json(error: TwinferError, model: str) -> dict[str, Any]:
+    """The report of a model that could not be checked."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": model,
+        "verdict": Verdict.INCONCLUSIVE.value,
+        "findings": [],
+        "error": str(error),
+    }
+
+
+def json_text(content: object) -> str:
+    return json.dumps(content, indent=2, allow_nan=False) + "\n"
+
+
+def _number(value: float) -> float | str:
+    return value if math.isfinite(value) else str(value)
+
+
+def judgement_as_json(position: int, judgement: Judgement) -> dict[str, Any]:
+    return {
+        "step": position,
+        "tensor": judgement.tensor,
+        "nodes": list(judgement.nodes),
+        "verdict": judgement.verdict.value,
+        "arithmetic": list(judgement.arithmetic),
+        "error_over_bound": _number(judgement.worst_ratio),
+        "rms_error_over_deviation": _number(judgement.rms_ratio),
+    }
+
+
+def finding_as_json(finding: Finding) -> dict[str, Any]:
+    worst = finding.worst
+    return {
+        "kind": finding.kind.value,
+        "verdict": finding.verdict.value,
+        "step": finding.step,
+        "nodes": list(finding.nodes),
+        "tensor": finding.tensor,
+        "message": finding.message,
+        "pattern": finding.pattern,
+        "worst": worst
+        and {
+            "index": list(worst.index),
+            "got": _number(worst.got),
+            "expected": _number(worst.expected),
+            "bound": _number(worst.bound),
+        },
+    }
+
+
+def in_bytes(size: int) -> str:
+    for unit, scale in ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size} B"
+
+
+def against_bound(size: int, bound: int) -> str:
+    return f"{size / bound if bound else 1:.3f}× the lower bound"
+
+
+def as_lines(result: Result, model: str, command: str) -> Iterator[str]:
+    """The verdict, a line for each diff, then the first finding and how to see it again."""
+    yield f"{result.verdict.value}: {model}, {result.backend} on {result.device}"
+    plan, judged = result.plan, [judgement for _, judgement in result.judgements]
+    values = values_summary(judged)
+    if result.drift:
+        values += f"; drift {max(result.drift.values()):.1e}"
+    summaries = {
+        Kind.VALUE: values if judged else "not run",
+        Kind.STATE: f"{len(result.calls)} handle calls replayed" if result.calls else "not run",
+        Kind.PLAN: f"{plan.kernels} kernels (reference: {result.reference_kernels}); "
+        f"arena {in_bytes(plan.arena_size)}, {against_bound(plan.arena_size, plan.lower_bound)}",
+    }
+    for kind, summary in summaries.items():
+        yield diff_line(kind, result.verdict_of(kind), summary)
+    if result.findings:
+        yield from _first_finding(result)
+        if result.cures is not None:
+            yield f"  cure:   {'; '.join(result.cures) or 'none of the switches'}"
+        yield f"  again:  {command}"
+    yield from _first_few("Worse than the baseline", result.regressions, 5)
+    yield from _first_few("Warning", result.warnings, 1)
+
+
+def values_summary(judged: Sequence[Judgement]) -> str:
+    worst = max((judgement.worst_ratio for judgement in judged), default=0)
+    summary = f"{len(judged)} tensors; worst error {worst:.2g} of its bound"
+    declared = dict.fromkeys(name for judgement in judged for name in judgement.arithmetic)
+    return "; ".join([summary, *declared])
+
+
+def diff_line(kind: Kind, verdict: Verdict, summary: str) -> str:
+    return f"  {kind.value + 's':7}{verdict.value:13}{summary}"
+
+
+def _first_few(title: str, lines: list[str], count: int) -> Iterator[str]:
+    shown = [f"{title}: {line}" for line in lines[:count]]
+    if len(lines) > count:
+        shown[-1] += f" (and {len(lines) - count} more)"
+    yield from shown
+
+
+def _first_finding(result: Result) -> Iterator[str]:
+    first, count = result.findings[0], len(result.findings)
+    label = result.plan.steps[first.step].label
+    yield f"Finding 1 of {count}: {first.kind.value}, at step {first.step} ({label})"
+    yield from finding_lines(first)
+
+
+def finding_lines(finding: Finding) -> Iterator[str]:
+    if finding.nodes:
+        hidden = len(finding.nodes) - _NODES_SHOWN
+        shown = ", ".join(finding.nodes[:_NODES_SHOWN])
+        yield f"  nodes:  {shown}" + (f" and {hidden} more" if hidden > 0 else "")
+    yield f"  tensor: {finding.tensor}"
+    yield f"  fault:  {finding.message}"
+    if finding.pattern:
+        yield f"  where:  {finding.pattern}"
+    if worst := finding.worst:
+        numbers = f"got {worst.got:.9g}, expected {worst.expected:.9g}, bound {worst.bound:.3g}"
+        yield f"  worst:  at {list(worst.index)} {numbers}"

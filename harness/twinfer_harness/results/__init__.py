@@ -1,0 +1,1 @@
+"""Findings and results, as plain values that can leave a process."""

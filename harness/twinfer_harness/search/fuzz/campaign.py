@@ -1,0 +1,112 @@
+"""Checks a backend on one fuzzed case after another, in several processes."""
+
+import enum
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from twinfer.errors import TwinferError, UnsupportedError
+from twinfer.graph import ops
+from twinfer.graph.builder import NetworkBuilder
+from twinfer.graph.network import Network
+from twinfer_harness.isolation import STEP_SECONDS, Checker, Job
+from twinfer_harness.results.result import Result
+from twinfer_harness.search.fuzz.generator import fuzz_case
+from twinfer_harness.search.fuzz.symptom import Symptom, disagreements
+
+
+class Fate(enum.Enum):
+    AGREE = "agree"
+    DISAGREE = "disagree"
+    INCONCLUSIVE = "inconclusive"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seed: int
+    nodes: int
+    fate: Fate
+    symptom: Symptom | None = None
+
+
+@dataclass
+class Tally:
+    outcomes: list[Outcome] = field(default_factory=list)
+
+    def count(self, fate: Fate) -> int:
+        return sum(outcome.fate is fate for outcome in self.outcomes)
+
+    def groups(self, fate: Fate) -> list[list[Outcome]]:
+        """Those of one signature together: the commonest group first, its smallest case first."""
+        merged: dict[object, list[Outcome]] = {}
+        for outcome in sorted(self.outcomes, key=lambda outcome: (outcome.nodes, outcome.seed)):
+            if outcome.fate is fate and outcome.symptom:
+                merged.setdefault(outcome.symptom.signature, []).append(outcome)
+        return sorted(merged.values(), key=len, reverse=True)
+
+
+def trivial_network() -> Network:
+    """What any backend on a working device can load."""
+    builder = NetworkBuilder()
+    builder.output(builder.add(ops.Reshape((2, 2)), builder.input("x", (4,))))
+    return builder.build()
+
+
+def run_case(run: Callable[[Job], Result], template: Job, seed: int) -> Outcome:
+    network, inputs = fuzz_case(seed)
+    nodes = len(network.nodes)
+    try:
+        result = run(replace(template, network=network, inputs=inputs))
+    except TwinferError as error:
+        fate = Fate.REFUSED if isinstance(error, UnsupportedError) else Fate.DISAGREE
+        return Outcome(seed, nodes, fate, Symptom.of_error(error))
+    if faults := disagreements(result, network):
+        fate = Fate.INCONCLUSIVE if faults[0].is_overflow else Fate.DISAGREE
+        return Outcome(seed, nodes, fate, faults[0])
+    doubt = Symptom.of_finding(result.findings[0], network) if result.findings else None
+    return Outcome(seed, nodes, Fate[result.verdict.name], doubt)
+
+
+def campaign(
+    template: Job, seeds: Iterable[int], jobs: int = 1, step_seconds: float = STEP_SECONDS
+) -> Iterator[Outcome]:
+    """The outcomes as they come. Each case takes the place of the network in `template`.
+
+    An unusable backend or device raises its error. Any later error is a failure of its case.
+    """
+    waiting, lock, stopped = iter(seeds), threading.Lock(), threading.Event()
+    done: queue.SimpleQueue[Outcome | Exception | None] = queue.SimpleQueue()
+
+    def next_seed() -> int | None:
+        with lock:
+            return None if stopped.is_set() else next(waiting, None)
+
+    def work() -> None:
+        try:
+            with Checker(step_seconds) as checker:
+                require_usable(template, checker.run)
+                for seed in iter(next_seed, None):
+                    done.put(run_case(checker.run, template, seed))
+        except Exception as error:
+            done.put(error)
+        done.put(None)
+
+    for _ in range(jobs):
+        threading.Thread(target=work, daemon=True).start()
+    try:
+        for _ in range(jobs):
+            for outcome in iter(done.get, None):
+                if isinstance(outcome, Exception):
+                    raise outcome
+                yield outcome
+    finally:
+        stopped.set()
+
+
+def require_usable(job: Job, run: Callable[[Job], Result]) -> None:
+    """Raise if the job's backend or device fails whatever the network."""
+    with suppress(UnsupportedError):
+        run(replace(job, network=trivial_network(), inputs=None))

@@ -1,0 +1,85 @@
+"""Seeded networks over all primitives, rich in the patterns that passes rewrite."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from twinfer.errors import ArgumentError
+from twinfer.graph.network import Network
+from twinfer.graph.types import Array
+from twinfer_harness.search.fuzz.hostile_motifs import HostileMotifs
+from twinfer_harness.search.fuzz.sketch import Style
+from twinfer_harness.search.fuzz.values import hostile_inputs
+
+_EXTENTS = (*range(1, 10), *(n + d for n in (12, 16, 24, 32, 48, 64) for d in (-1, 0, 1)), 67)
+"""Tiles have 1 to 8 rows and 4 to 64 columns: each such extent, its neighbours, and primes."""
+
+
+def fuzz_case(seed: int) -> tuple[Network, dict[str, Array]]:
+    """The network and inputs that the model `fuzz:SEED` stands for."""
+    rng = np.random.default_rng([seed, 1])
+    style = Style(_EXTENTS, max_size=int(rng.choice([2**10, 2**13, 2**15])), hostile=True)
+    network = Generator(seed, style).generate(int(rng.choice([3, 8, 14, 20])))
+    return network, hostile_inputs(network, rng)
+
+
+def named_case(model: str) -> tuple[Network, dict[str, Array]]:
+    seed = model.removeprefix("fuzz:")
+    if not seed.isdecimal():
+        raise ArgumentError(f"a fuzzed model is fuzz:SEED with a whole number, not {model!r}")
+    return fuzz_case(int(seed))
+
+
+class Generator(HostileMotifs):
+    def generate(self, nodes: int) -> Network:
+        """A network of at least `nodes` nodes."""
+        motifs = self._motifs()
+        extents = self.style.extents if self.style.hostile else self.style.extents[2:]
+        spatial = self.some(extents, self.pick(1, 2, 2, 2, 2, 2, 2, 3))
+        x = self.input(self.layout.pack(self.pick(1, 1, 2), self.extent(), spatial))
+        while self.count < nodes:
+            if self.chance(0.25):
+                x = self.pick(*self.tensors)
+            (motif,) = self.random.choices(list(motifs), list(motifs.values()))
+            x = self.moderate(motif(x))
+        others = [t for t in self.tensors if self.chance(0.06 if t in self.read else 0.75)]
+        for index, tensor in enumerate([x, *others]):
+            self.builder.output(tensor, f"y{index}")
+        if self.chance(0.1):
+            self.input((3,))
+        return self.builder.build()
+
+    def _motifs(self) -> dict[Callable[[str], str], float]:
+        """Each with its weight."""
+        motifs: dict[Callable[[str], str], float] = {
+            self.convolution: 9,
+            self.pool: 2,
+            self.unary: 2,
+            self.binary: 4,
+            self.batch_norm: 1,
+            self.concat: 3,
+            self.split: 2,
+            self.reorders: 4,
+            self.reshapes: 2,
+            self.pad: 1,
+            self.slice: 1,
+            self.resize: 1.5,
+            self.reduce: 1.5,
+            self.softmax: 1,
+            self.matmul: 1.5,
+            self.gather: 1,
+            self.space: 2.5,
+            self.function: 2,
+            self.normalization: 2,
+            self.cumulative_sum: 0.7,
+        }
+        if not self.style.continuous:
+            motifs |= {
+                self.selection: 1.5,
+                self.ranking: 1,
+                self.integers: 1.5,
+                self.quantized: 1.5,
+            }
+        if self.style.hostile:
+            motifs |= {self.branches: 3, self.typed: 2, self.masked: 0.7, self.half: 1}
+        return motifs

@@ -1,0 +1,83 @@
+"""Random patterns where kernels break: views around them, and data that is not float32."""
+
+import math
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.ops import Function
+from twinfer.graph.types import Shape
+from twinfer_harness.search.fuzz.discrete_motifs import DiscreteMotifs
+from twinfer_harness.search.fuzz.float_motifs import MAX_CHANNELS
+from twinfer_harness.search.fuzz.values import random_integers
+
+_WHOLE_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
+
+
+class HostileMotifs(DiscreteMotifs):
+    def branches(self, x: str) -> str:
+        """Kernels that read an offset part of one tensor, and write parts of another."""
+        x, layout = self.image(x)
+        rank = len(self.shape(x))
+        axis = layout.channel_axis(rank) if self.chance(0.7) else self.axis(x)
+        extent = self.shape(x)[axis]
+        cut = self.random.randrange(extent)
+        parts = self.add_many(ops.Split(axis, (cut, extent - cut)), x) if cut else (x, x)
+        outputs, kernel = self.extent(), self.pick(1, 1, 3)
+        if layout.unpack(self.shape(x))[1] > MAX_CHANNELS:
+            kernel = 1
+        window = ops.Window((kernel,) * (rank - 2), pads=((kernel // 2,) * 2,) * (rank - 2))
+        results = []
+        for part in parts:
+            channels = layout.unpack(self.shape(part))[1]
+            if axis == layout.channel_axis(rank):
+                outputs = self.extent()
+            weights = self.rng.standard_normal((outputs, channels, *window.kernel))
+            scaled = self.constant(weights / math.sqrt(weights[0].size))
+            y = self.add(ops.Conv(window, 1, layout), part, scaled, self.factors(outputs))
+            results.append(self.activation(y) if self.chance(0.4) else y)
+        return self.add(ops.Concat(axis), *results)
+
+    def typed_input(self, shape: Shape, dtype: str) -> str:
+        name = self.builder.input(self.builder.fresh_name("x"), shape, dtype)
+        self.probes[name] = random_integers(self.rng, shape, np.dtype(dtype))
+        return name
+
+    def typed(self, x: str) -> str:
+        """Integers over their whole range come in, wrap, move, leave, and are added to `x`."""
+        dtype = self.pick(*_WHOLE_TYPES)
+        y = self.typed_input(self.shape(x), dtype)
+        if self.chance(0.5):
+            function = Function[self.pick("ADD", "SUB", "MUL", "DIV", "FMOD", "MAX", "MIN")]
+            y = self.apply(function, y, self.typed_input(self.shape(x)[-1:], dtype))
+        z = self.integer_step(y, dtype) if self.chance(0.5) else y
+        self.leave(self.cast(z, self.pick("bool", *_WHOLE_TYPES)) if self.chance(0.4) else z)
+        small = self.apply(Function.CLAMP, y, parameters=(0, 3))
+        return self.apply(Function.ADD, x, self.cast(small, np.float32))
+
+    def masked(self, x: str) -> str:
+        mask = self.typed_input(tuple(self.pick(1, n, n) for n in self.shape(x)), "bool")
+        self.leave(mask)
+        return self.apply(Function.WHERE, mask, x, self.factors(()))
+
+    def half(self, x: str) -> str:
+        y = self.cast(x, np.float16)
+        if self.chance(0.6):
+            y = self.apply(self.pick(Function.ADD, Function.MUL, Function.MAX), y, y)
+        self.leave(y)
+        return self.cast(y, np.float32)
+
+    def leave(self, x: str) -> None:
+        """Make an output of `x`, of any type, after moving its elements."""
+        match self.random.randrange(5):
+            case 0:
+                x = self.slice(x)
+            case 1:
+                x = self.add(ops.Concat(self.axis(x)), x, x)
+            case 2:
+                rank = len(self.shape(x))
+                x = self.add(ops.Transpose(tuple(self.random.sample(range(rank), rank))), x)
+            case 3:
+                pads = self.pads(len(self.shape(x)), (0, 0, 1))
+                x = self.add(ops.Pad(pads, self.pick(*ops.PadMode)), x)
+        self.builder.output(x, self.builder.fresh_name("z"))

@@ -1,0 +1,184 @@
+"""Searches for each step's fastest schedule, and trusts it only after a check.
+
+A trial runs the whole model with one candidate for every shape of work. Several processes
+compile trials at once, and take turns on the device.
+"""
+
+import itertools
+import multiprocessing
+import os
+import signal
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.synchronize import Lock
+
+import twinfer
+from twinfer.api.compiled import CompiledModel, options_for
+from twinfer.compiler.optimize import optimize
+from twinfer.compiler.planner import Planner
+from twinfer.errors import DeviceError, ExecutionError, UnsupportedError
+from twinfer.graph.network import Network
+from twinfer.graph.types import Array
+from twinfer_accel.backend import OpenCLBackend
+from twinfer_accel.devices.tuning_files import Schedules
+from twinfer_accel.kernels.generate import generate
+from twinfer_accel.tuning.search import Schedule, Search
+from twinfer_accel.tuning.timing import step_times
+from twinfer_harness.isolation import Checker, Job
+from twinfer_harness.results.findings import Finding
+from twinfer_harness.results.result import Result
+from twinfer_harness.verdict import Verdict
+
+_TIMING_SECONDS = 0.1
+_CHECKS = 4
+"""After this many checks that fail, nothing is stored."""
+
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Subject:
+    network: Network
+    inputs: Mapping[str, Array]
+    device: str | None
+    precision: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    schedules: Schedules
+    """The winners that passed the check."""
+    findings: list[Finding]
+    """Of all checks, so also about the candidates that were dropped."""
+    verdict: Verdict
+    """Of the last check."""
+
+
+class Tuner:
+    def __init__(self, subject: Subject) -> None:
+        self._subject, backend = subject, OpenCLBackend(subject.device)
+        self.device = backend.device
+        if self.device.target.is_cpu:
+            raise UnsupportedError(
+                f"{backend.device_name} is a CPU, whose tiles follow from its registers and "
+                "caches. Only a GPU has schedules to tune"
+            )
+        options = options_for([backend], subject.precision)
+        optimized = optimize(subject.network, [backend], options=options)
+        self.searches: dict[str, Search] = {}
+        self._keys: dict[int, str] = {}
+        """By position in the plan."""
+        for position, step in enumerate(
+            Planner(optimized, twinfer.ConstantMemoryStrategy()).plan.steps
+        ):
+            for kernel, _ in generate(step.group, self.device.target) if step.group else ():
+                if choice := kernel.choice:
+                    self._keys[position] = choice.key
+                    if choice.key not in self.searches:
+                        self.searches[choice.key] = Search(choice.chosen, choice.ranked())
+
+    def measure(self, trials: int, jobs: int, progress: Progress = lambda done, of: None) -> None:
+        """The first trial has the present schedules. One that fails loses its candidates."""
+        plans = (self._next(widely=number < trials / 2) for number in range(trials))
+        done = itertools.count(1)
+        self._run(filter(None, plans), min(jobs, trials), lambda: progress(next(done), trials))
+        # A trial that crashes takes its whole batch with it.
+        untimed = {key: s.present for key, s in self.searches.items() if s.present not in s.seconds}
+        self._run(filter(None, [untimed]), 1, lambda: None)
+
+    def _run(self, trials: Iterator[Schedules], jobs: int, on_trial: Callable[[], None]) -> None:
+        """In batches, each of which is drawn once the one before is measured."""
+        context = multiprocessing.get_context("spawn")
+        batches = iter(lambda: list(itertools.islice(trials, jobs)), [])
+        for first in batches:
+            # After a failure a worker's device may be lost, so the next batch gets a new pool.
+            with (
+                suppress(BrokenExecutor, DeviceError, ExecutionError),
+                ProcessPoolExecutor(jobs, context, _enter, (context.Lock(),)) as pool,
+            ):
+                for batch in itertools.chain([first], batches):
+                    futures = [pool.submit(_try, self._subject, own) for own in batch]
+                    for future in futures:
+                        if not future.exception():
+                            self._record(future.result())
+                        on_trial()
+                    for future in futures:
+                        future.result()
+
+    def verify(self, progress: Progress = lambda done, of: None) -> Outcome:
+        """Check the model with the winners. One that fails gives way to the next fastest."""
+        subject, findings = self._subject, []
+        job = Job(
+            subject.network, "opencl", subject.device, subject.inputs, precision=subject.precision
+        )
+        with Checker() as checker:
+            for _ in range(_CHECKS):
+                winners = {key: best for key, s in self.searches.items() if (best := s.best)}
+                tuned = partial(_using, subject.device, winners)
+                result = checker.run(replace(job, context=tuned), progress)
+                findings += result.findings
+                if result.verdict is not Verdict.DISAGREE:
+                    return Outcome(self._judged(winners, result), findings, result.verdict)
+                first = next(x for x in result.findings if x.verdict is Verdict.DISAGREE)
+                if (key := self._keys.get(first.step, "")) not in winners:
+                    break
+                self.searches[key].strike(winners[key])
+        return Outcome({}, findings, Verdict.DISAGREE)
+
+    def seconds(self, schedules: Schedules) -> float:
+        """Of all steps that were measured, with these in place of their present schedules."""
+        searches = [(key, self.searches[key]) for key in self._keys.values()]
+        return sum(s.seconds.get(schedules.get(key, s.present), 0) for key, s in searches)
+
+    def _judged(self, winners: Schedules, result: Result) -> Schedules:
+        """An inconclusive check vouches only for the steps before its first finding."""
+        if result.verdict is Verdict.AGREE:
+            return winners
+        first = min((finding.step for finding in result.findings), default=0)
+        doubtful = {key for position, key in self._keys.items() if position >= first}
+        return {key: schedule for key, schedule in winners.items() if key not in doubtful}
+
+    def _next(self, widely: bool) -> Schedules:
+        return {key: x for key, search in self.searches.items() if (x := search.take(widely))}
+
+    def _record(self, times: Mapping[tuple[str, Schedule], float]) -> None:
+        for (key, schedule), seconds in times.items():
+            self.searches[key].record(schedule, seconds)
+
+
+@contextmanager
+def _using(device: str | None, schedules: Schedules) -> Iterator[OpenCLBackend]:
+    backend = OpenCLBackend(device)
+    before = backend.device.target
+    backend.device.target = replace(before, tuned={**before.tuned, **schedules})
+    try:
+        yield backend
+    finally:
+        backend.device.target = before
+
+
+_turn: list[Lock] = []
+"""In a worker process, the right to use the device."""
+
+
+def _enter(turn: Lock) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Trial programs would push the user's out of the cache.
+    os.environ["TWINFER_CACHE_MB"] = "0"
+    _turn.append(turn)
+
+
+def _try(subject: Subject, schedules: Schedules) -> dict[tuple[str, Schedule], float]:
+    with _using(subject.device, schedules) as backend:
+        model = CompiledModel(subject.network, [backend], options_for([backend], subject.precision))
+        with _turn[0]:
+            times = step_times(backend.device, model, subject.inputs, _TIMING_SECONDS)
+    found = defaultdict(list)
+    for _, seconds, choice, floor in times:
+        if choice:
+            found[choice.key, tuple(choice.chosen)].append(max(seconds - floor, 0))
+    return {trial: sum(seconds) / len(seconds) for trial, seconds in found.items()}

@@ -1,1 +1,0 @@
-"""The conformance suite that `pytest --twinfer-backend NAME` runs."""

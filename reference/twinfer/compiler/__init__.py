@@ -1,0 +1,1 @@
+"""From a network to a plan. `pipeline.py` lists the stages."""
