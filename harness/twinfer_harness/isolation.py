@@ -27,6 +27,8 @@ from twinfer_harness.verdict import Verdict
 STEP_SECONDS = 60.0
 _LONG_WORK = 10
 """Loading, judging a step and the untraced runs may each take as long as this many steps."""
+_KILLED_FROM_OUTSIDE = (-1, -9, -15)
+"""The exit codes of SIGHUP, SIGKILL and SIGTERM."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,29 @@ class Job:
             )
 
 
+@dataclass(frozen=True)
+class _Failure:
+    """Why a child gave no result, and how far it had come."""
+
+    description: str
+    planned: Result | None
+    position: int
+    verdict: Verdict = Verdict.DISAGREE
+    has_hung: bool = False
+    exit_code: int | None = None
+    """Of a child that died."""
+
+    def added_to(self, result: Result) -> Result:
+        position = min(self.position, len(result.plan.steps) - 1)
+        step = result.plan.steps[position]
+        message = f"the device {self.description}"
+        finding = Finding(
+            Kind.VALUE, position, step.nodes, step.tensors[0], message, verdict=self.verdict
+        )
+        findings = [*result.findings, finding]
+        return replace(result, findings=findings, has_hung=self.has_hung)
+
+
 class Checker:
     """One child serves job after job, and is replaced when it dies."""
 
@@ -71,11 +96,25 @@ class Checker:
         self._is_used = False
 
     def run(self, job: Job, progress: Callable[[int, int], None] = lambda done, of: None) -> Result:
+        """Check `job`. If the child dies, a new one repeats it before the backend is blamed."""
+        ending = self._attempt(job, progress)
+        if isinstance(ending, _Failure) and ending.exit_code is not None:
+            crash = ending
+            ending = self._attempt(job, progress)
+            if isinstance(ending, Result):
+                return _not_recurring(crash, ending)
+        if isinstance(ending, Result):
+            return ending
+        if ending.planned is None:
+            backend = f"backend {job.backend!r}"
+            raise DeviceError(f"while loading the model, {backend} {ending.description}")
+        return ending.added_to(ending.planned)
+
+    def _attempt(self, job: Job, progress: Callable[[int, int], None]) -> Result | _Failure:
         process, pipe = self._child = self._child or start_server(_serve)
         self._is_used = True
-        planned, position, has_hung = None, 0, False
+        planned, position = None, 0
         seconds = patience = self._step_seconds * _LONG_WORK
-        verdict = Verdict.DISAGREE
         try:
             pipe.send(job)
             while pipe.poll(seconds):
@@ -92,24 +131,21 @@ class Checker:
                     case ("step", None):
                         seconds = patience
                     case ("raised", str() as cause):
-                        fate, verdict = f"could not be checked: {cause}", Verdict.INCONCLUSIVE
+                        description = f"could not be checked: {cause}"
+                        failure = _Failure(description, planned, position, Verdict.INCONCLUSIVE)
                         break
             else:
-                fate, has_hung = f"hung: it gave no sign of life for {seconds:g} s", True
+                description = f"hung: it gave no sign of life for {seconds:g} s"
+                failure = _Failure(description, planned, position, has_hung=True)
         except (EOFError, ConnectionError):
             process.join(5)
-            fate = f"crashed: {_cause(process.exitcode)}"
+            description = f"crashed: {_cause(process.exitcode)}"
+            failure = _Failure(description, planned, position, exit_code=process.exitcode)
         except KeyboardInterrupt:
             self.close()
             raise
         self.close()
-        if planned is None:
-            raise DeviceError(f"while loading the model, backend {job.backend!r} {fate}")
-        position = min(position, len(planned.plan.steps) - 1)
-        step = planned.plan.steps[position]
-        where = Kind.VALUE, position, step.nodes, step.tensors[0]
-        finding = Finding(*where, f"the device {fate}", verdict=verdict)
-        return replace(planned, findings=[*planned.findings, finding], has_hung=has_hung)
+        return failure
 
     def close(self) -> None:
         if self._child:
@@ -128,6 +164,19 @@ class Checker:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _not_recurring(crash: _Failure, repeated: Result) -> Result:
+    """The repeated check's result, which says that the first one died.
+
+    A kill from outside says nothing about the backend. Any other death may be a race in it.
+    """
+    description = f"{crash.description}; that did not recur when the check was repeated"
+    note = f"the checking process {description}"
+    print(f"twinfer: {note}", file=sys.stderr)
+    if crash.exit_code in _KILLED_FROM_OUTSIDE:
+        return replace(repeated, incident=note)
+    return replace(crash, description=description, verdict=Verdict.INCONCLUSIVE).added_to(repeated)
 
 
 def _cause(status: int | None) -> str:

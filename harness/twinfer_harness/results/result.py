@@ -93,6 +93,8 @@ class Result:
     blank_outputs: list[str] = field(default_factory=list)
     """The outputs without a finite value."""
     has_hung: bool = False
+    incident: str = ""
+    """What ended an earlier attempt at this check, through no fault of the backend."""
     cures: list[str] | None = None
     """The switches that each make a disagreement go away, if they were tried."""
     regressions: list[str] = field(default_factory=list)
@@ -117,11 +119,13 @@ class Result:
             f"output {x!r} is all NaN or infinite: try other inputs" for x in self.blank_outputs
         ]
         peaks = {j.tensor: j.peak for _, j in self.judgements if j.peak > LARGEST_HALF}
-        return blank + [
+        overflows = [
             f"{name!r} reaches {peak:.3g}, which overflows half precision"
             for name, peak in peaks.items()
             if name in self.float_tensors
         ]
+        incidents = [self.incident] if self.incident else []
+        return [*incidents, *blank, *overflows]
 
     def verdict_of(self, kind: Kind) -> Verdict:
         found = next((f.verdict for f in self.findings if f.kind is kind), Verdict.AGREE)

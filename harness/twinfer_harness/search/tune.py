@@ -31,6 +31,7 @@ from twinfer_accel.tuning.timing import step_times
 from twinfer_harness.isolation import Checker, Job
 from twinfer_harness.results.findings import Finding
 from twinfer_harness.results.result import Result
+from twinfer_harness.system.children import follow_parent
 from twinfer_harness.verdict import Verdict
 
 _TIMING_SECONDS = 0.1
@@ -166,6 +167,7 @@ _turn: list[Lock] = []
 
 
 def _enter(turn: Lock) -> None:
+    follow_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Trial programs would push the user's out of the cache.
     os.environ["TWINFER_CACHE_MB"] = "0"

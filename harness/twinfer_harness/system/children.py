@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -29,7 +30,7 @@ def start_server(serve: Callable[[Connection], None]) -> tuple[BaseProcess, Conn
 def worker(count: int = 1) -> Iterator[ProcessPoolExecutor]:
     """A pool of `count` children, which an interrupt does not wait for."""
     others = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(count, _CONTEXT, _follow_parent) as pool:
+    with ProcessPoolExecutor(count, _CONTEXT, follow_parent) as pool:
         try:
             with _holding_interrupts():
                 for _ in range(count):
@@ -56,15 +57,25 @@ def _holding_interrupts() -> Iterator[None]:
 
 
 def _serve(serve: Callable[[Connection], None], pipe: Connection) -> None:
-    _follow_parent()
+    follow_parent()
     serve(pipe)
 
 
-def _follow_parent() -> None:
+def follow_parent() -> None:
+    """Make this child ignore Ctrl-C, and end as soon as its parent has, however that ended."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
     def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
+        parent.join()
+        os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
+    if sys.platform == "linux":
+        import fcntl
+
+        # A driver that hangs may hold the interpreter's lock, so that the thread never runs.
+        # The parent's pipe now sends SIGIO when it closes, which ends a process without Python.
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)

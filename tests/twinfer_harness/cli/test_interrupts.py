@@ -31,6 +31,7 @@ def start(*words):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
@@ -43,13 +44,12 @@ def test_during_imports(module):
 
 
 WITH_A_SLEEPING_CHILD = """
-import time
+from support.dying import hang_with_the_interpreters_lock
 from twinfer_harness.system.children import worker
 
 try:
     with worker() as child:
-        print(flush=True)
-        child.submit(time.sleep, 600).result()
+        child.submit(hang_with_the_interpreters_lock).result()
 except KeyboardInterrupt:
     pass
 """
@@ -61,7 +61,27 @@ def test_a_busy_child_ends_with_its_parent(send):
     with start("-W", "ignore", "-c", WITH_A_SLEEPING_CHILD) as command:
         command.stdout.readline()
         send(command.pid, signal.SIGINT if send is os.killpg else signal.SIGKILL)
-        assert "Traceback" not in command.communicate(timeout=60)[0]
+        assert "Traceback" not in command.communicate(timeout=20)[0]
+
+
+WITH_A_HUNG_TRIAL = """
+from support.dying import hang_with_the_interpreters_lock
+from twinfer_harness.cli import main
+from twinfer_harness.search import tune
+
+tune._try = hang_with_the_interpreters_lock
+main()
+"""
+
+
+@pytest.mark.full
+def test_killing_tune_leaves_no_worker(model_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("TWINFER_TUNING", str(tmp_path))
+    words = "tune", model_file, "--device", "emulated", "--jobs", 1
+    with start("-W", "ignore", "-c", WITH_A_HUNG_TRIAL, *words) as command:
+        assert command.stdout.readline() == "hanging\n"
+        command.kill()
+        assert "Traceback" not in command.communicate(timeout=20)[0]
 
 
 @pytest.mark.full
