@@ -27,7 +27,6 @@ class ReadsBeforeWait(OpenCLStorage):
     def wait(self, claim):
         self._buffer_mapped_by(claim, "wait for")
         self._pending.discard(claim)
-        self._mapped.add(claim)
 
 
 class LosesAnUnmap(OpenCLStorage):

@@ -15,6 +15,7 @@ from twinfer.graph.types import Array
 from twinfer_accel.devices.device import Device, Program, driver_errors
 from twinfer_accel.execution.launcher import Compiled, Launcher, Place
 from twinfer_accel.kernels.code import Kernel
+from twinfer_accel.memory.limits import require_allocatable
 from twinfer_accel.memory.queue import Queue
 
 binding_order: ContextVar[list["GridLauncher"] | None] = ContextVar("binding_order", default=None)
@@ -67,12 +68,23 @@ class GridLauncher(Launcher):
         self._bound = program.kernel(name)
         self._launch_directly = _direct_launch(self._queue, self._bound, *self._grid)
 
+    def _take_unaligned(self) -> None:
+        slower = self.kernel.unaligned()
+        program = self._device.build([slower])[slower.name]
+        limit = program.largest_group(slower.name)
+        if slower.group_size > limit:
+            raise ExecutionError(
+                f"for tensors that start anywhere, {self._device.entry.name} allows this kernel a "
+                f"work-group of {limit}, but it needs {slower.group_size}; import the tensors at "
+                f"multiples of {max(slower.aligned)} bytes"
+            )
+        self._take(program, slower.name)
+        self._is_aligned = False
+
     def set_places(self, places: Sequence[Place]) -> None:
         starts = [place.buffer.origin + place.offset for place in places]
         if self._is_aligned and any(map(operator.mod, starts, self.kernel.aligned)):
-            slower = self.kernel.unaligned()
-            self._take(self._device.build([slower])[slower.name], slower.name)
-            self._is_aligned = False
+            self._take_unaligned()
         # A kernel's arguments keep no buffer alive.
         self._shared = [self._workspace()] if self.kernel.workspace_bytes else []
         arguments: list[cl.Buffer | np.uint64] = [*self._own, *self._shared]
@@ -121,5 +133,6 @@ def _on_device(device: Device, array: Array, access: int, what: str) -> list[cl.
     """A copy of the array, unless it is empty."""
     if not array.size:
         return []
+    require_allocatable(device, array.size, what)
     with driver_errors(f"allocating {array.size} bytes of {what}"):
         return [cl.Buffer(device.context, access | cl.mem_flags.COPY_HOST_PTR, hostbuf=array)]

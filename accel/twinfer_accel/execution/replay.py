@@ -49,7 +49,7 @@ def record(
             return None
         kernels += steady
     operands = [storage for kernel in kernels for storage in kernel.operands]
-    watch = Watch(queue.device, [*operands, *map(storage_of, (*inputs, *outputs))])
+    watch = Watch(queue, [*operands, *map(storage_of, (*inputs, *outputs))])
     if isinstance(queue, TeamQueue):
         return _HostReplay(watch, queue, kernels, inputs, outputs)
     return _DeviceReplay(watch, stream, kernels, inputs, outputs)
@@ -68,19 +68,20 @@ class _DeviceReplay(Replay):
         self._enqueues = [kernel.launcher.enqueue for kernel in kernels]
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
-        if not self._watch.holds():
-            return False
         stream = self._stream
-        try:
+
+        def enqueue_all() -> None:
             for handle, array in zip(self._inputs, inputs):
                 stream.upload(handle, array)
             for enqueue in self._enqueues:
                 enqueue()
             for handle, array in zip(self._outputs, outputs):
                 stream.download(handle, array)
+
+        try:
+            return self._watch.try_to_queue(enqueue_all)
         finally:
             stream.finish()
-        return True
 
 
 class _Port:

@@ -1,33 +1,58 @@
 """Tells cheaply whether launches that were bound earlier may still be queued."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 
-from twinfer_accel.devices.device import Device
+from twinfer_accel.memory.buffer import Buffer
+from twinfer_accel.memory.emulated import EmulatedBuffer
+from twinfer_accel.memory.queue import Queue
 from twinfer_accel.memory.storage import OpenCLStorage, buffer_of
 
 _version = operator.attrgetter("version")
 
 
 class Watch:
-    """Over the storages of some tensors. It keeps no buffer alive."""
+    """Watches the storages of some tensors for launches on `queue`. It keeps no buffer alive."""
 
-    def __init__(self, device: Device, storages: Iterable[OpenCLStorage]) -> None:
-        self.storages = list(dict.fromkeys(storages))
-        self._device, self._epoch = device, object()
-        self._versions = list(map(_version, self.storages))
-        tenants = {storage.memory.buffer: storage for storage in self.storages if storage.memory}
-        self._one_in_each_buffer = list(tenants.values())
+    def __init__(self, queue: Queue, storages: Iterable[OpenCLStorage]) -> None:
+        self._storages = list(dict.fromkeys(storages))
+        self._queue, self._device, self._epoch = queue, queue.device, object()
+        self._versions = list(map(_version, self._storages))
+        by_buffer = {x.memory.buffer.serial: x for x in self._storages if x.memory}
+        self._one_in_each_buffer = [by_buffer[serial] for serial in sorted(by_buffer)]
+        self._locks = [buffer.lock for buffer in self._buffers()]
 
     def holds(self) -> bool:
         """Whether each tensor still has the bytes that it had, and no buffer is mapped."""
         epoch = self._device.epoch
         if epoch is self._epoch:
             return True
-        if list(map(_version, self.storages)) != self._versions:
+        if list(map(_version, self._storages)) != self._versions:
             return False
-        for storage in self._one_in_each_buffer:
-            if not (storage.memory and buffer_of(storage.memory).is_ready):
-                return False
+        if not all(buffer.is_ready for buffer in self._buffers()):
+            return False
         self._epoch = epoch
         return True
+
+    def try_to_queue(self, enqueue: Callable[[], None]) -> bool:
+        """Call `enqueue` if the watch holds, and return whether it did.
+
+        Meanwhile no thread can map the buffers. A map that came between two kernels would, at its
+        unmap, write old bytes over the results of the second.
+        """
+        with ExitStack() as held:
+            for lock in self._locks:
+                held.enter_context(lock)
+            if not self.holds():
+                return False
+            if self._device.is_emulated:
+                for buffer in self._buffers():
+                    assert isinstance(buffer, EmulatedBuffer)
+                    held.enter_context(buffer.checked(self._queue))
+            enqueue()
+        return True
+
+    def _buffers(self) -> list[Buffer]:
+        """In the order in which every thread locks them."""
+        return [buffer_of(x.memory) for x in self._one_in_each_buffer if x.memory]

@@ -107,11 +107,9 @@ class Launch(Repeatable):
             and descriptor.inputs == checked.inputs
             and descriptor.outputs == checked.outputs
             and self._backend.log is None
-            and watch.holds()
+            and watch.try_to_queue(self._enqueue)
         )
-        if self._is_steady:
-            self._enqueue()
-        else:
+        if not self._is_steady:
             self._bind_and_enqueue()
 
     def steady_kernels(self) -> list[BoundKernel] | None:
@@ -150,7 +148,7 @@ class Launch(Repeatable):
             self._device.reports.require_none()
         else:
             self._checked = WorkingMemDescriptor([*descriptor.inputs], [*descriptor.outputs])
-            self._watch = Watch(self._device, map(storage_of, handles))
+            self._watch = Watch(self._queue, map(storage_of, handles))
 
     def _place(self, handle: TensorHandle) -> Place:
         tensor = handle.get_tensor()

@@ -5,22 +5,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
-from twinfer.errors import DeviceError
 from twinfer.graph.types import Array
 from twinfer.tensors.storage import DeviceBuffer
 from twinfer_accel.devices.device import Device, driver_errors
 from twinfer_accel.host_memory import aligned_bytes
+from twinfer_accel.memory.extent import Extent
+from twinfer_accel.memory.limits import require_allocatable
 from twinfer_accel.memory.queue import Queue
 
 
 class Buffer(DeviceBuffer):
-    """Every map lands in `host`: it is the buffer's host pointer, or else the map is copied there.
+    """Device memory, and the bytes `host` in which every mapped view lies.
 
-    A view therefore keeps its memory alive and can never dangle. It also stays in place when
-    the map is closed and opened again: OpenCL forbids overlapping write maps, and kernels on
-    a mapped buffer, while the interfaces allow both on disjoint regions.
+    A view therefore keeps its memory alive and can never dangle. A CPU device works in `host`
+    itself. Any other never sees it: a map copies its own extent there, and its unmap copies just
+    that back. So the driver's map, which moves whole ranges, can be closed and opened again
+    while other threads write to their views. That is needed since OpenCL forbids overlapping
+    write maps, and kernels on a mapped buffer, while the interfaces allow both on disjoint regions.
     """
 
     origin = 0
@@ -29,11 +33,7 @@ class Buffer(DeviceBuffer):
     def __init__(self, device: Device, size: int, imported: Array | None = None) -> None:
         super().__init__(size)
         self._queues: set[Queue] = set()
-        if size > device.max_allocation:
-            raise DeviceError(
-                f"{size} bytes exceed the largest buffer of {device.entry.name}, "
-                f"{device.max_allocation} bytes"
-            )
+        require_allocatable(device, size, "tensors")
         self.device = device
         self.host = imported if imported is not None and size else aligned_bytes(max(size, 1))
         self.is_mirror = imported is not None and not device.shares_host_memory
@@ -41,49 +41,57 @@ class Buffer(DeviceBuffer):
         self.lock = threading.RLock()
         """Held around each use, since threads may work on disjoint regions of one buffer."""
         self.open_maps = 0
+        self._viewed: set[Extent] = set()
+        """The maps that have been waited for. Their bytes of `host` are their holders' alone."""
         self._device_is_newer = False
         self._range = (0, 0)
         self._mapping: Any = None
         self._arrival: cl.Event | None = None
         backing = self._backing()
-        self._is_staged = backing is not self.host
         with driver_errors(f"allocating {size} bytes"):
             self.memory = cl.Buffer(device.context, cl.mem_flags.USE_HOST_PTR, hostbuf=backing)
 
     def _backing(self) -> Array:
-        """Caller memory may be misaligned, or overlap another buffer's, which OpenCL forbids."""
-        return aligned_bytes(self.host.size) if self.is_mirror else self.host
-
-    def _staging(self) -> Array:
-        return self.host[slice(*self._range)]
+        return self.host if self.device.shares_host_memory else aligned_bytes(self.host.size)
 
     def driver_maps(self) -> int | None:
         if self.device.entry.kind == "oclgrind":
             return None
         return self.memory.map_count
 
-    def open(self, start: int, stop: int) -> None:
-        """Begin to map a range, after all queued work. `wait` completes it."""
-        start, stop = (start, stop) if start < stop else (0, 1)
+    def open(self, extent: Extent) -> None:
+        """Begin to map, after all queued work. `wait` completes it."""
+        start, stop = extent.start, extent.stop
+        if self.is_mirror:
+            start, stop = 0, self.host.size
+        elif start == stop:
+            start, stop = 0, 1
         with driver_errors("mapping a buffer"):
             if not self.open_maps:
-                self._refresh(self.device.queue)
                 self._map(start, stop)
             elif start < self._range[0] or stop > self._range[1]:
                 self._unmap()
                 self._map(min(start, self._range[0]), max(stop, self._range[1]))
-                self.wait()
         self.open_maps += 1
 
-    def wait(self) -> None:
-        if self._arrival is not None:
-            with driver_errors("waiting for a map"):
-                self._arrival.wait()
-            self._arrival = None
-            if self._is_staged:
-                self._staging()[:] = self._mapping
+    def wait(self, extent: Extent) -> None:
+        if extent in self._viewed:
+            return
+        self._await_mapping()
+        if self.is_mirror:
+            self._update_caller_memory()
+        elif not self.device.shares_host_memory:
+            self._fetch(extent)
+        self._viewed.add(extent)
 
-    def close(self) -> None:
+    def close(self, extent: Extent) -> None:
+        """End a map, and publish what was written to its extent."""
+        self._await_mapping()
+        if self.is_mirror:
+            self._update_caller_memory()
+        elif extent in self._viewed and not self.device.shares_host_memory:
+            np.copyto(extent.of(self._mapping, self._range[0]), extent.of(self.host))
+        self._viewed.discard(extent)
         self.open_maps -= 1
         if not self.open_maps:
             with driver_errors("unmapping a buffer"):
@@ -91,20 +99,19 @@ class Buffer(DeviceBuffer):
 
     @contextmanager
     def device_access(self, queue: Queue, writes: bool) -> Iterator[None]:
-        """Around a command on `queue` that uses this buffer."""
+        """Hold the buffer, unmapped and up to date, around a command on `queue`."""
         with self.lock:
             self._queues.add(queue)
             if self.open_maps:
                 self._unmap()
-            if self.is_mirror:
-                self._refresh(queue.flushed())
+            if self.is_mirror and not self._device_is_newer:
+                cl.enqueue_copy(queue.flushed(), self.memory, self.host, dst_offset=self.origin)
             try:
                 yield
             finally:
                 self._device_is_newer |= writes and self.is_mirror
                 if self.open_maps:
                     self._map(*self._range)
-                    self.wait()
 
     @property
     def is_ready(self) -> bool:
@@ -115,8 +122,9 @@ class Buffer(DeviceBuffer):
         """Finish all work on the buffer, and leave the results in caller memory."""
         with self.lock:
             if self._device_is_newer:
-                self.open(0, self.size)
-                self.close()
+                whole = Extent(0, self.size)
+                self.open(whole)
+                self.close(whole)
         for queue in tuple(self._queues):
             queue.finish()
 
@@ -125,13 +133,18 @@ class Buffer(DeviceBuffer):
         for queue in getattr(self, "_queues", ()):
             queue.finish()
 
-    def _refresh(self, queue: cl.CommandQueue) -> None:
-        if self.is_mirror and not self._device_is_newer:
-            cl.enqueue_copy(queue, self.memory, self.host, dst_offset=self.origin)
+    def _fetch(self, extent: Extent) -> None:
+        """Copy an extent from the driver's map to `host`, around the views that are in use."""
+        arrived = extent.of(self._mapping, self._range[0])
+        np.copyto(extent.of(self.host), arrived, where=extent.apart_from(self._viewed))
+
+    def _update_caller_memory(self) -> None:
+        """Afterwards `host` holds all the newest bytes, and the next kernel uploads them."""
+        if self._device_is_newer:
+            self._fetch(Extent(0, self.size))
+            self._device_is_newer = False
 
     def _map(self, start: int, stop: int) -> None:
-        if self.is_mirror:
-            start, stop = 0, self.host.size
         queues = [queue.flushed() for queue in tuple(self._queues)]
         markers = [cl.enqueue_marker(queue) for queue in queues]
         for queue in queues:
@@ -147,11 +160,15 @@ class Buffer(DeviceBuffer):
             wait_for=markers,
             is_blocking=False,
         )
-        self._range, self._device_is_newer = (start, stop), False
+        self._range = start, stop
+
+    def _await_mapping(self) -> None:
+        if self._arrival is not None:
+            with driver_errors("waiting for a map"):
+                self._arrival.wait()
+            self._arrival = None
 
     def _unmap(self) -> None:
-        self.wait()
-        if self._is_staged:
-            self._mapping[:] = self._staging()
+        self._await_mapping()
         self._mapping.base.release(self.device.queue).wait()
         self._mapping = None

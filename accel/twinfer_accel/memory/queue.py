@@ -5,6 +5,7 @@ import pyopencl as cl
 from twinfer.errors import ExecutionError
 from twinfer_accel.devices.device import Device
 from twinfer_accel.devices.driver import Process, driver_errors
+from twinfer_accel.memory.limits import require_allocatable
 
 
 class Queue:
@@ -24,6 +25,7 @@ class Queue:
         """Kernels run one after another, so one serves them all."""
         if self._workspace is None:
             size = self._workspace_bytes
+            require_allocatable(self.device, size, "workspace")
             with driver_errors(f"allocating {size} bytes of workspace"):
                 self._workspace = cl.Buffer(self.device.context, cl.mem_flags.READ_WRITE, size)
         return self._workspace

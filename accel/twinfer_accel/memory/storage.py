@@ -8,6 +8,7 @@ from twinfer_accel.devices.device import Device
 from twinfer_accel.devices.driver import Process
 from twinfer_accel.memory.buffer import Buffer
 from twinfer_accel.memory.emulated import create_buffer
+from twinfer_accel.memory.extent import Extent
 
 _EMPTY = (State.CREATED, State.FREED)
 _BACKED = (State.ALLOCATED, State.IMPORTED)
@@ -47,15 +48,16 @@ class OpenCLStorage(Storage):
         self.version = object()
         """Replaced whenever the tensor gains or loses its bytes."""
         self._pending: set[Claim] = set()
-        self._mapped: set[Claim] = set()
+        self._maps: dict[Claim, Extent] = {}
+        """Every open map, pending or complete."""
 
     def state(self, claim: Claim) -> State:
         if claim in self._pending:
             return State.MAP_PENDING
-        return State.MAPPED if claim in self._mapped else self._phase
+        return State.MAPPED if claim in self._maps else self._phase
 
     def is_mapped(self) -> bool:
-        return bool(self._pending or self._mapped)
+        return bool(self._maps)
 
     def require(self, call: str) -> None:
         if self.is_mapped():
@@ -93,26 +95,27 @@ class OpenCLStorage(Storage):
     def map(self, claim: Claim, blocking: bool) -> None:
         memory = self._unmapped(claim, "map")
         buffer = buffer_of(memory)
+        extent = Extent(memory.offset, memory.offset + memory.size, claim.info, self.version)
         with buffer.lock:
-            buffer.open(memory.offset, memory.offset + memory.size)
+            buffer.open(extent)
+            self._device.epoch = object()
         self._pending.add(claim)
-        self._device.epoch = object()
+        self._maps[claim] = extent
         if blocking:
             self.wait(claim)
 
     def wait(self, claim: Claim) -> None:
         buffer = self._buffer_mapped_by(claim, "wait for")
         with buffer.lock:
-            buffer.wait()
+            buffer.wait(self._maps[claim])
         self._pending.discard(claim)
-        self._mapped.add(claim)
 
     def unmap(self, claim: Claim) -> None:
         buffer = self._buffer_mapped_by(claim, "unmap")
         with buffer.lock:
-            buffer.close()
+            buffer.close(self._maps[claim])
+        del self._maps[claim]
         self._pending.discard(claim)
-        self._mapped.discard(claim)
 
     def mapped_bytes(self) -> Array:
         memory = self.memory
@@ -124,7 +127,7 @@ class OpenCLStorage(Storage):
 
     def __del__(self) -> None:
         if self.memory and not Process.is_forked:
-            for claim in (*self._pending, *self._mapped):
+            for claim in list(self._maps):
                 self.unmap(claim)
             if buffer_of(self.memory).is_mirror:
                 buffer_of(self.memory).settle()
@@ -133,13 +136,13 @@ class OpenCLStorage(Storage):
         if self.memory is None:
             why = "its group is not acquired" if self._phase in _BACKED else self._phase.name
             raise StateError(f"cannot {action} a tensor that has no storage ({why})")
-        for held in (*self._pending, *self._mapped):
+        for held in list(self._maps):
             if held is claim or not _disjoint(claim, held):
                 raise StateError(f"cannot {action} a region that is mapped")
         return self.memory
 
     def _buffer_mapped_by(self, claim: Claim, action: str) -> Buffer:
-        if self.memory is None or not (claim in self._pending or claim in self._mapped):
+        if self.memory is None or claim not in self._maps:
             raise StateError(f"cannot {action} a tensor that is {self._phase.name}")
         return buffer_of(self.memory)
 

@@ -16,6 +16,7 @@ from twinfer.graph.types import Array
 from twinfer.runtime.working_memory import WorkingMemHandle
 from twinfer_accel.backend import OpenCLBackend
 from twinfer_accel.memory.buffer import Buffer
+from twinfer_accel.memory.extent import Extent
 from twinfer_harness.inputs.generated import generate_inputs
 from twinfer_harness.isolation import Checker, Job
 from twinfer_harness.results.result import Result
@@ -99,10 +100,11 @@ def _contents(memory: WorkingMemHandle, clear: bool = False) -> bytes:
     contents = b""
     for buffer in memory.buffers:
         assert isinstance(buffer, Buffer)
-        buffer.open(0, buffer.size)
-        buffer.wait()
+        whole = Extent(0, buffer.size)
+        buffer.open(whole)
+        buffer.wait(whole)
         if clear:
             buffer.host[:] = 0
         contents += buffer.host.tobytes()
-        buffer.close()
+        buffer.close(whole)
     return contents

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from twinfer.errors import ArgumentError
 from twinfer.graph.types import Array
-from twinfer.tensors.info import Region
+from twinfer.tensors.info import Region, TensorInfo
 from twinfer.uncopyable import Uncopyable
 
 POISON = 0xFF
@@ -66,6 +66,8 @@ class Claim:
     """
 
     region: Region | None = None
+    info: TensorInfo | None = None
+    """A window's own, which tells where its elements lie."""
 
 
 class Storage(ABC):

@@ -219,7 +219,7 @@ class SubTensor(Tensor):
         info = WindowInfo(parent.info(), region)
         if outer := parent._claim.region:
             region = Region(tuple(map(operator.add, outer.origin, region.origin)), region.shape)
-        self._set_up(parent.backend, parent.storage, info, Claim(region))
+        self._set_up(parent.backend, parent.storage, info, Claim(region, info))
         self._root_serial = parent._root_serial
         self._parent = parent
 

@@ -3,8 +3,10 @@
 import gc
 import weakref
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import twinfer
@@ -12,7 +14,7 @@ from support.checking import Sketch
 from twinfer import ops
 from twinfer_accel.execution import workload
 from twinfer_accel.execution.cpu.queue import crew_of
-from twinfer_accel.memory.emulated import EmulatedBuffer
+from twinfer_accel.execution.grid import GridLauncher
 
 SHAPE = (128, 256)
 RANDOM = np.random.default_rng(0)
@@ -38,8 +40,7 @@ def expected(x):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Counts the steps that are launched one by one. `emulated` replays as a GPU does."""
-    monkeypatch.setattr(EmulatedBuffer, "is_ready", property(lambda buffer: not buffer.open_maps))
+    """Counts the steps that are launched one by one."""
     seen, call = [], workload.Launch.__call__
     monkeypatch.setattr(workload.Launch, "__call__", lambda x: (seen.append(1), call(x))[1])
     return seen
@@ -92,6 +93,44 @@ def test_a_map_is_noticed(warm, launches):
         run(noise())
     for _ in range(3):
         run(noise())
+
+
+@pytest.mark.parametrize("device", ["emulated"])
+def test_a_replay_keeps_the_guards_and_catches_late_writes(warm, launches):
+    memory, run = warm
+    with memory.get_output_handle(0).mapped() as kept:
+        pass
+    kept[0, 0] = 1
+    with pytest.raises(twinfer.StateError, match="after its unmap"):
+        run(noise())
+    (arena,) = memory.buffers
+    cl.enqueue_fill_buffer(arena.device.queue, arena.memory, np.float32(1), 0, 4).wait()
+    with pytest.raises(twinfer.ExecutionError, match="wrote before its buffer"):
+        run(noise())
+    run(noise())
+    assert not launches
+
+
+def test_no_thread_can_map_between_the_kernels_of_a_replay(gpu_device, launches, monkeypatch):
+    """A GPU's unmap would put old bytes over the results of the later ones."""
+    enqueue, could_map = GridLauncher.enqueue, []
+
+    def try_the_lock():
+        lock = resident.outputs["z"].get_tensor().gc_buffer().lock
+        could_map.append(lock.acquire(blocking=False))
+        if could_map[-1]:
+            lock.release()
+
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(
+            GridLauncher, "enqueue", lambda x: (enqueue(x), pool.submit(try_the_lock).result())
+        )
+        resident = twinfer.load(network(), device=gpu_device).on_device()
+        resident.run(), resident.run()
+        launches.clear(), could_map.clear()
+        resident.run()
+    assert not launches
+    assert set(could_map) == {False}
 
 
 def test_a_swapped_handle_is_noticed(warm):

@@ -5,9 +5,19 @@ import pyopencl as cl
 import pytest
 
 import twinfer
-from support.handles import NEGATE, created, holding, ramp, read, run_kernel, write
-from twinfer import DeviceError, ExecutionError, MemorySource, State, StateError
+from support.checking import Sketch
+from support.handles import NEGATE, bind_kernel, created, holding, ramp, read, run_kernel, write
+from twinfer import (
+    DeviceError,
+    ExecutionError,
+    MemorySource,
+    State,
+    StateError,
+    SubTensorHandle,
+    ops,
+)
 from twinfer_accel.devices.device import PHONE_ALLOCATION
+from twinfer_accel.devices.program import Program
 
 
 @pytest.fixture
@@ -67,6 +77,18 @@ def test_a_late_write_is_caught_after_another_slice_was_mapped(emulated):
         first.map()
 
 
+def test_a_late_write_is_caught_while_another_window_is_mapped(emulated):
+    root = holding(emulated, ramp(2, 3))
+    left, right = SubTensorHandle(root, (2, 1), (0, 0)), SubTensorHandle(root, (2, 2), (0, 1))
+    with right.mapped():
+        with left.mapped() as kept:
+            pass
+        kept[1] = 0
+        with pytest.raises(StateError, match="after its unmap"):
+            left.map()
+    assert read(root).sum() == 21
+
+
 @pytest.mark.parametrize(("offset", "side"), [(-4, "before"), (24, "after")])
 def test_guard_bytes_catch_a_stray_store(emulated, offset, side):
     buffer, queue = emulated.create_buffer(24), emulated.create_stream().queue
@@ -82,6 +104,26 @@ def test_the_allocation_limit_is_a_phones(emulated):
         handle.allocate()
     assert handle.state is State.CREATED
     assert handle.get_tensor().info().is_resizable
+
+
+def test_weights_are_held_to_the_allocation_limit(emulated, monkeypatch):
+    monkeypatch.setattr(emulated.device, "max_allocation", 4096)
+    s = Sketch()
+    network = s.done(s.add(ops.Gather(0), s.w(64, 32), s.x(1, dtype="int32")))
+    with pytest.raises(DeviceError, match=r"bytes of weights exceed the largest buffer .* 4096"):
+        twinfer.load(network, emulated)
+
+
+def test_the_kernel_for_unaligned_tensors_is_held_to_its_own_limit(emulated, monkeypatch):
+    source, target = holding(emulated, ramp(2, 4)), created(emulated, (2, 4))
+    target.import_memory(emulated.create_buffer(36).slice(4, 32), MemorySource.DEVICE)
+    launch, _, _ = bind_kernel(NEGATE, [source], target)
+    with monkeypatch.context() as patches:
+        patches.setattr(Program, "largest_group", lambda program, name: 1)
+        with pytest.raises(ExecutionError, match=r"work-group of 1, .* multiples of 16 bytes"):
+            launch()
+    launch()
+    np.testing.assert_array_equal(read(target), -ramp(2, 4))
 
 
 def test_imported_memory_sees_results_only_after_a_map(emulated):

@@ -119,7 +119,7 @@ def test_a_kernel_on_a_mapped_buffer(monkeypatch, first_finding, device):
 
 
 def test_an_unmap_that_never_reaches_the_driver(monkeypatch, first_finding, main_device):
-    monkeypatch.setattr(Buffer, "close", lambda self: None)
+    monkeypatch.setattr(Buffer, "close", lambda self, extent: None)
     finding = first_finding(main_device)
     assert finding["kind"] == "state"
     assert "the driver counts 1 open maps" in finding["message"]

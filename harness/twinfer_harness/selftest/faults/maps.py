@@ -60,7 +60,7 @@ def unmap_never_reaches_the_driver(planter: Planter) -> None:
     def lose_unmap(launch: Launch, handles: WorkingMemDescriptor) -> None:
         launch()
         with Patches() as patches, handles.outputs[0].mapped():
-            patches.set(Buffer, "close", lambda buffer: None)
+            patches.set(Buffer, "close", lambda buffer, extent: None)
 
     planter.change_launch(lose_unmap)
 
