@@ -24,7 +24,8 @@ from twinfer.backends.base import Backend
 from twinfer.errors import ArgumentError, BindingError, DeviceError, ModelError, UnsupportedError
 from twinfer.graph.types import Array
 from twinfer.importers.arguments import Arguments, UndeterminedError
-from twinfer.importers.from_onnx.reader import read_onnx
+from twinfer.importers.from_onnx.node import initializers
+from twinfer.importers.from_onnx.reader import optional_inputs, read_onnx
 from twinfer.importers.limits import default_limits
 
 SPECIALISATIONS_KEPT = 8
@@ -62,14 +63,10 @@ class PreparedModel(BackendRep):
         self._proto.CopyFrom(proto)
         self._backend = backend
         graph = proto.graph
-        weights = {
-            x.name for x in (*graph.initializer, *(s.values for s in graph.sparse_initializer))
-        }
-        self._inputs = {
-            entry.name: entry.type.tensor_type.elem_type
-            for entry in graph.input
-            if entry.name not in weights
-        }
+        weights = initializers(graph)
+        self._types = {entry.name: entry.type.tensor_type.elem_type for entry in graph.input}
+        self._required = [name for name in self._types if name not in weights]
+        self._optional = optional_inputs(proto)
         self._outputs = [entry.name for entry in graph.output]
         self._results = namedtupledict("Outputs", self._outputs)
         self._lock = threading.Lock()
@@ -80,7 +77,8 @@ class PreparedModel(BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes a list in the graph's order, a dictionary or one array.
 
-        The results can be indexed by position or by name.
+        Inputs that have an initializer may be left out: any of them from a dictionary, or all of
+        them from a list. The results can be indexed by position or by name.
         """
         arrays = self._named(inputs)
         results = self.specialised(arrays).run(arrays)
@@ -99,19 +97,21 @@ class PreparedModel(BackendRep):
 
     def _specialise(self, arrays: Mapping[str, Array]) -> _Specialisation:
         for name, x in arrays.items():
-            _require_type(name, x, self._inputs[name])
+            _require_type(name, x, self._types[name])
         arguments = Arguments(arrays)
         shapes = {name: x.shape for name, x in arrays.items()}
         network = read_onnx(self._proto, shapes, default_limits(), arguments)
         return _Specialisation(CompiledModel(network, [self._backend]), arguments.consulted)
 
     def _named(self, inputs: Any) -> dict[str, Array]:
-        names = list(self._inputs)
         if not isinstance(inputs, Mapping):
             listed = inputs if isinstance(inputs, Sequence) else [inputs]
+            takes_all = self._optional and len(listed) == len(self._types)
+            names = list(self._types) if takes_all else self._required
             if len(listed) != len(names):
                 raise BindingError(f"{len(listed)} arrays are given for the inputs {names}")
             inputs = dict(zip(names, listed))
+        names = [*self._required, *(name for name in inputs if name in self._optional)]
         require_input_names(inputs, names)
         return {name: np.asarray(inputs[name]) for name in names}
 

@@ -1,10 +1,11 @@
 """Decides which tensor each entry is, and makes the arrays that the model takes."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 from twinfer.api.arrays import as_input, require_input_names, shape_advice
 from twinfer.errors import ArgumentError, BindingError
-from twinfer.graph.network import Network
+from twinfer.graph.network import Network, Signature
 from twinfer.graph.types import Array, Shape, TensorType
 from twinfer.importers import read_model
 from twinfer.importers.shapes import DeclaredShape, Open, resolve_shapes
@@ -20,23 +21,34 @@ class Fitter:
     `notes` says what was done to each image.
     """
 
-    def __init__(self, model: str, shapes: Mapping[str, Shape], settings: ImageSettings) -> None:
+    def __init__(
+        self,
+        model: str,
+        shapes: Mapping[str, Shape],
+        settings: ImageSettings,
+        signature: str | None = None,
+    ) -> None:
         self._model, self._shapes, self._settings = model, dict(shapes), settings
+        self._signature = signature
         self._declared: Mapping[str, DeclaredShape] = {}
         self._inputs: dict[str, Entry] = {}
         self.notes: list[str] = []
 
     def inputs(self, entries: Sequence[Entry]) -> tuple[Network, dict[str, Array]]:
-        return self._fitted(lambda names: _named(entries, names, "input"))
+        def pick(names: Collection[str], signature: Signature) -> dict[str, Entry]:
+            return _named(_resolved(entries, signature), names, "input")
+
+        return self._fitted(pick)
 
     def dump(self, inputs: Sequence[Entry], dumped: Sequence[Entry]) -> dict[str, Array]:
         """What is not an input stays exactly as the other runtime gave it."""
         results: list[Entry] = []
 
-        def pick(names: Collection[str]) -> dict[str, Entry]:
-            results.extend(entry for entry in dumped if not _is_input(entry, names))
-            others = (entry for entry in dumped if _is_input(entry, names))
-            named = _named([*inputs, *others], names, "input")
+        def pick(names: Collection[str], signature: Signature) -> dict[str, Entry]:
+            entries = _resolved(dumped, signature)
+            results.extend(entry for entry in entries if not _is_input(entry, names))
+            others = (entry for entry in entries if _is_input(entry, names))
+            named = _named([*_resolved(inputs, signature), *others], names, "input")
             if missing := [name for name in names if name not in named]:
                 held = listed([*named, *(entry.name or entry.path.name for entry in results)])
                 raise BindingError(
@@ -52,16 +64,22 @@ class Fitter:
         return arrays
 
     def _fitted(
-        self, pick: Callable[[Collection[str]], dict[str, Entry]]
+        self, pick: Callable[[Collection[str], Signature], dict[str, Entry]]
     ) -> tuple[Network, dict[str, Array]]:
-        """`pick` finds the entry of each input, once the reader has found their names."""
+        """`pick` finds the entry of each input, once it is told those that are required."""
 
-        def choose_shapes(declared: Mapping[str, DeclaredShape]) -> dict[str, Shape]:
-            self._declared, self._inputs = declared, pick(declared)
-            require_input_names(self._inputs, list(declared))
-            return self._shapes | {name: self._shape(name) for name in declared}
+        def choose_shapes(
+            declared: Mapping[str, DeclaredShape], signature: Signature
+        ) -> dict[str, Shape]:
+            self._declared, self._shapes = declared, signature.unaliased(self._shapes)
+            self._inputs = pick(
+                [x for x in declared if x not in signature.optional_inputs], signature
+            )
+            fed = [x for x in declared if x in self._inputs or x not in signature.optional_inputs]
+            require_input_names(self._inputs, fed)
+            return self._shapes | {name: self._shape(name) for name in fed}
 
-        network = read_model(self._model, choose_shapes)
+        network = read_model(self._model, choose_shapes, signature=self._signature)
         return network, {name: self._array(name, network.types[name]) for name in network.inputs}
 
     def _shape(self, name: str) -> Shape:
@@ -85,6 +103,13 @@ class Fitter:
         settings = images.settled(self._settings, declared, tensor)
         self.notes.append(f"input {name!r}: {entry.path}, {value}, to {tensor} with {settings}")
         return images.to_tensor(value, tensor, settings)
+
+
+def _resolved(entries: Sequence[Entry], signature: Signature) -> list[Entry]:
+    """The entries, with the tensor's name on those that go by an alias or are optional."""
+    tensors = {name: name for name in signature.optional_inputs}
+    tensors |= {**signature.output_aliases, **signature.input_aliases}
+    return [replace(x, name=tensors.get(x.name or x.hint, x.name)) for x in entries]
 
 
 def _is_input(entry: Entry, names: Collection[str]) -> bool:

@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
+from twinfer.errors import BindingError
 from twinfer.graph.ops import Op, Reshape, Transpose
 from twinfer.graph.types import Array, TensorType
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,31 @@ class Derivation:
     moves: tuple[Transpose | Reshape, ...] = ()
 
 
+@dataclass(frozen=True)
+class Signature:
+    """What a model's file says about calling the network, beyond the names of its tensors."""
+
+    key: str | None = None
+    """Which of a TFLite file's signatures the network is."""
+    left_out: tuple[str, ...] = ()
+    """The file's other signatures."""
+    input_aliases: Mapping[str, str] = field(default_factory=dict)
+    """The input behind each name that the signature gives."""
+    output_aliases: Mapping[str, str] = field(default_factory=dict)
+    optional_inputs: frozenset[str] = frozenset()
+    """ONNX inputs with an initializer. Each is that constant unless the import has its shape."""
+
+    def unaliased(self, given: Mapping[str, _Value]) -> dict[str, _Value]:
+        """What is `given` for the inputs, under the names of their tensors."""
+        named: dict[str, _Value] = {}
+        for name, value in given.items():
+            tensor = self.input_aliases.get(name, name)
+            if tensor in named:
+                raise BindingError(f"input {tensor!r} is given twice, under two of its names")
+            named[tensor] = value
+        return named
+
+
 @dataclass(frozen=True, eq=False)
 class Network:
     """A frozen graph. Make one with `NetworkBuilder` or `read_model`.
@@ -57,6 +86,7 @@ class Network:
     outputs: Mapping[str, str]
     """The tensor behind each output name. One tensor may serve several."""
     derivations: Mapping[str, Derivation] = field(default_factory=dict)
+    signature: Signature = field(default_factory=Signature)
 
     @cached_property
     def producers(self) -> Mapping[str, Node]:
@@ -87,7 +117,7 @@ class Network:
     def __reduce__(self) -> tuple[type["Network"], tuple[object, ...]]:
         """Read-only mappings do not pickle, and a network must reach a child process."""
         parts = (self.nodes, {**self.types}, {**self.constants}, self.inputs, {**self.outputs})
-        return Network, (*parts, {**self.derivations})
+        return Network, (*parts, {**self.derivations}, self.signature)
 
     def __repr__(self) -> str:
         return f"Network({len(self.nodes)} nodes, {list(self.inputs)} -> {list(self.outputs)})"

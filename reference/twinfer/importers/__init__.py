@@ -6,6 +6,6 @@ operator, write its lowering and give it a row in its family's `LOWERINGS`.
 """
 
 from twinfer.importers.limits import Limits
-from twinfer.importers.sources import ModelSource, read_model
+from twinfer.importers.sources import ModelSource, model_files, read_model
 
-__all__ = ["Limits", "ModelSource", "read_model"]
+__all__ = ["Limits", "ModelSource", "model_files", "read_model"]

@@ -4,7 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from twinfer.errors import ModelError
 from twinfer.importers.limits import Limits, enforce
@@ -61,7 +61,11 @@ def read_content(path: Path, limits: Limits) -> bytes:
         return path.read_bytes()
 
 
-def read_part(path: Path, offset: int, length: int) -> bytes:
+def read_external(model: Path, location: str, offset: int, length: int) -> bytes:
+    """Part of the file that the model at `model` calls `location`. An empty part needs no file."""
+    if not length:
+        return b""
+    path = _inside_folder(model, location)
     size = regular_size(path)
     with reading(), path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
@@ -70,6 +74,24 @@ def read_part(path: Path, offset: int, length: int) -> bytes:
             raise ModelError(f"it is truncated: it has {size} bytes, not {offset + length}")
         file.seek(offset)
         return file.read(length)
+
+
+def _inside_folder(model: Path, location: str) -> Path:
+    """The file at `location`, which must lie in the model's folder once links are followed.
+
+    A model that is itself a link also owns its target's folder, as in a download cache.
+    """
+    if not isinstance(location, str) or not location:
+        raise ModelError("it names no file")
+    either_way = PureWindowsPath(location)
+    if either_way.anchor or ".." in either_way.parts:
+        raise ModelError("the path must be relative and stay inside the model's folder")
+    with reading():
+        target = Path(os.path.realpath(model.parent / location))
+        folders = [model.parent.resolve(), model.resolve().parent]
+    if not any(map(target.is_relative_to, folders)):
+        raise ModelError("a symbolic link leads out of the model's folder")
+    return target
 
 
 def not_a_model(content: bytes) -> ModelError:

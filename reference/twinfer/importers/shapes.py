@@ -7,10 +7,11 @@ from types import MappingProxyType
 from typing import TypeAlias
 
 from twinfer.errors import ArgumentError
+from twinfer.graph.network import Signature
 from twinfer.graph.types import Shape
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
-ShapeSource: TypeAlias = Shapes | Callable[[Mapping[str, "DeclaredShape"]], Shapes]
+ShapeSource: TypeAlias = Shapes | Callable[[Mapping[str, "DeclaredShape"], Signature], Shapes]
 """The shapes, or a function that chooses them once it is told what the model declares."""
 
 _TRIAL_EXTENT = 32
@@ -58,11 +59,15 @@ class DeclaredShape:
         return "[...]" if self.dimensions is None else f"[{', '.join(map(str, self.dimensions))}]"
 
 
-def resolve_shapes(declared: Mapping[str, DeclaredShape], given: ShapeSource) -> dict[str, Shape]:
-    """The shape of every input, in the order of `declared`."""
-    given = given(declared) if callable(given) else given
+def resolve_shapes(
+    declared: Mapping[str, DeclaredShape], given: ShapeSource, signature: Signature | None = None
+) -> dict[str, Shape]:
+    """The shape of every input, in the order of `declared`. An optional one must be `given`."""
+    signature = signature or Signature()
+    given = given(declared, signature) if callable(given) else given
     if not isinstance(given, Mapping):
         raise ArgumentError(f"shapes must map input names to shapes, not be {given!r}")
+    given = signature.unaliased(given)
     for name in given:
         if name not in declared:
             inputs = ", ".join(map(repr, declared)) or "none"
@@ -72,6 +77,7 @@ def resolve_shapes(declared: Mapping[str, DeclaredShape], given: ShapeSource) ->
     shapes = {
         name: _checked(name, shape, given[name]) if name in given else shape.default
         for name, shape in declared.items()
+        if name in given or name not in signature.optional_inputs
     }
     unsettled = {name: declared[name] for name, shape in shapes.items() if shape is None}
     if unsettled:

@@ -1,5 +1,6 @@
 """Finds the reader for a model. Each is imported on demand, since the parsers are slow to load."""
 
+import contextlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,7 @@ def read_model(
     *,
     every_tensor: bool = False,
     limits: Limits | None = None,
+    signature: str | None = None,
 ) -> Network:
     """Import a .tflite or .onnx file, "zoo:NAME" or an ONNX model, with its constants folded.
 
@@ -33,30 +35,54 @@ def read_model(
     unreadable or invalid model, `UnsupportedError` with everything that a valid one lacks, and
     `ArgumentError` if `shapes` does not fit. With `every_tensor`, each name in the model is an
     output, including those of aliases and of folded constants, and an ONNX constant that runtimes
-    round differently keeps its nodes. `limits` bounds the model's size.
+    round differently keeps its nodes. `limits` bounds the model's size. `signature` chooses among
+    those of a TFLite file.
     """
     shapes = {} if shapes is None else shapes
     limits = default_limits() if limits is None else limits
     if not isinstance(limits, Limits):
         raise ArgumentError(f"limits must be a twinfer.Limits, not {type(limits).__name__}")
+    if isinstance(source, str | os.PathLike) and not is_zoo_name(source):
+        try:
+            return _read_file(Path(source), shapes, every_tensor, limits, signature)
+        except ModelError as error:
+            misfit = shapes and isinstance(error.__cause__, GraphError)
+            hint = "; check that the model takes the shapes given" if misfit else ""
+            raise ModelError(f"{os.fspath(source)}: {error}{hint}") from error.__cause__
+    _refuse_signature(signature)
     if isinstance(source, Network):
         fixed = {name: DeclaredShape(source.types[name].shape) for name in source.inputs}
-        resolve_shapes(fixed, shapes)
+        resolve_shapes(fixed, shapes, source.signature)
         admit_network(limits, source)
         names = {name: name for name in source.types} | dict(source.outputs)
         return replace(source, outputs=names) if every_tensor else source
-    if isinstance(source, str) and is_zoo_name(source):
+    if isinstance(source, str):
         from twinfer.importers import zoo
 
-        return _read_proto(zoo.generate(source.removeprefix(_ZOO)), shapes, every_tensor, limits)
-    if not isinstance(source, str | os.PathLike):
-        return _read_proto(source, shapes, every_tensor, limits)
-    try:
-        return _read_file(Path(source), shapes, every_tensor, limits)
-    except ModelError as error:
-        misfit = shapes and isinstance(error.__cause__, GraphError)
-        hint = "; check that the model takes the shapes given" if misfit else ""
-        raise ModelError(f"{os.fspath(source)}: {error}{hint}") from error.__cause__
+        source = zoo.generate(source.removeprefix(_ZOO))
+    return _read_proto(source, shapes, every_tensor, limits)
+
+
+def model_files(source: ModelSource) -> list[Path]:
+    """Every file that loading `source` would read: the model's own, then its external data.
+
+    No weights are decoded. A file that is no valid model is the only one, and loading says why.
+    """
+    if not isinstance(source, str | os.PathLike) or is_zoo_name(source):
+        return []
+    path, locations = Path(source), []
+    with contextlib.suppress(ModelError, GraphError):
+        content = read_content(path, default_limits())
+        if content[4:8] == _TFLITE_IDENTIFIER:
+            from twinfer.importers.from_tflite import flatbuffer
+
+            locations = flatbuffer.external_locations(content)
+        elif b"location" in content:  # The key under which a tensor names its file.
+            from twinfer.importers.from_onnx import external
+
+            locations = external.external_locations(content)
+    names = (name for name in dict.fromkeys(locations) if name and "\0" not in name)
+    return [path, *(path.parent / name for name in names)]
 
 
 def is_zoo_name(source: ModelSource) -> bool:
@@ -76,14 +102,25 @@ def _read_proto(source: object, shapes: ShapeSource, every_tensor: bool, limits:
     return read_onnx(source, shapes, limits, every_tensor=every_tensor)
 
 
-def _read_file(path: Path, shapes: ShapeSource, every_tensor: bool, limits: Limits) -> Network:
+def _refuse_signature(signature: str | None) -> None:
+    if signature is not None:
+        raise ArgumentError(f"there is no signature {signature!r}: only TFLite files have any")
+
+
+def _read_file(
+    path: Path, shapes: ShapeSource, every_tensor: bool, limits: Limits, signature: str | None
+) -> Network:
     content = read_content(path, limits)
     if content[4:8] == _TFLITE_IDENTIFIER:
         from twinfer.importers.from_tflite.reader import read_tflite
 
-        return read_tflite(content, shapes, limits, every_tensor)
-    from twinfer.importers.from_onnx.reader import parse_onnx, read_onnx
+        return read_tflite(
+            content, shapes, limits, path=path, signature=signature, every_tensor=every_tensor
+        )
+    from twinfer.importers.from_onnx.external import parse_onnx
+    from twinfer.importers.from_onnx.reader import read_onnx
 
     model = parse_onnx(content, path, limits)
     del content
+    _refuse_signature(signature)
     return read_onnx(model, shapes, limits, every_tensor=every_tensor)

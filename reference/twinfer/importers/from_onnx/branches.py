@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 
-import onnx
-
 from twinfer.errors import UnsupportedError
 from twinfer.graph.ops.base import require
 from twinfer.importers.from_onnx.functions import Finder
-from twinfer.importers.from_onnx.node import OnnxNode
+from twinfer.importers.from_onnx.node import OnnxNode, initializers
 from twinfer.importers.from_onnx.tensors import to_array
 from twinfer.importers.value import Value
 from twinfer.importers.wiring import in_order
@@ -24,12 +22,8 @@ def chosen_branch(
     graph = node.get("then_branch" if condition.scalar("a condition") else "else_branch")
     require(len(graph.output) == len(node.outputs), f"its branch has {len(graph.output)} results")
     values = dict(zip(node.inputs, (condition, *captured)))
-    tensors: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {
-        **{tensor.name: tensor for tensor in graph.initializer},
-        **{tensor.values.name: tensor for tensor in graph.sparse_initializer},
-    }
     builder = condition.builder
-    for name, tensor in tensors.items():
+    for name, tensor in initializers(graph).items():
         values[name] = Value(builder, builder.constant(to_array(tensor, builder.limits)))
 
     def value(name: str) -> Value:

@@ -1,19 +1,37 @@
-"""Tensors whose data lies in other files, which must be inside the model's folder."""
+"""Parses an ONNX file, and brings in the tensors whose data lies in other files."""
 
-import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError
 
 from twinfer.errors import ModelError, UnsupportedError
-from twinfer.importers.files import read_part, reading
+from twinfer.importers.files import not_a_model, read_external
 from twinfer.importers.from_onnx.tensors import declared_type
 from twinfer.importers.limits import Limits, enforce
 from twinfer.importers.translation import blaming
 
 
-def load_external_data(model: onnx.ModelProto, path: Path, limits: Limits) -> None:
+def parse_onnx(content: bytes, path: Path, limits: Limits) -> onnx.ModelProto:
+    """The model in the `content` of the file at `path`, with its external data."""
+    model = _parsed(content)
+    with blaming("the external data is invalid"):
+        _load_external_data(model, path, limits)
+    return model
+
+
+def _parsed(content: bytes) -> onnx.ModelProto:
+    try:
+        model = onnx.load_model_from_string(content)
+    except (DecodeError, UnicodeDecodeError):
+        raise not_a_model(content) from None
+    if not model.HasField("graph"):
+        raise not_a_model(content)
+    return model
+
+
+def _load_external_data(model: onnx.ModelProto, path: Path, limits: Limits) -> None:
     """Bring all external data into `model`, which was read from `path`."""
     sizes, total = [], 0
     for tensor in _tensors(model):
@@ -30,15 +48,25 @@ def load_external_data(model: onnx.ModelProto, path: Path, limits: Limits) -> No
         location = entries.get("location", "")
         try:
             offset, length = _count(entries, "offset", 0), _count(entries, "length", size)
-            if length != size:
+            if length not in (0, size):  # The standard's tools take 0 as not stated.
                 raise ModelError(f"its length is {length}, but the tensor has {size} bytes")
-            tensor.raw_data = read_part(_inside(path, location), offset, size)
+            tensor.raw_data = read_external(path, location, offset, size)
         except ModelError as error:
             raise ModelError(
                 f"the external data {location!r} of {tensor.name!r}: {error}"
             ) from None
         tensor.ClearField("data_location")
         tensor.ClearField("external_data")
+
+
+def external_locations(content: bytes) -> list[str]:
+    """The files that the tensors of the model in `content` name."""
+    return [
+        entry.value
+        for tensor in _tensors(_parsed(content))
+        for entry in tensor.external_data
+        if entry.key == "location" and isinstance(entry.value, str)
+    ]
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
@@ -71,22 +99,3 @@ def _count(entries: dict[str, str], key: str, default: int) -> int:
     if not (isinstance(text, str) and text.isascii() and text.isdecimal() and len(text) < 20):
         raise ModelError(f"its {key} is {text!r}, not a count of bytes")
     return int(text)
-
-
-def _inside(model: Path, location: str) -> Path:
-    """Links are followed first. A model that is itself a link also owns its target's folder.
-
-    That is how a download cache lays files out.
-    """
-    if not isinstance(location, str) or not location:
-        raise ModelError("it names no file")
-    either_way = PureWindowsPath(location)
-    if either_way.anchor or ".." in either_way.parts:
-        raise ModelError("the path must be relative and stay inside the model's folder")
-    with reading():
-        target, *folders = (
-            Path(os.path.realpath(path)) for path in (model.parent / location, model.parent, model)
-        )
-    if not (target.is_relative_to(folders[0]) or target.is_relative_to(folders[1].parent)):
-        raise ModelError("a symbolic link leads out of the model's folder")
-    return target

@@ -77,6 +77,13 @@ def with_attributes(
     return result
 
 
+def initializers(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    return {
+        **{tensor.name: tensor for tensor in graph.initializer},
+        **{tensor.values.name: tensor for tensor in graph.sparse_initializer},
+    }
+
+
 def subgraphs(proto: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in proto.attribute if attribute.HasField("g")]
 
@@ -85,7 +92,7 @@ def _inputs(proto: onnx.NodeProto) -> tuple[str, ...]:
     captured: dict[str, None] = {}
     for graph in subgraphs(proto) if proto.op_type == "If" else ():
         own = {name for node in graph.node for name in node.output} | {""}
-        own |= {x.name for x in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
+        own |= initializers(graph).keys()
         read = [*(name for node in graph.node for name in _inputs(node))]
         read += [entry.name for entry in graph.output]
         captured |= dict.fromkeys(name for name in read if name not in own)

@@ -1,18 +1,16 @@
 """Reads an ONNX model."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from twinfer.errors import ModelError, UnsupportedError
-from twinfer.graph.network import Network
+from twinfer.graph.network import Network, Signature
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Shape
 from twinfer.importers.arguments import Arguments
-from twinfer.importers.files import not_a_model
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_onnx import (
     branches,
@@ -34,9 +32,8 @@ from twinfer.importers.from_onnx import (
     scatter,
     softmax,
 )
-from twinfer.importers.from_onnx.external import load_external_data
 from twinfer.importers.from_onnx.local_functions import expanded_nodes
-from twinfer.importers.from_onnx.node import FIRST_OPSET, OnnxNode, standard_opset
+from twinfer.importers.from_onnx.node import FIRST_OPSET, OnnxNode, initializers, standard_opset
 from twinfer.importers.from_onnx.schema import require_valid
 from twinfer.importers.from_onnx.tensors import to_array, to_dtype
 from twinfer.importers.limits import Limits
@@ -46,6 +43,7 @@ from twinfer.importers.wiring import in_order
 
 DEFAULT_PREFIX = "twinfer.default."
 """A metadata entry under this prefix and a dimension's name gives that dimension a default."""
+_FIRST_IR_WITH_OPTIONAL_INPUTS = 4
 
 LOWERINGS: dict[str, Lowering] = {
     **constants.LOWERINGS,
@@ -66,20 +64,6 @@ LOWERINGS: dict[str, Lowering] = {
 }
 
 
-def parse_onnx(content: bytes, path: Path, limits: Limits) -> onnx.ModelProto:
-    """The model in the `content` of the file at `path`, with its external data."""
-    model = onnx.ModelProto()
-    try:
-        model.ParseFromString(content)
-    except (DecodeError, UnicodeDecodeError):
-        model.Clear()
-    if not model.HasField("graph"):
-        raise not_a_model(content)
-    with blaming("the external data is invalid"):
-        load_external_data(model, path, limits)
-    return model
-
-
 def read_onnx(
     model: onnx.ModelProto,
     shapes: ShapeSource,
@@ -95,11 +79,13 @@ def read_onnx(
     with blaming("the model is invalid"):
         graph = model.graph
         nodes: Sequence[OnnxNode] = expanded_nodes(model, opset, limits)
-        weights: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {
-            **{tensor.name: tensor for tensor in graph.initializer},
-            **{tensor.values.name: tensor for tensor in graph.sparse_initializer},
+        weights = initializers(graph)
+        optional = optional_inputs(model)
+        inputs = {
+            entry.name: entry.type
+            for entry in graph.input
+            if entry.name in optional or entry.name not in weights
         }
-        inputs = {entry.name: entry.type for entry in graph.input if entry.name not in weights}
         outputs = [entry.name for entry in graph.output]
         _require_text([*weights, *inputs, *outputs], nodes)
         defaults = _default_extents(model)
@@ -111,11 +97,24 @@ def read_onnx(
         declared = {
             x: shape for x, shape in declared.items() if x in shapes or shape.default is not None
         }
-    refused = _add_inputs(translation, inputs, resolve_shapes(declared, shapes))
-    refused |= _add_constants(translation, weights)
+    signature = Signature(optional_inputs=optional)
+    settled = resolve_shapes(declared, shapes, signature)
+    fed = {name: kind for name, kind in inputs.items() if name in settled or name not in optional}
+    refused = _add_inputs(translation, fed, settled)
+    refused |= _add_constants(translation, {x: w for x, w in weights.items() if x not in fed})
     for node in nodes:
         _add_node(translation, node, refused)
-    return translation.finish(every_tensor)
+    return replace(translation.finish(every_tensor), signature=signature)
+
+
+def optional_inputs(model: onnx.ModelProto) -> frozenset[str]:
+    """The inputs that have an initializer, which stands in for them unless they are fed.
+
+    Early files had to list every initializer among the inputs, so theirs are only constants.
+    """
+    if model.ir_version < _FIRST_IR_WITH_OPTIONAL_INPUTS:
+        return frozenset()
+    return frozenset(initializers(model.graph)) & {entry.name for entry in model.graph.input}
 
 
 def _opset(model: onnx.ModelProto) -> int:

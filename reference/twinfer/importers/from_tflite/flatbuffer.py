@@ -1,18 +1,22 @@
-"""The main subgraph of a TFLite file, as plain values with unique names."""
+"""The subgraph of one signature of a TFLite file, as plain values with unique names."""
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import tflite
 from flatbuffers.number_types import Int32Flags
 
-from twinfer.errors import GraphError
+from twinfer.errors import ArgumentError, GraphError, ModelError
+from twinfer.graph.network import Signature
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Array, Quantization, Shape, TensorType
+from twinfer.importers.files import read_external
+from twinfer.importers.from_tflite.external import ExternalBuffer, external_buffers, external_id
 from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.from_tflite.sparsity import densified
 from twinfer.importers.limits import Limits, admit_tensor, enforce
@@ -26,11 +30,13 @@ _SUPPORTED_TYPES = {"bool", "float16", "float32", "float64"} | {
 }
 _OMITTED = -1
 _SCHEMA_VERSION = 3
+_DEFAULT_SIGNATURE = "serving_default"
 _BUILTIN_CODE_SLOT = 10
 _ENTRY_BYTES = 64
 """About what a number of the file takes as a Python value."""
 
 _Entry = TypeVar("_Entry")
+_Place: TypeAlias = memoryview | ExternalBuffer
 
 
 @dataclass(frozen=True)
@@ -49,25 +55,51 @@ class Subgraph:
     nodes: list[TfliteNode]
     inputs: list[str]
     outputs: list[str]
+    signature: Signature
 
 
-def parse(content: bytes, limits: Limits) -> Subgraph:
+def parse(content: bytes, path: Path, limits: Limits, signature: str | None) -> Subgraph:
+    """`content` is that of the file at `path`. A file without signatures has a main subgraph."""
     with _inside_file():
         model = tflite.Model.GetRootAs(content)
         require(model.Version() == _SCHEMA_VERSION, f"its schema version is {model.Version()}")
-        require(model.SubgraphsLength(), "it has no subgraph")
-        graph = model.Subgraphs(0)
+        definitions = _signature_definitions(model)
+    key = _chosen_key(list(definitions), signature)
+    with _inside_file():
+        index = 0 if key is None else definitions[key].SubgraphIndex()
+        require(index < model.SubgraphsLength(), f"it has no subgraph {index}")
+        graph = model.Subgraphs(index)
         enforce(limits, "max_nodes", graph.OperatorsLength(), "the model")
-        buffers = [_buffer(model.Buffers(i), content) for i in range(model.BuffersLength())]
         kinds = [_kind(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
         stored = [graph.Tensors(i) for i in range(graph.TensorsLength())]
         operators = [graph.Operators(i) for i in range(graph.OperatorsLength())]
-        given = [*_admitted_names(stored, operators, buffers, limits)]
+        places = _places(model, stored, content)
+        given = [*_admitted_names(stored, operators, places, limits)]
         inputs, outputs = vector(graph.InputsAsNumpy), vector(graph.OutputsAsNumpy)
         names = _unique_names(given, inputs + outputs)
-        tensors = {name: _tensor(name, tensor, buffers) for name, tensor in zip(names, stored)}
+        tensors = {
+            name: _tensor(name, tensor, _fetched(name, place, path))
+            for name, tensor, place in zip(names, stored, places)
+        }
         nodes = [_node(operator, kinds, names, tensors) for operator in operators]
-    return Subgraph(tensors, nodes, [names[i] for i in inputs], [names[i] for i in outputs])
+        input_names, output_names = [names[i] for i in inputs], [names[i] for i in outputs]
+        called = Signature()
+        if key is not None:
+            own = definitions[key]
+            called = Signature(
+                key,
+                left_out=tuple(other for other in definitions if other != key),
+                input_aliases=_aliases(own.Inputs, own.InputsLength(), names, input_names),
+                output_aliases=_aliases(own.Outputs, own.OutputsLength(), names, output_names),
+            )
+    return Subgraph(tensors, nodes, input_names, output_names, called)
+
+
+def external_locations(content: bytes) -> list[str]:
+    """The files that the buffers of the model in `content` name."""
+    with _inside_file():
+        buffers = external_buffers(tflite.Model.GetRootAs(content))
+    return [buffer.location for buffer in buffers.values()]
 
 
 def vector(accessor: Callable[[], Array | int]) -> Shape:
@@ -92,17 +124,69 @@ def _entry(entries: Sequence[_Entry], index: int, what: str) -> _Entry:
     return entries[index]
 
 
+def _signature_definitions(model: Any) -> dict[str, Any]:
+    definitions = map(model.SignatureDefs, range(model.SignatureDefsLength()))
+    return {_text(definition.SignatureKey()): definition for definition in definitions}
+
+
+def _chosen_key(keys: Sequence[str], wanted: str | None) -> str | None:
+    """The signature that is `wanted`, or else TensorFlow's default one, or else the first."""
+    if wanted is None:
+        return _DEFAULT_SIGNATURE if _DEFAULT_SIGNATURE in keys else next(iter(keys), None)
+    if wanted not in keys:
+        known = ", ".join(map(repr, keys)) or "none"
+        raise ArgumentError(f"the model has no signature {wanted!r}; it has {known}")
+    return wanted
+
+
+def _aliases(
+    entry: Callable[[int], Any], count: int, names: Sequence[str], ends: Sequence[str]
+) -> dict[str, str]:
+    """A signature's names for `ends`, the inputs or the outputs. Their own names keep priority."""
+    aliases, own = {}, set(ends)
+    for pair in map(entry, range(count)):
+        alias, tensor = _text(pair.Name()), _entry(names, pair.TensorIndex(), "tensor")
+        if tensor in own and alias not in own:
+            aliases[alias] = tensor
+    return aliases
+
+
+def _places(model: Any, tensors: Sequence[Any], content: bytes) -> list[_Place]:
+    """Where the data of each tensor lies. No other file is read yet."""
+    buffers = [_buffer(model.Buffers(i), content) for i in range(model.BuffersLength())]
+    external = external_buffers(model)
+    places: list[_Place] = []
+    for tensor in tensors:
+        if number := external_id(tensor):
+            require(number in external, f"there is no external buffer {number}")
+            places.append(external[number])
+        elif tensor.Buffer():
+            places.append(_entry(buffers, tensor.Buffer(), "buffer"))
+        else:
+            places.append(memoryview(b""))
+    return places
+
+
+def _fetched(name: str, place: _Place, path: Path) -> memoryview:
+    if isinstance(place, memoryview):
+        return place
+    try:
+        return memoryview(read_external(path, place.location, place.offset, place.length))
+    except ModelError as error:
+        raise ModelError(f"the external data {place.location!r} of {name!r}: {error}") from None
+
+
 def _admitted_names(
-    tensors: Sequence[Any], operators: Sequence[Any], buffers: Sequence[memoryview], limits: Limits
+    tensors: Sequence[Any], operators: Sequence[Any], places: Sequence[_Place], limits: Limits
 ) -> Iterator[str]:
     """Each tensor's name, as long as the tensors so far keep to the limits.
 
     Many tables may share one long vector, so a small file can decode to any size.
     """
     total = _ENTRY_BYTES * sum(each.InputsLength() + each.OutputsLength() for each in operators)
-    for tensor in tensors:
+    for tensor, place in zip(tensors, places):
         name, quantization = _text(tensor.Name()), tensor.Quantization()
-        size = len(_entry(buffers, tensor.Buffer(), "buffer")) if tensor.Buffer() else 0
+        size = len(place) if isinstance(place, memoryview) else place.length
         rank = max(tensor.ShapeLength(), tensor.ShapeSignatureLength())
         enforce(limits, "max_rank", rank, f"tensor {name!r}")
         if tensor.Sparsity() is not None and _type_name(tensor) in _SUPPORTED_TYPES:
@@ -175,7 +259,7 @@ def _type_name(tensor: Any) -> str:
     return str(_TYPE_NAMES.get(tensor.Type(), f"type {tensor.Type()}"))
 
 
-def _tensor(name: str, tensor: Any, buffers: Sequence[memoryview]) -> Tensor:
+def _tensor(name: str, tensor: Any, raw: memoryview) -> Tensor:
     type_name = _type_name(tensor)
     shape, signature = vector(tensor.ShapeAsNumpy), vector(tensor.ShapeSignatureAsNumpy)
     if len(signature) != len(shape):
@@ -187,7 +271,6 @@ def _tensor(name: str, tensor: Any, buffers: Sequence[memoryview]) -> Tensor:
     obstacle = _obstacle(tensor, type_name)
     if obstacle:
         return Tensor(type_name, DeclaredShape(dimensions), None, None, obstacle)
-    raw = buffers[tensor.Buffer()] if tensor.Buffer() else memoryview(b"")
     try:
         data = _data(raw, TensorType(shape, np.dtype(type_name)), tensor.Sparsity())
         quantization = _quantization(tensor, shape) if "int" in type_name else None

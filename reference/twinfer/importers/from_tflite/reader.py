@@ -1,6 +1,8 @@
 """Reads a TFLite model."""
 
 import struct
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -36,14 +38,21 @@ LOWERINGS: dict[str, Lowering] = {
 
 
 def read_tflite(
-    content: bytes, shapes: ShapeSource, limits: Limits = DEFAULTS, every_tensor: bool = False
+    content: bytes,
+    shapes: ShapeSource,
+    limits: Limits = DEFAULTS,
+    *,
+    path: Path = Path(),
+    signature: str | None = None,
+    every_tensor: bool = False,
 ) -> Network:
+    """`path` is the model's file, beside which its external buffers lie."""
     with blaming("the TFLite model is truncated or damaged"):
-        graph = parse(content, limits)
+        graph = parse(content, path, limits, signature)
     tensors = graph.tensors
     translation = Translation(graph.nodes, tensors, graph.outputs, limits)
     declared = {name: tensors[name].shape for name in graph.inputs}
-    for name, shape in resolve_shapes(declared, shapes).items():
+    for name, shape in resolve_shapes(declared, shapes, graph.signature).items():
         if obstacle := tensors[name].obstacle:
             translation.refuse_tensor(name, f"{obstacle} inputs", is_input=True)
         else:
@@ -67,7 +76,7 @@ def read_tflite(
             translation.lower(node, _labelled(quantized.LOWERINGS[node.kind]))
         else:
             translation.refuse(node, "on quantised tensors")
-    return translation.finish(every_tensor)
+    return replace(translation.finish(every_tensor), signature=graph.signature)
 
 
 def _is_quantized(tensor: Tensor) -> bool:
