@@ -1,27 +1,23 @@
 """Runs checks in a child process, so that a crash or a hang becomes a finding."""
 
-import signal
 import sys
-import traceback
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from typing import Self
 
 import twinfer
 from twinfer.api.compiled import options_for
 from twinfer.compiler.optimize import Options
-from twinfer.errors import DeviceError, TwinferError
+from twinfer.errors import DeviceError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer.placement.blocks import MemoryStrategy
 from twinfer_harness.diffs.check import Watcher, check
 from twinfer_harness.results.findings import Finding, Kind
 from twinfer_harness.results.result import Result
-from twinfer_harness.system.children import start_server
-from twinfer_harness.system.host import too_large
+from twinfer_harness.system.children import Child, ChildDiedError, TaskError
 from twinfer_harness.verdict import Verdict
 
 STEP_SECONDS = 60.0
@@ -92,8 +88,7 @@ class Checker:
 
     def __init__(self, step_seconds: float = STEP_SECONDS) -> None:
         self._step_seconds = step_seconds
-        self._child: tuple[BaseProcess, Connection] | None = None
-        self._is_used = False
+        self._child: Child | None = None
 
     def run(self, job: Job, progress: Callable[[int, int], None] = lambda done, of: None) -> Result:
         """Check `job`. If the child dies, a new one repeats it before the backend is blamed."""
@@ -111,18 +106,15 @@ class Checker:
         return ending.added_to(ending.planned)
 
     def _attempt(self, job: Job, progress: Callable[[int, int], None]) -> Result | _Failure:
-        process, pipe = self._child = self._child or start_server(_serve)
-        self._is_used = True
+        child = self.child
         planned, position = None, 0
         seconds = patience = self._step_seconds * _LONG_WORK
         try:
-            pipe.send(job)
-            while pipe.poll(seconds):
-                match pipe.recv():
-                    case ("done", Result() as result):
+            child.start(_check, job)
+            while True:
+                match child.receive(seconds):
+                    case Result() as result:
                         return result
-                    case ("failed", TwinferError() as error):
-                        raise error
                     case ("planned", Result() as result):
                         planned = result
                     case ("step", int() as position) if planned:
@@ -130,36 +122,34 @@ class Checker:
                         progress(position, len(planned.plan.steps))
                     case ("step", None):
                         seconds = patience
-                    case ("raised", str() as cause):
-                        description = f"could not be checked: {cause}"
-                        failure = _Failure(description, planned, position, Verdict.INCONCLUSIVE)
-                        break
-            else:
-                description = f"hung: it gave no sign of life for {seconds:g} s"
-                failure = _Failure(description, planned, position, has_hung=True)
-        except (EOFError, ConnectionError):
-            process.join(5)
-            description = f"crashed: {_cause(process.exitcode)}"
-            failure = _Failure(description, planned, position, exit_code=process.exitcode)
+        except TaskError as error:
+            description = f"could not be checked: {error}"
+            failure = _Failure(description, planned, position, Verdict.INCONCLUSIVE)
+        except TimeoutError:
+            description = f"hung: it gave no sign of life for {seconds:g} s"
+            failure = _Failure(description, planned, position, has_hung=True)
+        except ChildDiedError:
+            description = f"crashed: {child.cause_of_death}"
+            failure = _Failure(description, planned, position, exit_code=child.process.exitcode)
         except KeyboardInterrupt:
             self.close()
             raise
         self.close()
         return failure
 
+    @property
+    def child(self) -> Child:
+        self._child = self._child or Child()
+        return self._child
+
     def close(self) -> None:
         if self._child:
-            (process, pipe), self._child = self._child, None
-            if self._is_used:  # Else it may still be starting, and has nothing to finish.
-                pipe.close()
-                process.join(1)
-            process.kill()
-            process.join()
-            pipe.close()
+            child, self._child = self._child, None
+            child.close()
 
     def __enter__(self) -> Self:
-        """The child starts up while the caller reads its model."""
-        self._child = self._child or start_server(_serve)
+        """Start the child, which gets ready while the caller reads its model."""
+        self._child = self._child or Child()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -179,33 +169,10 @@ def _not_recurring(crash: _Failure, repeated: Result) -> Result:
     return replace(crash, description=description, verdict=Verdict.INCONCLUSIVE).added_to(repeated)
 
 
-def _cause(status: int | None) -> str:
-    if status is not None and status < 0:
-        with suppress(ValueError):
-            return f"{signal.Signals(-status).name}, {signal.strsignal(-status)}"
-    return f"its process ended with status {status}"
-
-
-def _serve(pipe: Connection) -> None:
+def _check(parent: Connection, job: Job) -> Result:
     def watch(planned: Result, position: int | None) -> None:
-        try:
-            if position == 0:
-                pipe.send(("planned", planned))
-            pipe.send(("step", position))
-        except OSError:
-            sys.exit()  # The parent has left.
+        if position == 0:
+            parent.send(("planned", planned))
+        parent.send(("step", position))
 
-    def answer(job: Job) -> tuple[str, object]:
-        try:
-            return "done", job.run(watch)
-        except TwinferError as error:
-            return "failed", error
-        except MemoryError as error:
-            return "failed", too_large(error)
-        except Exception as error:
-            traceback.print_exc()
-            return "raised", repr(error)
-
-    with suppress(EOFError, OSError):
-        while True:
-            pipe.send(answer(pipe.recv()))
+    return job.run(watch)

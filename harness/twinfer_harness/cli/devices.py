@@ -1,12 +1,10 @@
 """`twinfer devices`."""
 
-from concurrent.futures import BrokenExecutor
-
 import typer
 
 from twinfer.errors import DeviceError
 from twinfer_harness.cli.terminal import Exit, progress, say, table
-from twinfer_harness.system.children import worker
+from twinfer_harness.system.children import Child, ChildDiedError
 
 
 def devices() -> None:
@@ -42,13 +40,13 @@ def devices() -> None:
 
 def _in_a_child(index: int) -> str | None:
     """What is wrong with a device. A driver may crash, as two PoCLs do if both compile."""
-    with worker() as child:
+    with Child() as child:
         try:
-            child.submit(_try_a_kernel, index).result()
+            child.call(_try_a_kernel, index)
+        except ChildDiedError:
+            return "its driver crashed"
         except DeviceError as error:
             return str(error)
-        except BrokenExecutor:
-            return "its driver crashed"
     return None
 
 

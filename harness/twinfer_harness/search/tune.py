@@ -5,16 +5,13 @@ compile trials at once, and take turns on the device.
 """
 
 import itertools
-import multiprocessing
 import os
-import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from multiprocessing.synchronize import Lock
+from multiprocessing.connection import Connection
 
 import twinfer
 from twinfer.api.compiled import CompiledModel, options_for
@@ -31,7 +28,7 @@ from twinfer_accel.tuning.timing import step_times
 from twinfer_harness.isolation import Checker, Job
 from twinfer_harness.results.findings import Finding
 from twinfer_harness.results.result import Result
-from twinfer_harness.system.children import follow_parent
+from twinfer_harness.system.children import Child
 from twinfer_harness.verdict import Verdict
 
 _TIMING_SECONDS = 0.1
@@ -87,28 +84,29 @@ class Tuner:
         plans = (self._next(widely=number < trials / 2) for number in range(trials))
         done = itertools.count(1)
         self._run(filter(None, plans), min(jobs, trials), lambda: progress(next(done), trials))
-        # A trial that crashes takes its whole batch with it.
+        # The first trial may have failed, and the gains are measured against it.
         untimed = {key: s.present for key, s in self.searches.items() if s.present not in s.seconds}
         self._run(filter(None, [untimed]), 1, lambda: None)
 
     def _run(self, trials: Iterator[Schedules], jobs: int, on_trial: Callable[[], None]) -> None:
-        """In batches, each of which is drawn once the one before is measured."""
-        context = multiprocessing.get_context("spawn")
-        batches = iter(lambda: list(itertools.islice(trials, jobs)), [])
-        for first in batches:
-            # After a failure a worker's device may be lost, so the next batch gets a new pool.
-            with (
-                suppress(BrokenExecutor, DeviceError, ExecutionError),
-                ProcessPoolExecutor(jobs, context, _enter, (context.Lock(),)) as pool,
-            ):
-                for batch in itertools.chain([first], batches):
-                    futures = [pool.submit(_try, self._subject, own) for own in batch]
-                    for future in futures:
-                        if not future.exception():
-                            self._record(future.result())
-                        on_trial()
-                    for future in futures:
-                        future.result()
+        """Run `trials` in batches, each of which is drawn once the one before is measured."""
+        with ExitStack() as stack:
+            children: list[Child] = []
+            while batch := list(itertools.islice(trials, jobs)):
+                while len(children) < len(batch):
+                    children.append(stack.enter_context(Child()))
+                for child, schedules in zip(children, batch):
+                    child.start(_try, self._subject, schedules)
+                for child in children[: len(batch)]:
+                    try:
+                        child.receive()  # It has compiled its trial.
+                        child.send("your turn")
+                        self._record(child.receive())
+                    except (DeviceError, ExecutionError):
+                        # Its device may be lost, so the next batch gets a new child.
+                        child.close()
+                        children.remove(child)
+                    on_trial()
 
     def verify(self, progress: Progress = lambda done, of: None) -> Outcome:
         """Check the model with the winners. One that fails gives way to the next fastest."""
@@ -162,23 +160,17 @@ def _using(device: str | None, schedules: Schedules) -> Iterator[OpenCLBackend]:
         backend.device.target = before
 
 
-_turn: list[Lock] = []
-"""In a worker process, the right to use the device."""
-
-
-def _enter(turn: Lock) -> None:
-    follow_parent()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+def _try(
+    parent: Connection, subject: Subject, schedules: Schedules
+) -> dict[tuple[str, Schedule], float]:
+    """Compile a trial, wait for its turn on the device, and time each of its schedules."""
     # Trial programs would push the user's out of the cache.
     os.environ["TWINFER_CACHE_MB"] = "0"
-    _turn.append(turn)
-
-
-def _try(subject: Subject, schedules: Schedules) -> dict[tuple[str, Schedule], float]:
     with _using(subject.device, schedules) as backend:
         model = CompiledModel(subject.network, [backend], options_for([backend], subject.precision))
-        with _turn[0]:
-            times = step_times(backend.device, model, subject.inputs, _TIMING_SECONDS)
+        parent.send("compiled")
+        parent.recv()
+        times = step_times(backend.device, model, subject.inputs, _TIMING_SECONDS)
     found = defaultdict(list)
     for _, seconds, choice, floor in times:
         if choice:

@@ -5,25 +5,91 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
+from typing import Any, Self, TypeVar
 
+from twinfer.errors import DeviceError, TwinferError
+from twinfer_harness.system.host import too_large
+
+_T = TypeVar("_T")
 _CONTEXT = multiprocessing.get_context("spawn")
 """An OpenCL driver does not survive a fork, so a child starts afresh."""
 
 
-def start_server(serve: Callable[[Connection], None]) -> tuple[BaseProcess, Connection]:
-    """A child that calls `serve` with the other end of the pipe."""
-    ours, theirs = _CONTEXT.Pipe()
-    process = _CONTEXT.Process(target=_serve, args=(serve, theirs), daemon=True)
-    with _holding_interrupts():
-        process.start()
-    theirs.close()
-    return process, ours
+class ChildDiedError(DeviceError):
+    """A child process ended before it answered."""
+
+
+class TaskError(Exception):
+    """A task raised something other than a `TwinferError`. The child prints the traceback."""
+
+
+class Child:
+    """A process that runs one task after another. Tasks and their arguments must pickle."""
+
+    def __init__(self) -> None:
+        self._pipe, theirs = _CONTEXT.Pipe()
+        self._is_used = False
+        self.process = _CONTEXT.Process(target=_serve, args=(theirs,), daemon=True)
+        with _holding_interrupts():
+            self.process.start()
+        theirs.close()
+
+    def call(self, function: Callable[..., _T], *arguments: object) -> _T:
+        self.start(_call, function, *arguments)
+        result: _T = self.receive()
+        return result
+
+    def start(self, task: Callable[..., object], *arguments: object) -> None:
+        """Begin `task(pipe, *arguments)`. What it returns is its last message on the pipe."""
+        self._is_used = True
+        self.send((task, arguments))
+
+    def send(self, message: object) -> None:
+        with suppress(ConnectionError):  # `receive` says how the child died.
+            self._pipe.send(message)
+
+    def receive(self, seconds: float | None = None) -> Any:
+        """The task's next message. Raises its error, `ChildDiedError` or `TimeoutError`."""
+        try:
+            if not self._pipe.poll(seconds):
+                raise TimeoutError
+            message = self._pipe.recv()
+        except (EOFError, ConnectionError):
+            self.process.join(5)
+            raise ChildDiedError(f"a child process crashed: {self.cause_of_death}") from None
+        if isinstance(message, Exception):
+            raise message
+        return message
+
+    @property
+    def cause_of_death(self) -> str:
+        status = self.process.exitcode
+        if status is not None and status < 0:
+            with suppress(ValueError):
+                return f"{signal.Signals(-status).name}, {signal.strsignal(-status)}"
+        return f"its process ended with status {status}"
+
+    def close(self) -> None:
+        if self._is_used:  # Else it may still be starting, and has nothing to finish.
+            self._pipe.close()
+            self.process.join(1)
+        self.process.kill()
+        self.process.join()
+        self._pipe.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is KeyboardInterrupt:
+            self.process.kill()
+        self.close()
 
 
 @contextmanager
@@ -56,9 +122,26 @@ def _holding_interrupts() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _serve(serve: Callable[[Connection], None], pipe: Connection) -> None:
+def _call(parent: Connection, function: Callable[..., object], *arguments: object) -> object:
+    return function(*arguments)
+
+
+def _serve(parent: Connection) -> None:
     follow_parent()
-    serve(pipe)
+    with suppress(EOFError, ConnectionError):  # The parent has left.
+        while True:
+            task, arguments = parent.recv()
+            try:
+                answer = task(parent, *arguments)
+            except TwinferError as error:
+                answer = error
+            except MemoryError as error:
+                answer = too_large(error)
+            except Exception as error:
+                parent.send(TaskError(repr(error)))
+                traceback.print_exc()
+                continue
+            parent.send(answer)
 
 
 def follow_parent() -> None:

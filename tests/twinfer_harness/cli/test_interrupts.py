@@ -45,11 +45,11 @@ def test_during_imports(module):
 
 WITH_A_SLEEPING_CHILD = """
 from support.dying import hang_with_the_interpreters_lock
-from twinfer_harness.system.children import worker
+from twinfer_harness.system.children import Child
 
 try:
-    with worker() as child:
-        child.submit(hang_with_the_interpreters_lock).result()
+    with Child() as child:
+        child.call(hang_with_the_interpreters_lock)
 except KeyboardInterrupt:
     pass
 """

@@ -1,8 +1,9 @@
 """`twinfer tune` and `twinfer bench --profile`."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import pytest
 
@@ -96,14 +97,27 @@ def test_the_profile_has_a_line_for_each_kernel(twinfer_command, tmp_path, devic
 def test_the_present_schedules_are_timed_though_their_batch_fails(monkeypatch):
     network, tried = product(), []
 
-    def trial(subject, schedules):
-        tried.append(schedules)
-        if len(tried) <= 2:
-            raise twinfer.DeviceError("lost")
-        return dict.fromkeys(schedules.items(), 1 / len(tried))
+    class FailingAtFirst(nullcontext):
+        def __enter__(self):
+            return self
 
-    monkeypatch.setattr(tune, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    monkeypatch.setattr(tune, "_try", trial)
+        def start(self, task, subject, schedules):
+            self.schedules, self.has_turn = schedules, False
+
+        def send(self, message):
+            self.has_turn = True
+
+        def receive(self):
+            if not self.has_turn:
+                return "compiled"
+            tried.append(self.schedules)
+            if len(tried) <= 2:
+                raise twinfer.DeviceError("lost")
+            return dict.fromkeys(self.schedules.items(), 1 / len(tried))
+
+        close = mock.Mock()
+
+    monkeypatch.setattr(tune, "Child", FailingAtFirst)
     tuner = tune.Tuner(tune.Subject(network, generate_inputs(network, 0), "emulated", "float32"))
     tuner.measure(trials=6, jobs=2)
     (search,) = tuner.searches.values()
