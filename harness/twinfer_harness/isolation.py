@@ -8,8 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Self
 
 import twinfer
-from twinfer.api.compiled import options_for
-from twinfer.compiler.optimize import Options
+from twinfer.compiler.options import Options, options_for
 from twinfer.errors import DeviceError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array

@@ -26,7 +26,8 @@ from twinfer.backends.workload import (
     Workload,
     WorkloadFactory,
 )
-from twinfer.compiler.optimize import Options, optimize
+from twinfer.compiler.options import Options
+from twinfer.compiler.pipeline import optimize
 from twinfer.errors import (
     ArgumentError,
     BindingError,

@@ -12,7 +12,7 @@ import numpy as np
 import twinfer
 from damage.mutations import damaged
 from damage.seeds import WEIGHTS, WEIGHTS_FILE
-from twinfer.compiler.planner import Planner
+from twinfer.compiler.pipeline import make_plan
 from twinfer.importers.translation import UNFORESEEN
 
 MEMORY, SECONDS = 2 * 10**9, 10
@@ -89,6 +89,6 @@ def load_and_run(path, number):
     if number % _COMPILED_EVERY == 0:
         twinfer.load(network, backend).run(inputs)
         return
-    for step in Planner(twinfer.optimize(network, [backend])).plan.steps:
+    for step in make_plan(twinfer.optimize(network, [backend]), builds=False).steps:
         if step.group:
             backend.write_code(step.group)

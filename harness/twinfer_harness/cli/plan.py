@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 import twinfer
-from twinfer.api.compiled import options_for
-from twinfer.compiler.planner import Planner
+from twinfer.compiler.options import options_for
+from twinfer.compiler.pipeline import make_plan
 from twinfer.errors import ArgumentError
 from twinfer.placement.blocks import MemBin, MemBlock, MemoryStrategy, min_possible_memory
 from twinfer.placement.search import THOROUGH_EFFORT
@@ -48,7 +48,8 @@ def plan(
         network = twinfer.read_model(model, options.parse_shapes(shape))
         backends = [twinfer.backend(backend, device)]
         optimized = twinfer.optimize(network, backends, options=options_for(backends, precision))
-        naming = Naming(Planner(optimized).plan, optimized.network)
+        builds = any(x.has_workspaces for x in backends)
+        naming = Naming(make_plan(optimized, builds=builds), optimized.network)
     _show_steps(naming)
     _show_strategies(naming.plan.create_memory_profile(), naming.plan.bins)
 

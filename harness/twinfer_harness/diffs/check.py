@@ -8,11 +8,11 @@ import numpy as np
 
 import twinfer
 from twinfer.api.arrays import require_input_names
-from twinfer.api.compiled import CompiledModel, options_for
+from twinfer.api.compiled import CompiledModel
 from twinfer.backends.base import Backend
 from twinfer.backends.plan import Plan
-from twinfer.compiler.optimize import Options, optimize
-from twinfer.compiler.planner import Planner
+from twinfer.compiler.options import Options, options_for
+from twinfer.compiler.pipeline import make_plan, optimize
 from twinfer.compiler.precision import stored_as_half
 from twinfer.errors import PlanError
 from twinfer.graph.network import Network
@@ -90,7 +90,7 @@ def _planned(
 ) -> Result:
     reference = [twinfer.backend("reference")]
     exact = optimize(network, reference, options=options_for(reference))
-    theirs = Naming(Planner(exact, twinfer.ConstantMemoryStrategy()).plan, exact.network)
+    theirs = Naming(make_plan(exact, twinfer.ConstantMemoryStrategy(), builds=False), exact.network)
     record, groups = PlanRecord.of(naming, with_code), PlanRecord.of(theirs).kernels
     floats = frozenset(stored_as_half(network))
     who = backend.name, backend.device_name, backend.device_class

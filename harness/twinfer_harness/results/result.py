@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from twinfer.backends.plan import StepKind
-from twinfer.compiler.optimize import Options
+from twinfer.compiler.options import Options
 from twinfer.compiler.precision import LARGEST_HALF
 from twinfer.tensors.log import Call
 from twinfer_harness.results.findings import Finding, Kind, Naming

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from twinfer.compiler.optimize import Options
+from twinfer.compiler.options import Options
 from twinfer.compiler.passes import run_passes
 from twinfer.graph import ops
 from twinfer.placement.strategies import ConstantMemoryStrategy

@@ -14,9 +14,9 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 import twinfer
-from twinfer.api.compiled import CompiledModel, options_for
-from twinfer.compiler.optimize import optimize
-from twinfer.compiler.planner import Planner
+from twinfer.api.compiled import CompiledModel
+from twinfer.compiler.options import options_for
+from twinfer.compiler.pipeline import make_plan, optimize
 from twinfer.errors import DeviceError, ExecutionError, UnsupportedError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
@@ -71,7 +71,7 @@ class Tuner:
         self._keys: dict[int, str] = {}
         """By position in the plan."""
         for position, step in enumerate(
-            Planner(optimized, twinfer.ConstantMemoryStrategy()).plan.steps
+            make_plan(optimized, twinfer.ConstantMemoryStrategy(), builds=False).steps
         ):
             for kernel, _ in generate(step.group, self.device.target) if step.group else ():
                 if choice := kernel.choice:

@@ -10,8 +10,9 @@ from unittest import mock
 from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.backends.plan import Plan
 from twinfer.backends.workload import WorkingMemDescriptor, Workload
-from twinfer.compiler.planner import Planner
+from twinfer.compiler import planner
 from twinfer.errors import TwinferError
+from twinfer.placement.blocks import MemoryStrategy
 from twinfer_accel.backend import OpenCLBackend
 from twinfer_accel.execution import workload
 from twinfer_harness.selftest.sites import Site
@@ -64,26 +65,25 @@ class Planter(Patches):
     def change_plan(self, change: Callable[[Plan], Plan]) -> None:
         """Change the twin's plans after the runtime has validated them."""
 
-        def plan(original: Original, planner: Planner, *given: Any, **named: Any) -> None:
-            original(planner, *given, **named)
-            if all(isinstance(x.backend, OpenCLBackend) for x in planner.plan.tensors.values()):
-                planner.plan = change(planner.plan)
+        def place(original: Original, plan: Plan, strategy: MemoryStrategy) -> Plan:
+            placed: Plan = original(plan, strategy)
+            is_ours = all(isinstance(x.backend, OpenCLBackend) for x in plan.tensors.values())
+            return change(placed) if is_ours else placed
 
-        self.wrap(Planner, "__init__", plan)
+        self.wrap(planner, "place", place)
 
     def change_kernel(self, mutate: Callable[[Patches, KernelComponentGroup], None]) -> None:
         """Generate the site's kernel under more patches.
 
         It gets a program of its own, so that the others need not be compiled again.
         """
-        chosen = self._groups()
 
         def create(
             original: Original, backend: OpenCLBackend, groups: Sequence[KernelComponentGroup]
         ) -> list[Workload]:
             made: list[Workload] = original(backend, groups)
             for index, group in enumerate(groups):
-                if group in chosen:
+                if self._is_chosen(group):
                     sound = _generated(backend, group)
                     with Patches() as patches:
                         mutate(patches, group)
@@ -97,7 +97,6 @@ class Planter(Patches):
         self, change: Callable[[Callable[[], None], WorkingMemDescriptor], None]
     ) -> None:
         """Call `change(launch, handles)` in place of each launch of the site's kernel."""
-        chosen = self._groups()
 
         def bind(
             original: Original, bound: Workload, handles: WorkingMemDescriptor, stream: object
@@ -113,20 +112,12 @@ class Planter(Patches):
                         self.mishap = error
                     raise
 
-            return changed if bound.group in chosen else launch
+            return changed if self._is_chosen(bound.group) else launch
 
         self.wrap(workload.OpenCLWorkload, "bind", bind)
 
-    def _groups(self) -> list[KernelComponentGroup]:
-        """A list that gains the site's group whenever a plan is made."""
-        groups: list[KernelComponentGroup] = []
-
-        def note(plan: Plan) -> Plan:
-            groups.extend(s.group for s in plan.steps if s.group and self.site.stored in s.outputs)
-            return plan
-
-        self.change_plan(note)
-        return groups
+    def _is_chosen(self, group: KernelComponentGroup) -> bool:
+        return self.site.stored in group.context.names_of(group.outputs)
 
 
 def _generated(backend: OpenCLBackend, group: KernelComponentGroup) -> list[object]:

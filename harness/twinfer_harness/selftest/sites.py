@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from types import UnionType
 
-from twinfer.api.compiled import options_for
 from twinfer.backends.plan import Plan, PlannedTensor, Step, StepKind
-from twinfer.compiler.optimize import optimize
-from twinfer.compiler.planner import Planner
+from twinfer.compiler.options import options_for
+from twinfer.compiler.pipeline import make_plan, optimize
 from twinfer.graph import ops
 from twinfer.graph.network import Network
 from twinfer.graph.types import Shape
@@ -86,5 +85,7 @@ def is_a(op: ops.Op, kind: type[ops.Op] | UnionType | ops.Function) -> bool:
 
 def sites_of(model: Network, device: str | None) -> list[Site]:
     backend = OpenCLBackend(device)
-    plan = Planner(optimize(model, [backend], options=options_for([backend]))).plan
+    plan = make_plan(
+        optimize(model, [backend], options=options_for([backend])), builds=backend.has_workspaces
+    )
     return [Site(model, backend, plan, position) for position in range(len(plan.steps))]

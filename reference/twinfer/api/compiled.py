@@ -10,25 +10,18 @@ from twinfer.api.arrays import as_input, require_input_names
 from twinfer.api.resident import ResidentRun
 from twinfer.backends.base import Backend
 from twinfer.backends.plan import Plan
-from twinfer.compiler.optimize import Options, optimize
-from twinfer.compiler.passes import PASSES, ROUNDING_PASSES
+from twinfer.compiler.options import Options, options_for
+from twinfer.compiler.pipeline import optimize
 from twinfer.errors import BindingError, DeviceError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer.placement.blocks import MemoryStrategy
 from twinfer.runtime.execution import Observer
+from twinfer.runtime.runtime import Runtime
 from twinfer.runtime.working_memory import WorkingMemHandle
 from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.info import TensorInfo
 from twinfer.tensors.storage import MemorySource
-
-__all__ = ["CompiledModel", "options_for", "out_of_memory", "require_input_names"]
-
-
-def options_for(backends: Sequence[Backend], precision: str = "float32") -> Options:
-    """What `load` uses: an exact backend gets no pass that changes rounding."""
-    left_out = ROUNDING_PASSES if all(backend.is_exact for backend in backends) else ()
-    return Options(precision=precision, passes=[name for name in PASSES if name not in left_out])
 
 
 def out_of_memory(doing: str, error: MemoryError) -> DeviceError:
@@ -59,7 +52,7 @@ class CompiledModel:
         self._results = {name: network.types[tensor] for name, tensor in network.outputs.items()}
         del network
         self._strategy = strategy
-        self._runtime = backends[0].create_runtime()
+        self._runtime: Runtime = backends[0].create_runtime()
         self._id = self._runtime.load_network(self.optimized, strategy=strategy)
         self._idle = [self.create_working_mem_handle()]
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from twinfer.api.arrays import as_array, shape_advice
-from twinfer.api.compiled import CompiledModel, options_for, out_of_memory
+from twinfer.api.compiled import CompiledModel, out_of_memory
 from twinfer.api.resident import ResidentRun
 from twinfer.backends import registry
 from twinfer.backends.base import Backend
+from twinfer.compiler.options import options_for
 from twinfer.errors import ArgumentError, BindingError, ModelError
 from twinfer.garbage import collection_paused
 from twinfer.graph.network import Network

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Mapping
 
-from twinfer.compiler.optimize import OptimizedNetwork
+from twinfer.compiler.assignment import OptimizedNetwork
 from twinfer.errors import BindingError
 from twinfer.graph.types import TensorType
 from twinfer.runtime.runtime import Runtime

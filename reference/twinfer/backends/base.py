@@ -1,7 +1,8 @@
 """What a backend supplies."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 from twinfer.backends.fusion.context import MemoryDescriptor
 from twinfer.backends.fusion.graph import KernelComponentGraph
@@ -11,42 +12,38 @@ from twinfer.backends.order import by_depth
 from twinfer.backends.plan import Lifetime, PlannedTensor, Step
 from twinfer.backends.workload import Stream, Workload, WorkloadFactory
 from twinfer.graph.network import Network, Node
-from twinfer.runtime.runtime import Runtime
+from twinfer.tensors.backend import StorageBackend
 from twinfer.tensors.factory import TensorHandleFactory
 from twinfer.tensors.groups import MemoryGroup
 from twinfer.tensors.info import Padding
-from twinfer.tensors.log import Call
-from twinfer.tensors.storage import DeviceBuffer, MemorySource, Storage
 from twinfer.tensors.tensor import Tensor
 
 
-class Backend(ABC):
+class Backend(StorageBackend):
     """One twin on one device. A subclass takes the device's name or index, or None."""
 
-    name: str
-    import_flags = MemorySource.MALLOC | MemorySource.DEVICE
-    supports_sub_tensors = True
+    runtime_class: ClassVar[Callable[["Backend"], Any]]
+    """The runtime lies above the backends, so it sets this itself."""
+
     is_exact = False
     """Whether `load` leaves out the passes that change rounding."""
-
+    has_workspaces = False
+    """Whether a workload may ask for a workspace, so that even printing a plan must build it."""
     threads: int | None = None
     """The most CPU threads for one run. None leaves it to the backend."""
 
     def __init__(self) -> None:
-        self.tensor_handle_factory = TensorHandleFactory(self)
-        self.workload_factory = WorkloadFactory(self)
         self.memory_group = MemoryGroup()
         """The group of the handles that the factories make as managed."""
-        self.log: list[Call] | None = None
-        """Set this to a list to record every handle call."""
-        self.uses_shifting = False
-        """Whether any tensor ever needed shifting. Until then the runtime does not look."""
+        self.tensor_handle_factory = TensorHandleFactory(self, self.memory_group)
+        self.workload_factory = WorkloadFactory(self, self.memory_group)
 
     def create_tensor(self) -> Tensor:
         return Tensor(self)
 
-    def create_runtime(self) -> Runtime:
-        return Runtime(self)
+    def create_runtime(self) -> Any:
+        """A `Runtime` for this backend."""
+        return Backend.runtime_class(self)
 
     @property
     @abstractmethod
@@ -59,16 +56,6 @@ class Backend(ABC):
 
     def __str__(self) -> str:
         return f"{self.name} on {self.device_name}"
-
-    @abstractmethod
-    def create_buffer(self, size: int) -> DeviceBuffer: ...
-
-    @abstractmethod
-    def owns(self, buffer: DeviceBuffer) -> bool:
-        """Whether this backend's kernels can reach `buffer`."""
-
-    @abstractmethod
-    def create_storage(self) -> Storage: ...
 
     def create_stream(self) -> Stream:
         return Stream()

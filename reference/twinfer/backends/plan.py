@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from twinfer.backends.fusion.stream import KernelComponentGroup
+from twinfer.backends.workload import Workload
 from twinfer.graph.network import Node
 from twinfer.graph.types import Shape
 from twinfer.placement.blocks import MemBin, MemBlock, align, min_possible_memory
@@ -35,6 +36,9 @@ class Step:
     outputs: tuple[str, ...]
     nodes: tuple[Node, ...] = ()
     group: KernelComponentGroup | None = field(default=None, compare=False, repr=False)
+    workload: Workload | None = field(default=None, compare=False, repr=False)
+    workspace: tuple[str, ...] = ()
+    """The tensor of bytes that the workload needs during this step alone, if there is one."""
 
     @property
     def origin(self) -> tuple[str, ...]:
@@ -92,7 +96,7 @@ class Plan:
     """In execution order: an INPUT step for each input first, an OUTPUT step for each last."""
     tensors: Mapping[str, PlannedTensor]
     """Parents come before their windows."""
-    lifetimes: tuple[Lifetime, ...]
+    lifetimes: tuple[Lifetime, ...] = ()
     bins: tuple[MemBin, ...] = ()
     """Each block's `index` is a position in `lifetimes`."""
 

@@ -7,6 +7,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
 from twinfer.errors import ArgumentError
+from twinfer.tensors.backend import StorageBackend
 
 if TYPE_CHECKING:
     from twinfer.backends.base import Backend
@@ -48,3 +49,6 @@ def _thread_count(threads: int | None) -> int | None:
 def default_backend() -> "Backend":
     """The backend of a tensor or context that was given none."""
     return backend("reference")
+
+
+StorageBackend.default = default_backend

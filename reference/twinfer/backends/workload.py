@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from twinfer.graph.types import Array
 from twinfer.tensors.factory import TensorHandleFactory
 from twinfer.tensors.handles import TensorHandle
 
+if TYPE_CHECKING:
+    from twinfer.backends.base import Backend
+
 
 @dataclass
 class WorkingMemDescriptor:
@@ -19,6 +23,8 @@ class WorkingMemDescriptor:
 
     inputs: list[TensorHandle] = field(default_factory=list)
     outputs: list[TensorHandle] = field(default_factory=list)
+    workspace: list[TensorHandle] = field(default_factory=list)
+    """One handle of bytes, if the workload asked for a workspace."""
 
 
 class Replay(ABC):
@@ -67,6 +73,9 @@ class Stream:
 class Workload(ABC):
     """Made once for each step at load, and shared by all working-memory handles."""
 
+    workspace_bytes = 0
+    """Memory that a run needs beside its tensors. It holds anything when the run starts."""
+
     def __init__(self, group: KernelComponentGroup, inputs: Sequence[int]) -> None:
         self.group = group
         self.inputs = tuple(inputs)
@@ -93,6 +102,8 @@ class Workload(ABC):
 
 
 class WorkloadFactory(TensorHandleFactory):
+    backend: "Backend"
+
     def create_workloads(self, groups: Sequence[KernelComponentGroup]) -> list[Workload]:
         """A workload for each group. Asking for many at once lets a backend compile together."""
         return self.backend.create_workloads(groups)

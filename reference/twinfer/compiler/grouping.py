@@ -2,78 +2,85 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from twinfer.backends.fusion.components import ComponentServices, KernelComponent
+from twinfer.backends.base import Backend
+from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.context import MemoryType, WorkloadContext
 from twinfer.backends.fusion.graph import KernelComponentGraph
-from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.backends.plan import Step, StepKind
-from twinfer.compiler.optimize import OptimizedNetwork
-from twinfer.graph.network import Node
+from twinfer.compiler.assignment import OptimizedNetwork
+from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Transfer
 from twinfer.tensors.info import TensorInfo
 
-if TYPE_CHECKING:
-    from twinfer.backends.base import Backend
 
-
-@dataclass
-class Grouping:
-    """The steps between a network's inputs and outputs, in a topological order.
+def group(optimized: OptimizedNetwork) -> tuple[Step, ...]:
+    """The steps between the inputs and the outputs, in a topological order.
 
     A step's guid is the position of its first node, counted after the inputs.
     """
+    network, runs = optimized.network, _runs(optimized)
+    private = {name for run in runs for name in _private_tensors(network, run)}
+    contexts = {backend: _context(optimized, backend, private) for backend in optimized.backends}
+    steps: list[Step] = []
+    for run in runs:
+        first = run[0]
+        if isinstance(first.op, Transfer):
+            guid = _guid(network, first)
+            steps.append(Step(guid, StepKind.TRANSFER, first.inputs, first.outputs, (first,)))
+        else:
+            steps += _fuse(network, contexts[optimized.owner(first.outputs[0])], run)
+    return tuple(steps)
 
-    optimized: OptimizedNetwork
-    steps: list[Step] = field(default_factory=list)
-    names: dict[WorkloadContext, list[str]] = field(default_factory=dict)
-    """The network's name for each tensor id of each context."""
 
-    def __post_init__(self) -> None:
-        network, owners = self.optimized.network, self.optimized.owners
-        self._guids = {node: len(network.inputs) + i for i, node in enumerate(network.nodes)}
+def _runs(optimized: OptimizedNetwork) -> list[list[Node]]:
+    """The stretches of nodes within which one backend may fuse."""
 
-        def runner(node: Node) -> "Backend | None":
-            return None if isinstance(node.op, Transfer) else owners[node.outputs[0]]
+    def key(node: Node) -> Node | Backend:
+        if isinstance(node.op, Transfer) or not optimized.options.fusion:
+            return node
+        return optimized.owner(node.outputs[0])
 
-        for backend, run in itertools.groupby(network.nodes, runner):
-            if backend is None:
-                self.steps += [
-                    Step(self._guids[node], StepKind.TRANSFER, node.inputs, node.outputs, (node,))
-                    for node in run
-                ]
-            elif self.optimized.options.fusion:
-                self.steps += self._fuse(backend, list(run))
-            else:
-                self.steps += [step for node in run for step in self._fuse(backend, [node])]
+    return [list(run) for _, run in itertools.groupby(optimized.network.nodes, key)]
 
-    def _fuse(self, backend: "Backend", nodes: Sequence[Node]) -> Iterator[Step]:
-        network, inside = self.optimized.network, set(nodes)
-        context = WorkloadContext(backend)
-        context.allows_winograd = self.optimized.options.winograd
-        used = dict.fromkeys(name for node in nodes for name in (*node.inputs, *node.outputs))
-        # The walk starts from the lowest ids. With the constants first, it follows the data.
-        names = self.names[context] = sorted(used, key=lambda name: name not in network.constants)
-        for name in names:
-            if name in network.constants:
-                context.create_constant(network.constants[name])
-                continue
-            private = network.producers.get(name) in inside and name not in network.output_tensors
-            private = private and inside.issuperset(network.readers[name])
-            memory_type = MemoryType.VIRTUAL if private else MemoryType.USER
-            context.create_tensor(TensorInfo.of(network.types[name]), memory_type)
-        ids = {name: tensor for tensor, name in enumerate(names)}
-        graph = KernelComponentGraph(context, ComponentServices())
-        for node in nodes:
-            sources, results = ([ids[x] for x in side] for side in (node.inputs, node.outputs))
-            graph.add_new_component(KernelComponent, node.op, sources, results)
-        for group in graph.fuse(context.mem_map).groups:
-            members = tuple(nodes[component.id] for component in group.components)
-            inputs, outputs = self.named(group, group.inputs), self.named(group, group.outputs)
-            guid = min(self._guids[node] for node in members)
-            yield Step(guid, StepKind.KERNEL, inputs, outputs, members, group)
 
-    def named(self, group: KernelComponentGroup, tensors: Sequence[int]) -> tuple[str, ...]:
-        return tuple(self.names[group.context][tensor] for tensor in tensors)
+def _private_tensors(network: Network, run: Sequence[Node]) -> Iterator[str]:
+    """The results of `run` that nothing outside it needs."""
+    inside = set(run)
+    for node in run:
+        for name in node.outputs:
+            if name not in network.output_tensors and inside.issuperset(network.readers[name]):
+                yield name
+
+
+def _context(optimized: OptimizedNetwork, backend: Backend, private: set[str]) -> WorkloadContext:
+    """Every backend's context holds all the tensors, so each has the same id in all of them."""
+    network = optimized.network
+    context = WorkloadContext(backend, optimized.weights)
+    context.allows_winograd = optimized.options.winograd
+    used = dict.fromkeys(name for node in network.nodes for name in (*node.inputs, *node.outputs))
+    # Fusion's walk starts from the lowest ids. With the constants first, it follows the data.
+    for name in sorted(used, key=lambda name: name not in network.constants):
+        if name in network.constants:
+            context.create_constant(network.constants[name], name)
+        else:
+            memory_type = MemoryType.VIRTUAL if name in private else MemoryType.USER
+            context.create_tensor(TensorInfo.of(network.types[name]), memory_type, name)
+    return context
+
+
+def _fuse(network: Network, context: WorkloadContext, nodes: Sequence[Node]) -> Iterator[Step]:
+    graph = KernelComponentGraph(context)
+    for node in nodes:
+        sources = [context.ids[name] for name in node.inputs]
+        results = [context.ids[name] for name in node.outputs]
+        graph.add_new_component(KernelComponent, node.op, sources, results)
+    for fused in graph.fuse({tensor: context.mem_map[tensor] for tensor in graph.readers}).groups:
+        members = tuple(nodes[component.id] for component in fused.components)
+        inputs, outputs = context.names_of(fused.inputs), context.names_of(fused.outputs)
+        guid = min(_guid(network, node) for node in members)
+        yield Step(guid, StepKind.KERNEL, inputs, outputs, members, fused)
+
+
+def _guid(network: Network, node: Node) -> int:
+    return len(network.inputs) + network.positions[node.outputs[0]]

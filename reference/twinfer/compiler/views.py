@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from twinfer.compiler.optimize import OptimizedNetwork
+from twinfer.compiler.assignment import OptimizedNetwork
 from twinfer.graph.network import Node
 from twinfer.graph.ops import Concat, Split
 from twinfer.graph.types import Shape

@@ -9,7 +9,7 @@ def derive_lifetimes(steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]
     """A root in the arena lives from the first to the last step that uses it or a window on it."""
     uses: dict[str, list[int]] = {}
     for position, step in enumerate(steps):
-        for name in (*step.inputs, *step.outputs):
+        for name in (*step.inputs, *step.outputs, *step.workspace):
             if name not in tensors:
                 continue
             while (parent := tensors[name].parent) is not None:

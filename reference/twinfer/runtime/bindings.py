@@ -106,7 +106,7 @@ class PreImported:
         declared = self._loaded.network.types[name]
         if self._source == MemorySource.MALLOC:
             require_array(memory, declared, f"{self._side} {name!r}")
-        factory = self._loaded.owner(name).tensor_handle_factory
+        factory = self._loaded.optimized.owner(name).tensor_handle_factory
         handle = factory.create_tensor_handle(TensorInfo.of(declared), is_memory_managed=False)
         handle.get_tensor().label = name
         handle.import_memory(memory, self._source)

@@ -12,27 +12,33 @@ from twinfer.graph.ops import Transfer
 from twinfer.graph.types import Array
 from twinfer.runtime.loaded import LoadedNetwork
 from twinfer.runtime.working_memory import WorkingMemHandle
+from twinfer.tensors.backend import StorageBackend
 from twinfer.tensors.handles import TensorHandle
 
 Observer = Callable[[Step, list[TensorHandle]], None]
 """Called after each step other than the outputs, with the handles that the step wrote."""
+DebugCallback = Callable[[int, int, TensorHandle], None]
+"""Called with the guid, the slot and the handle of each computed layer's output."""
 
 
 class Recording:
     """A stream's replay of a run, and the descriptors that it is true to."""
 
     def __init__(
-        self, loaded: LoadedNetwork, descriptors: Sequence[WorkingMemDescriptor], replay: Replay
+        self, backend: StorageBackend, descriptors: Sequence[WorkingMemDescriptor], replay: Replay
     ) -> None:
-        self._loaded, self._backend, self._replay = loaded, loaded.optimized.backends[0], replay
+        self._backend, self._replay = backend, replay
         # As plain dictionaries of lists, all descriptors compare in one step of the interpreter.
         self._slots = [vars(descriptor) for descriptor in descriptors]
         self._recorded = [{side: [*x] for side, x in slots.items()} for slots in self._slots]
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
-        """Repeat the run with these arrays, unless anything has changed or is watching."""
+        """Repeat the run with these arrays, unless anything has changed or is watching.
+
+        Returns whether it ran.
+        """
         backend = self._backend
-        if backend.log is not None or backend.uses_shifting or self._loaded.debug_callback:
+        if backend.log is not None or backend.uses_shifting:
             return False
         try:
             return self._slots == self._recorded and self._replay.run(inputs, outputs)
@@ -47,7 +53,9 @@ class Execution:
 
     def __init__(self, loaded: LoadedNetwork, memory: WorkingMemHandle) -> None:
         self._loaded = loaded
-        self._streams = {backend: backend.create_stream() for backend in loaded.optimized.backends}
+        self._streams: dict[StorageBackend, Stream] = {
+            backend: backend.create_stream() for backend in loaded.optimized.backends
+        }
         self._steps = [
             (step, descriptor, self._bind(step, descriptor))
             for index, step in enumerate(loaded.layers)
@@ -64,7 +72,7 @@ class Execution:
 
     def run(self, observer: Observer | None) -> None:
         """Queue every step."""
-        callback, owners = self._loaded.debug_callback, self._loaded.optimized.owners
+        owners = self._loaded.optimized.owners
         waits = self._loaded.optimized.options.wait_after_each_step
         for step, descriptor, launch in self._steps:
             try:
@@ -77,9 +85,6 @@ class Execution:
             except Exception as error:
                 nodes = ", ".join(map(repr, step.origin))
                 raise ExecutionError(f"{step.label} ({nodes}) failed: {error}") from error
-            if callback:
-                for slot, handle in enumerate(descriptor.outputs):
-                    callback(step.guid, slot, handle)
             if observer:
                 observer(step, descriptor.outputs)
 
@@ -88,7 +93,7 @@ class Execution:
         loaded = self._loaded
         if len(self._streams) > 1 or loaded.optimized.options.wait_after_each_step:
             return None
-        (stream,) = self._streams.values()
+        ((backend, stream),) = self._streams.items()
         launches = [launch for step, _, launch in self._steps if step.kind is not StepKind.VIEW]
         uploads = range(0 if loaded.input_source else len(loaded.input_tensors))
         downloads = range(0 if loaded.output_source else len(loaded.output_tensors))
@@ -98,12 +103,11 @@ class Execution:
             [memory.get_output_connection(binding_id)[0].handle for binding_id in downloads],
         )
         descriptors = map(memory.get_working_mem_descriptor_at, range(len(loaded.layers)))
-        return Recording(loaded, list(descriptors), replay) if replay else None
+        return Recording(backend, list(descriptors), replay) if replay else None
 
     def _bind(self, step: Step, descriptor: WorkingMemDescriptor) -> Callable[[], None]:
-        if step.kind is StepKind.KERNEL:
-            stream = self.stream(descriptor.outputs[0])
-            return self._loaded.workloads[step.guid].bind(descriptor, stream)
+        if step.workload:
+            return step.workload.bind(descriptor, self.stream(descriptor.outputs[0]))
         if step.kind is StepKind.VIEW:
             return lambda: None
         if step.nodes[0].op == Transfer(imported=True):

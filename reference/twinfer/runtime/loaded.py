@@ -1,19 +1,21 @@
 """A loaded network: its plan, its workloads and its constants."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 
-from twinfer.backends.plan import Home, Step, StepKind
-from twinfer.backends.workload import WorkingMemDescriptor, Workload
-from twinfer.compiler.optimize import OptimizedNetwork
-from twinfer.compiler.planner import Planner
-from twinfer.errors import MemoryImportError
+from twinfer.backends.base import Backend
+from twinfer.backends.plan import Home, Plan, Step, StepKind
+from twinfer.backends.workload import WorkingMemDescriptor
+from twinfer.compiler.assignment import OptimizedNetwork
+from twinfer.graph.network import Network
 from twinfer.graph.ops import Transfer
-from twinfer.placement.blocks import MemoryStrategy
+from twinfer.graph.types import Array, TensorType
 from twinfer.runtime.working_memory import (
+    Allocator,
     BinAllocator,
     Coordinate,
     InputMemDescriptorCoords,
@@ -26,77 +28,51 @@ from twinfer.tensors.info import TensorInfo
 from twinfer.tensors.output_handler import OutputHandler, WorkloadDataCollector
 from twinfer.tensors.storage import MemorySource
 
-if TYPE_CHECKING:
-    from twinfer.backends.base import Backend
 
-DebugCallback = Callable[[int, int, TensorHandle], None]
-
-
+@dataclass(frozen=True, eq=False)
 class LoadedNetwork:
     """Everything that the working-memory handles of one network share.
 
     A binding id is the position of an input or an output in the network's list.
     """
 
-    def __init__(
-        self,
-        network_id: int,
-        optimized: OptimizedNetwork,
-        input_source: MemorySource,
-        output_source: MemorySource,
-        strategy: MemoryStrategy | None,
-    ) -> None:
-        self.id = network_id
-        self.optimized, self.network = optimized, optimized.network
-        self.input_source, self.output_source = input_source, output_source
-        self.input_tensors = self.network.inputs
-        self.output_tensors = tuple(self.network.outputs.values())
-        self.debug_callback: DebugCallback | None = None
-        self._require_source(input_source, self.input_tensors)
-        self._require_source(output_source, self.output_tensors)
-        planner = Planner(
-            optimized,
-            strategy,
-            imports_inputs=bool(input_source),
-            imports_outputs=bool(output_source),
-        )
-        self.plan = planner.plan
-        self.layers = [step for step in self.plan.steps if step.kind is not StepKind.INPUT]
-        """The steps that have a descriptor."""
-        self.workloads: dict[int, Workload] = {}
-        self._reads = {step.guid: step.inputs for step in self.layers}
-        for backend in dict.fromkeys(optimized.backends):
-            groups = {
-                step.guid: step.group
-                for step in self.layers
-                if step.group and step.group.context.backend is backend
-            }
-            made = backend.workload_factory.create_workloads(list(groups.values()))
-            for guid, workload in zip(groups, made):
-                self.workloads[guid] = workload
-                self._reads[guid] = planner.grouping.named(workload.group, workload.inputs)
-        self._constants = {
-            key: self._fill_constant(*key)
-            for step in self.layers
-            for key in [(name, self._runner(step)) for name in self._reads[step.guid]]
-            if key[0] in self.network.constants
-        }
+    id: int
+    optimized: OptimizedNetwork
+    input_source: MemorySource
+    output_source: MemorySource
+    plan: Plan
+    constants: Mapping[tuple[str, Backend], OutputHandler]
+    """Those that a backend reads through a handle."""
 
-    def owner(self, tensor: str) -> "Backend":
-        return self.optimized.owners.get(tensor, self.optimized.backends[0])
+    @property
+    def network(self) -> Network:
+        return self.optimized.network
+
+    @property
+    def input_tensors(self) -> tuple[str, ...]:
+        return self.network.inputs
+
+    @cached_property
+    def output_tensors(self) -> tuple[str, ...]:
+        return tuple(self.network.outputs.values())
+
+    @cached_property
+    def layers(self) -> list[Step]:
+        """The steps that have a descriptor."""
+        return [step for step in self.plan.steps if step.kind is not StepKind.INPUT]
 
     def is_imported(self, tensor: str) -> bool:
         """Whether each run imports the caller's memory for `tensor`."""
         return tensor in self.plan.tensors and self.plan.tensors[tensor].home is Home.CALLER
 
-    def create_working_mem_handle(self) -> WorkingMemHandle:
+    def create_working_mem_handle(self, allocator: Allocator = BinAllocator) -> WorkingMemHandle:
         plan = self.plan
         handlers, handles = self._create_handles()
         descriptors = [self._descriptor(step, handlers) for step in self.layers]
         readers: defaultdict[str, list[Coordinate]] = defaultdict(list)
         producers: dict[str, Coordinate] = {}
         for index, step in enumerate(self.layers):
-            for slot, name in enumerate(self._reads[step.guid]):
+            for slot, name in enumerate(_reads(step)):
                 readers[name].append((index, slot))
             producers.update({name: (index, slot) for slot, name in enumerate(step.outputs)})
         bindings: defaultdict[str, list[int]] = defaultdict(list)
@@ -115,7 +91,7 @@ class LoadedNetwork:
             ],
             descriptors,
             {step.guid: descriptor for step, descriptor in zip(self.layers, descriptors)},
-            BinAllocator([(plan.backend_of(b.mem_blocks[0]), b.mem_size) for b in plan.bins]),
+            allocator([(plan.backend_of(b.mem_blocks[0]), b.mem_size) for b in plan.bins]),
             [
                 TensorMemory(place.bin, place.offset, plan.tensors[name].info.total_size)
                 for name, place in placed.items()
@@ -149,35 +125,55 @@ class LoadedNetwork:
         return handlers, handles
 
     def _descriptor(self, step: Step, handlers: dict[str, OutputHandler]) -> WorkingMemDescriptor:
-        read = (
-            handlers.get(name) or self._constants[name, self._runner(step)]
-            for name in self._reads[step.guid]
-        )
+        runner = _runner(step, self.optimized)
         return WorkingMemDescriptor(
-            _collect([*read]), _collect([handlers[x] for x in step.outputs])
+            _collect(handlers.get(name) or self.constants[name, runner] for name in _reads(step)),
+            _collect(handlers[name] for name in step.outputs),
+            _collect(handlers[name] for name in step.workspace),
         )
 
-    def _runner(self, step: Step) -> "Backend":
-        return self.owner((step.outputs or step.inputs)[0])
 
-    def _fill_constant(self, name: str, backend: "Backend") -> OutputHandler:
-        handler = OutputHandler()
-        handler.set_tensor_info(TensorInfo.of(self.network.types[name]))
-        handler.create_tensor_handles(backend.tensor_handle_factory, is_memory_managed=False)
-        (handle,) = _collect([handler])
-        handle.get_tensor().label = name
-        handle.allocate()
-        with handle.mapped() as elements:
-            np.copyto(elements, self.network.constants[name])
-        return handler
-
-    def _require_source(self, source: MemorySource, tensors: tuple[str, ...]) -> None:
-        for backend in map(self.owner, tensors):
-            if source and not source & backend.import_flags:
-                raise MemoryImportError(f"backend {backend.name!r} cannot import from {source!r}")
+def fill_constants(
+    plan: Plan, optimized: OptimizedNetwork
+) -> dict[tuple[str, Backend], OutputHandler]:
+    """A filled handle for each constant that a step reads, on that step's backend."""
+    constants = optimized.network.constants
+    read = ((name, _runner(step, optimized)) for step in plan.steps for name in _reads(step))
+    filled = {}
+    for name, backend in dict.fromkeys(read):
+        if name in constants:
+            declared = optimized.network.types[name]
+            fill = partial(_filled, backend, name, declared)
+            filled[name, backend] = optimized.weights.share(
+                constants[name], (backend, name, declared), fill
+            )
+    return filled
 
 
-def _collect(handlers: list[OutputHandler]) -> list[TensorHandle]:
+def _filled(backend: Backend, name: str, declared: TensorType, values: Array) -> OutputHandler:
+    handler = OutputHandler()
+    handler.set_tensor_info(TensorInfo.of(declared))
+    handler.create_tensor_handles(backend.tensor_handle_factory, is_memory_managed=False)
+    (handle,) = _collect([handler])
+    handle.get_tensor().label = name
+    handle.allocate()
+    with handle.mapped() as elements:
+        np.copyto(elements, values)
+    return handler
+
+
+def _reads(step: Step) -> tuple[str, ...]:
+    """The tensors that a step reads through handles: all but the constants that it packed."""
+    if step.workload:
+        return step.workload.group.context.names_of(step.workload.inputs)
+    return step.inputs
+
+
+def _runner(step: Step, optimized: OptimizedNetwork) -> Backend:
+    return optimized.owner((step.outputs or step.inputs)[0])
+
+
+def _collect(handlers: Iterable[OutputHandler]) -> list[TensorHandle]:
     collector = WorkloadDataCollector()
     for handler in handlers:
         handler.collect_workload_outputs(collector)

@@ -4,17 +4,17 @@ import itertools
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from twinfer.backends.plan import StepKind
+from twinfer.backends.plan import Step, StepKind
 from twinfer.errors import BindingError
 from twinfer.graph.types import Array, DType, Shape
 from twinfer.runtime.bindings import Bindings, Imported, PreImported, as_pairs, require_array
-from twinfer.runtime.execution import Execution, Observer, copy_between
+from twinfer.runtime.execution import DebugCallback, Execution, Observer, copy_between
 from twinfer.runtime.loaded import LoadedNetwork
 from twinfer.runtime.working_memory import Connection, WorkingMemHandle
 from twinfer.tensors.handles import TensorHandle
@@ -30,6 +30,7 @@ class NetworkRunner:
 
     def __init__(self, loaded: LoadedNetwork) -> None:
         self.loaded = loaded
+        self.debug_callback: DebugCallback | None = None
         self.imported_inputs = PreImported(loaded, "input")
         self.imported_outputs = PreImported(loaded, "output")
         self._executions: WeakKeyDictionary[WorkingMemHandle, Execution] = WeakKeyDictionary()
@@ -62,6 +63,8 @@ class NetworkRunner:
         pre_imported_outputs: Sequence[int],
         observer: Observer | None,
     ) -> None:
+        if self.debug_callback:
+            observer = partial(_debug, self.debug_callback, observer)
         with memory.lock:
             if self._imports or len(pre_imported_inputs) or len(pre_imported_outputs):
                 try:
@@ -71,11 +74,18 @@ class NetworkRunner:
                 finally:
                     self.imported_inputs.release(memory)
                     self.imported_outputs.release(memory)
-            elif observer or not self._repeat(memory, inputs, outputs):
+                return
+            has_run = observer is None and self._replay_at_once(memory, inputs, outputs)
+            if not has_run:
                 self._run(memory, inputs, outputs, (), (), observer)
 
-    def _repeat(self, memory: WorkingMemHandle, inputs: Bindings, outputs: Bindings) -> bool:
-        """The usual call, dictionaries of fitting arrays, goes straight to the recording."""
+    def _replay_at_once(
+        self, memory: WorkingMemHandle, inputs: Bindings, outputs: Bindings
+    ) -> bool:
+        """Give the usual call, dictionaries of fitting arrays, straight to the recording.
+
+        Returns whether that ran it.
+        """
         if not (memory.recording and type(inputs) is type(outputs) is dict):
             return False
         sources = _in_order(inputs, self._input_types)
@@ -110,10 +120,13 @@ class NetworkRunner:
             if loaded.input_source:
                 self._import_inputs(memory, inputs, ready_inputs, undo)
             copies = self._bind_outputs(memory, outputs, ready_outputs, undo)
-            repeats = self._is_recordable and not (observer or (loaded.output_source and copies))
-            uploads = [] if loaded.input_source else [array for _, array in inputs]
-            recording = memory.recording if repeats else None
-            if not (recording and recording.run(uploads, [x for _, x in sorted(copies)])):
+            copies_to_handles = bool(loaded.output_source and copies)
+            may_replay = self._is_recordable and observer is None and not copies_to_handles
+            has_run = False
+            if may_replay and memory.recording:
+                uploads = [] if loaded.input_source else [array for _, array in inputs]
+                has_run = memory.recording.run(uploads, [array for _, array in sorted(copies)])
+            if not has_run:
                 memory.recording = None
                 try:
                     self._start(memory, execution, inputs, ready_inputs, observer)
@@ -121,7 +134,8 @@ class NetworkRunner:
                     self._deliver(memory, execution, copies)
                 finally:
                     execution.finish()
-                memory.recording = execution.record(memory) if repeats else None
+                if may_replay:
+                    memory.recording = execution.record(memory)
             if loaded.output_source is MemorySource.MALLOC:
                 memory.mem_sync_outputs()
 
@@ -227,6 +241,16 @@ class NetworkRunner:
             else:
                 with target.mapped() as elements:
                     np.copyto(elements, constant)
+
+
+def _debug(
+    callback: DebugCallback, observer: Observer | None, step: Step, handles: list[TensorHandle]
+) -> None:
+    if step.kind is not StepKind.INPUT:
+        for slot, handle in enumerate(handles):
+            callback(step.guid, slot, handle)
+    if observer:
+        observer(step, handles)
 
 
 def _in_order(arrays: dict[int, Any], types: Sequence[tuple[Shape, DType]]) -> list[Array] | None:

@@ -2,24 +2,22 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
+from twinfer.backends.base import Backend
 from twinfer.backends.plan import Plan
 from twinfer.backends.registry import default_backend
-from twinfer.compiler.optimize import OptimizedNetwork, optimize
-from twinfer.errors import ArgumentError, StateError
+from twinfer.compiler.assignment import OptimizedNetwork
+from twinfer.compiler.pipeline import make_plan, optimize
+from twinfer.errors import ArgumentError, MemoryImportError, StateError
 from twinfer.graph.network import Network
 from twinfer.placement.blocks import MemBlock, MemoryStrategy
 from twinfer.runtime.bindings import Bindings
-from twinfer.runtime.execution import Observer
-from twinfer.runtime.loaded import DebugCallback, LoadedNetwork
+from twinfer.runtime.execution import DebugCallback, Observer
+from twinfer.runtime.loaded import LoadedNetwork, fill_constants
 from twinfer.runtime.runner import NetworkRunner
-from twinfer.runtime.working_memory import WorkingMemHandle
+from twinfer.runtime.working_memory import Allocator, BinAllocator, WorkingMemHandle
 from twinfer.tensors.importing import as_source
 from twinfer.tensors.storage import MemorySource
-
-if TYPE_CHECKING:
-    from twinfer.backends.base import Backend
 
 _network_ids = itertools.count()
 
@@ -27,7 +25,7 @@ _network_ids = itertools.count()
 class Runtime:
     """A binding id is the position of an input or an output in the network's list."""
 
-    def __init__(self, backend: "Backend | None" = None) -> None:
+    def __init__(self, backend: Backend | None = None) -> None:
         self.backend = backend or default_backend()
         self._runners: dict[int, NetworkRunner] = {}
 
@@ -43,10 +41,21 @@ class Runtime:
         With a source set, each run imports the caller's memory instead of copying it.
         """
         optimized = optimize(net, [self.backend]) if isinstance(net, Network) else net
-        sources = as_source(input_source), as_source(output_source)
-        loaded = LoadedNetwork(next(_network_ids), optimized, *sources, strategy)
-        self._runners[loaded.id] = NetworkRunner(loaded)
-        return loaded.id
+        inputs, outputs = as_source(input_source), as_source(output_source)
+        _require_source(inputs, optimized, optimized.network.inputs)
+        _require_source(outputs, optimized, optimized.network.outputs.values())
+        loads = [runner.loaded for runner in list(self._runners.values())]
+        plan = make_plan(
+            optimized,
+            strategy,
+            imports_inputs=bool(inputs),
+            imports_outputs=bool(outputs),
+            earlier=next((x.plan for x in reversed(loads) if x.optimized is optimized), None),
+        )
+        network_id, constants = next(_network_ids), fill_constants(plan, optimized)
+        loaded = LoadedNetwork(network_id, optimized, inputs, outputs, plan, constants)
+        self._runners[network_id] = NetworkRunner(loaded)
+        return network_id
 
     def unload_network(self, network_id: int) -> None:
         self._runner(network_id).unload()
@@ -58,8 +67,10 @@ class Runtime:
     def create_memory_profile(self, network_id: int) -> list[MemBlock]:
         return self.get_plan(network_id).create_memory_profile()
 
-    def create_working_mem_handle(self, network_id: int) -> WorkingMemHandle:
-        return self._runner(network_id).loaded.create_working_mem_handle()
+    def create_working_mem_handle(
+        self, network_id: int, allocator: Allocator = BinAllocator
+    ) -> WorkingMemHandle:
+        return self._runner(network_id).loaded.create_working_mem_handle(allocator)
 
     def execute(
         self,
@@ -106,12 +117,23 @@ class Runtime:
 
     def register_debug_callback(self, network_id: int, fn: DebugCallback | None) -> None:
         """`fn(guid, slot, handle)` sees each layer output."""
-        loaded = self._runner(network_id).loaded
-        if not loaded.optimized.debug:
+        runner = self._runner(network_id)
+        if not runner.loaded.optimized.debug:
             raise StateError("a debug callback needs a network optimised with debug=True")
-        loaded.debug_callback = fn
+        runner.debug_callback = fn
 
     def _runner(self, network_id: int) -> NetworkRunner:
         if network_id not in self._runners:
             raise ArgumentError(f"no network with id {network_id!r} is loaded")
         return self._runners[network_id]
+
+
+def _require_source(
+    source: MemorySource, optimized: OptimizedNetwork, tensors: Iterable[str]
+) -> None:
+    for backend in map(optimized.owner, tensors):
+        if source and not source & backend.import_flags:
+            raise MemoryImportError(f"backend {backend.name!r} cannot import from {source!r}")
+
+
+Backend.runtime_class = Runtime

@@ -1,10 +1,11 @@
 """The memory and handles that one inference at a time runs in."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar
 
+from twinfer.backends.base import Backend
 from twinfer.backends.workload import WorkingMemDescriptor
 from twinfer.errors import ArgumentError, BindingError
 from twinfer.graph.types import Array
@@ -14,7 +15,6 @@ from twinfer.tensors.storage import BufferSlice, DeviceBuffer, MemorySource
 from twinfer.uncopyable import Uncopyable
 
 if TYPE_CHECKING:
-    from twinfer.backends.base import Backend
     from twinfer.runtime.execution import Recording
 
 Coordinate: TypeAlias = tuple[int, int]
@@ -53,10 +53,14 @@ class TensorMemory:
 class BinAllocator:
     """The backend and size of each bin."""
 
-    bins: Sequence[tuple["Backend", int]] = ()
+    bins: Sequence[tuple[Backend, int]] = ()
 
     def allocate(self) -> list[DeviceBuffer]:
         return [backend.create_buffer(size) for backend, size in self.bins]
+
+
+Allocator: TypeAlias = Callable[[Sequence[tuple[Backend, int]]], BinAllocator]
+"""Makes the allocator of one working memory, from the backend and size of each bin."""
 
 
 class Connection:

@@ -1,18 +1,16 @@
 """Makes a backend's handles."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
+from twinfer.tensors.backend import StorageBackend
+from twinfer.tensors.groups import MemoryGroup
 from twinfer.tensors.handles import SubTensorHandle, TensorHandle
 from twinfer.tensors.info import TensorInfo
 
-if TYPE_CHECKING:
-    from twinfer.backends.base import Backend
-
 
 class TensorHandleFactory:
-    def __init__(self, backend: "Backend") -> None:
-        self.backend = backend
+    def __init__(self, backend: StorageBackend, memory_group: MemoryGroup) -> None:
+        self.backend, self._memory_group = backend, memory_group
 
     def create_tensor_handle(
         self, info: TensorInfo, is_memory_managed: bool = True
@@ -20,7 +18,7 @@ class TensorHandleFactory:
         """A CREATED handle. A managed one gets the backend's `memory_group`."""
         handle = TensorHandle(info, self.backend)
         if is_memory_managed:
-            handle.set_memory_group(self.backend.memory_group)
+            handle.set_memory_group(self._memory_group)
         return handle
 
     def supports_sub_tensors(self) -> bool:

@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from twinfer.graph.types import Array, DType, Shape
+from twinfer.tensors.backend import StorageBackend
 from twinfer.tensors.info import Region, TensorInfo, whole_numbers
 from twinfer.tensors.storage import MemorySource, State
 from twinfer.tensors.tensor import SubTensor, Tensor
 from twinfer.uncopyable import Uncopyable
 
 if TYPE_CHECKING:
-    from twinfer.backends.base import Backend
     from twinfer.tensors.groups import MemoryGroup
 
 
@@ -20,7 +20,7 @@ class TensorHandle(Uncopyable):
 
     _group: "MemoryGroup | None" = None
 
-    def __init__(self, info: TensorInfo, backend: "Backend | None" = None) -> None:
+    def __init__(self, info: TensorInfo, backend: StorageBackend | None = None) -> None:
         self._tensor = Tensor(backend)
         self._tensor.allocator().init(info)
 

@@ -1,16 +1,14 @@
 """Checks on memory that a caller offers to a tensor."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from twinfer.errors import MemoryImportError
 from twinfer.graph.types import Array
+from twinfer.tensors.backend import StorageBackend
 from twinfer.tensors.info import TensorInfo
 from twinfer.tensors.storage import BufferSlice, DeviceBuffer, MemorySource
-
-if TYPE_CHECKING:
-    from twinfer.backends.base import Backend
 
 
 def as_source(spelling: MemorySource | int | str | None) -> MemorySource:
@@ -38,7 +36,7 @@ def _sliced(memory: object) -> object:
 
 
 def adoptable(
-    memory: Any, source: MemorySource, info: TensorInfo, backend: "Backend"
+    memory: Any, source: MemorySource, info: TensorInfo, backend: StorageBackend
 ) -> Array | BufferSlice:
     """The leading bytes of `memory` that the tensor will occupy. Never a copy."""
     source = as_source(source)

@@ -2,15 +2,12 @@
 
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from twinfer.errors import ArgumentError
 from twinfer.placement.blocks import MemBin, MemBlock, MemoryStrategy, align
 from twinfer.placement.strategies import ConstantMemoryStrategy, GreedyOffsetStrategy
+from twinfer.tensors.backend import StorageBackend
 from twinfer.tensors.storage import DeviceBuffer
-
-if TYPE_CHECKING:
-    from twinfer.backends.base import Backend
 
 
 class LifetimeManager:
@@ -44,7 +41,7 @@ class Pool:
     def __init__(self) -> None:
         self._buffers: dict[int, DeviceBuffer] = {}
 
-    def buffer(self, backend: "Backend", index: int, size: int) -> DeviceBuffer:
+    def buffer(self, backend: StorageBackend, index: int, size: int) -> DeviceBuffer:
         held = self._buffers.get(index)
         if held is None or held.size < size or not backend.owns(held):
             held = self._buffers[index] = backend.create_buffer(size)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 
-from twinfer.backends.registry import default_backend
 from twinfer.errors import ArgumentError, StateError
 from twinfer.graph.types import Array
 from twinfer.tensors.allocator import TensorAllocator, WindowAllocator
+from twinfer.tensors.backend import StorageBackend
 from twinfer.tensors.info import Region, TensorInfo, WindowInfo
 from twinfer.tensors.log import Call
 from twinfer.tensors.printing import IOFormatInfo, PrintRegion, format_elements
@@ -18,18 +18,19 @@ from twinfer.tensors.storage import BufferSlice, Claim, DeviceBuffer, State, Sto
 from twinfer.uncopyable import Uncopyable
 
 if TYPE_CHECKING:
-    from twinfer.backends.base import Backend
     from twinfer.tensors.groups import MemoryGroup
 
 
 class Tensor(Uncopyable):
     """A tensor on the backend `ctx`, by default the reference. It starts without storage."""
 
-    def __init__(self, ctx: "Backend | None" = None) -> None:
-        backend = ctx or default_backend()
+    def __init__(self, ctx: StorageBackend | None = None) -> None:
+        backend = ctx or StorageBackend.default()
         self._set_up(backend, backend.create_storage(), TensorInfo(), Claim())
 
-    def _set_up(self, backend: "Backend", storage: Storage, info: TensorInfo, claim: Claim) -> None:
+    def _set_up(
+        self, backend: StorageBackend, storage: Storage, info: TensorInfo, claim: Claim
+    ) -> None:
         self.backend = backend
         self.storage = storage
         self.label = ""

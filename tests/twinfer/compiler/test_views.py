@@ -8,14 +8,16 @@ import twinfer
 from support.handles import NEGATE, ramp
 from support.networks import MATMUL, run, variant
 from twinfer import MemorySource, NetworkBuilder, Options, Padding, Quantization, ops
-from twinfer.compiler.planner import Planner
+from twinfer.compiler.pipeline import make_plan
 
 ABS = ops.Elementwise(ops.Function.ABS)
 X = ramp(2, 2, start=-2)
 
 
 def plan_of(builder, backends, options=None, **imports):
-    return Planner(twinfer.optimize(builder.build(), backends, options=options), **imports).plan
+    return make_plan(
+        twinfer.optimize(builder.build(), backends, options=options), **imports, builds=False
+    )
 
 
 def parents(plan):

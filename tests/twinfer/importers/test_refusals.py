@@ -14,7 +14,7 @@ import twinfer
 from support.onnx_models import make_model, single_node
 from support.operands import Input, data, floats, noise
 from support.tflite_models import TfliteWriter, options, single_operator
-from twinfer.compiler.planner import Planner
+from twinfer.compiler.pipeline import make_plan
 from twinfer.errors import ArgumentError, ModelError, TwinferError, UnsupportedError
 from twinfer.importers import read_model
 
@@ -200,7 +200,7 @@ def test_names_never_reach_a_kernel(device):
         nodes, {f"{name}x": [1, 2, 3, 3]}, [f"{name}y"], {f"{name}w": noise(2, 2, 1, 1)}
     )
     backend = twinfer.backend("opencl", device=device)
-    steps = Planner(twinfer.optimize(read_model(model), [backend])).plan.steps
+    steps = make_plan(twinfer.optimize(read_model(model), [backend]), builds=False).steps
     source = "".join(backend.write_code(step.group) for step in steps if step.group)
     assert "Conv" in source
     assert "planted" not in source

@@ -9,9 +9,8 @@ import pytest
 import twinfer
 from support.checking import Sketch
 from twinfer import ops
-from twinfer.api.compiled import options_for
-from twinfer.compiler.optimize import optimize
-from twinfer.compiler.planner import Planner
+from twinfer.compiler.options import options_for
+from twinfer.compiler.pipeline import make_plan, optimize
 from twinfer_accel.devices import tuning_files
 from twinfer_accel.devices.targets import PHONE
 from twinfer_accel.kernels.generate import generate
@@ -41,7 +40,7 @@ def choices(network, target, monkeypatch, precision="float32"):
     backend = twinfer.backend("opencl", "emulated")
     monkeypatch.setattr(backend.device, "target", target)
     optimized = optimize(network, [backend], options=options_for([backend], precision))
-    steps = Planner(optimized, twinfer.ConstantMemoryStrategy()).plan.steps
+    steps = make_plan(optimized, twinfer.ConstantMemoryStrategy(), builds=False).steps
     kernels = [kernel for step in steps if step.group for kernel, _ in generate(step.group, target)]
     return [kernel.choice for kernel in kernels if kernel.choice]
 

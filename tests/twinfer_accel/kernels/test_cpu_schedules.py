@@ -8,8 +8,7 @@ import pytest
 import twinfer
 from support.checking import Sketch, assert_agrees
 from twinfer import DataLayout, ops
-from twinfer.compiler.optimize import optimize
-from twinfer.compiler.planner import Planner
+from twinfer.compiler.pipeline import make_plan, optimize
 from twinfer_accel.devices.cpu_target import second_level_cache
 from twinfer_accel.kernels.cpu.tiles import choose_tile
 from twinfer_accel.kernels.target import Target
@@ -167,5 +166,7 @@ def test_every_cpu_makes_one_plan(monkeypatch):
     for lanes, units, cache_bytes in (4, 1, 2**17), (16, 192, 2**21):
         target = replace(backend.device.target, lanes=lanes, units=units, cache_bytes=cache_bytes)
         monkeypatch.setattr(backend.device, "target", target)
-        plans.append(Planner(optimize(network, [backend]), twinfer.ConstantMemoryStrategy()).plan)
+        plans.append(
+            make_plan(optimize(network, [backend]), twinfer.ConstantMemoryStrategy(), builds=False)
+        )
     assert plans[0].steps == plans[1].steps

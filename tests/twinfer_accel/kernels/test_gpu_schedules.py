@@ -13,7 +13,7 @@ import twinfer
 from support import warps
 from support.checking import Sketch, assert_agrees
 from twinfer import DataLayout, ops
-from twinfer.api.compiled import options_for
+from twinfer.compiler.options import options_for
 from twinfer_accel.devices import probe
 from twinfer_accel.devices.program import Program
 from twinfer_accel.execution import workload

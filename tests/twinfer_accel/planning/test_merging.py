@@ -6,8 +6,8 @@ import pytest
 import twinfer
 from support.checking import Sketch, assert_agrees
 from twinfer import DataLayout, ops
-from twinfer.api.compiled import options_for
-from twinfer.compiler.planner import Planner
+from twinfer.compiler.options import options_for
+from twinfer.compiler.pipeline import make_plan
 from twinfer_accel.planning.fusion import OpenCLFusion
 
 SAME = ((1, 1), (1, 1))
@@ -20,7 +20,9 @@ def merge_wherever_possible(monkeypatch):
 
 def convolutions_per_step(network, device):
     backends = [twinfer.backend("opencl", device)]
-    plan = Planner(twinfer.optimize(network, backends, options=options_for(backends))).plan
+    plan = make_plan(
+        twinfer.optimize(network, backends, options=options_for(backends)), builds=False
+    )
     counts = (sum(isinstance(node.op, ops.Conv) for node in step.nodes) for step in plan.steps)
     return sorted(filter(None, counts))
 

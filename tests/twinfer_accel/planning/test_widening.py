@@ -5,8 +5,8 @@ import numpy as np
 import twinfer
 from support.checking import Sketch
 from twinfer import DataLayout, ops
-from twinfer.api.compiled import options_for
-from twinfer.compiler.planner import Planner
+from twinfer.compiler.options import options_for
+from twinfer.compiler.pipeline import make_plan
 
 
 def test_a_residual_block_and_its_sum_store_only_bytes():
@@ -25,6 +25,8 @@ def test_a_residual_block_and_its_sum_store_only_bytes():
     total = s.add(ops.Reduce(ops.Reduction.SUM, (1, 2)), cast(joined, "int32"))
     backends = [twinfer.backend("opencl", "cpu")]
     network = s.done(cast(total, "int8"))
-    plan = Planner(twinfer.optimize(network, backends, options=options_for(backends))).plan
+    plan = make_plan(
+        twinfer.optimize(network, backends, options=options_for(backends)), builds=False
+    )
     stored = [x for step in plan.steps if step.kind.name == "KERNEL" for x in step.outputs]
     assert [plan.tensors[x].info.data_type for x in stored] == [np.int8] * 3

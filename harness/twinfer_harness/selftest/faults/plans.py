@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from twinfer.backends.plan import Lifetime, Plan, StepKind
-from twinfer.compiler import planner
+from twinfer.compiler import storage
+from twinfer.compiler.planner import place
 from twinfer.compiler.views import View
 from twinfer.graph import ops
 from twinfer.graph.network import Node
@@ -52,7 +53,7 @@ def _replace_lives(planter: Planter, changes: dict[Lifetime, Lifetime | None]) -
     def change(plan: Plan) -> Plan:
         lives = (changes.get(life, life) for life in plan.lifetimes)
         plan = replace(plan, lifetimes=tuple(filter(None, lives)))
-        return replace(plan, bins=planner.place(plan, SearchStrategy()))
+        return place(plan, SearchStrategy())
 
     _change(planter, change)
 
@@ -154,4 +155,4 @@ def windows_share_an_origin(planter: Planter) -> None:
         planter.confirm()
         return {name: replace(view, origin=(0,) * len(view.origin)) for name, view in views.items()}
 
-    planter.wrap(planner, "windows_of", windows)
+    planter.wrap(storage, "windows_of", windows)

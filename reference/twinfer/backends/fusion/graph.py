@@ -37,6 +37,13 @@ class KernelComponentGraph(Uncopyable):
             self.readers.setdefault(tensor, [])
         return component.id
 
+    def over(self, context: WorkloadContext) -> "KernelComponentGraph":
+        """The same components, in a context that has the same tensors."""
+        graph = KernelComponentGraph(context, self._services)
+        graph.components, graph.producers = self.components, self.producers
+        graph.readers = self.readers
+        return graph
+
     def depth_first(self) -> list[KernelComponent]:
         """From the graph's inputs in id order, each component as soon as its sources are ready."""
         waiting = {c.id: set(c.sources) for c in self.components.values()}

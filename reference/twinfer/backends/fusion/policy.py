@@ -1,10 +1,11 @@
 """The default fusion policy, which is also the reference's."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from twinfer.backends.fusion.components import ComponentType, KernelComponent
-from twinfer.backends.fusion.context import MemoryDescriptor
+from twinfer.backends.fusion.context import MemoryDescriptor, WorkloadContext
 
 if TYPE_CHECKING:
     from twinfer.backends.fusion.graph import KernelComponentGraph
@@ -18,6 +19,12 @@ class FusionPolicy:
     ) -> None:
         self.graph = graph
         self.mem_map = mem_map
+
+    def over(self, context: WorkloadContext) -> Self:
+        """A copy with the same decisions, in a context that has the same tensors."""
+        policy = copy.copy(self)
+        policy.graph = self.graph.over(context)
+        return policy
 
     def walk(self) -> Sequence[KernelComponent]:
         """The order in which components are offered to the newest group."""

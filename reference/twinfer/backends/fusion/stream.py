@@ -25,6 +25,12 @@ class KernelComponentGroup:
         self.components.append(component)
         return True
 
+    def under(self, policy: FusionPolicy) -> "KernelComponentGroup":
+        """The same group, with a copy of its policy and that copy's context."""
+        group = KernelComponentGroup(policy)
+        group.components, group.outputs = self.components, self.outputs
+        return group
+
     @property
     def inputs(self) -> tuple[int, ...]:
         """The tensors that come from outside the group, in order of first use."""
