@@ -10,6 +10,7 @@ from twinfer.graph.types import Array, Shape, TensorType
 from twinfer.importers import read_model
 from twinfer.importers.shapes import DeclaredShape, Open, resolve_shapes
 from twinfer_harness.inputs import images
+from twinfer_harness.inputs.raw import RawTensor
 from twinfer_harness.inputs.reading import Entry
 from twinfer_harness.inputs.settings import ImageSettings
 from twinfer_harness.system.text import listed
@@ -18,7 +19,7 @@ from twinfer_harness.system.text import listed
 class Fitter:
     """The files settle whatever dimensions `shapes` leaves open.
 
-    `notes` says what was done to each image.
+    `notes` says what was done to each image and raw input.
     """
 
     def __init__(
@@ -57,10 +58,19 @@ class Fitter:
             return named
 
         network, arrays = self._fitted(pick)
-        for name, entry in _named(results, network.outputs, "output").items():
+        named = _named(results, network.outputs, "output")
+        if any(isinstance(entry.value, RawTensor) for entry in named.values()):
+            shapes = {name: array.shape for name, array in arrays.items()}
+            network = read_model(self._model, shapes, every_tensor=True, signature=self._signature)
+        for name, entry in named.items():
             if isinstance(entry.value, images.Picture):
                 raise BindingError("an image can only be an input; give it with --input")
-            arrays[name] = entry.value
+            if not isinstance(entry.value, RawTensor):
+                arrays[name] = entry.value
+            elif name in network.outputs:
+                arrays[name] = entry.value.as_array(name, network.types[network.outputs[name]])
+            else:
+                raise BindingError(f"no tensor of the model is called {name!r}")
         return arrays
 
     def _fitted(
@@ -88,6 +98,8 @@ class Fitter:
             return self._shapes[name]
         if isinstance(value, images.Picture):
             return images.shape_for(value, declared, self._settings)
+        if isinstance(value, RawTensor):
+            return resolve_shapes({name: declared}, {})[name]
         try:
             return resolve_shapes({name: declared}, {name: value.shape})[name]
         except ArgumentError as error:
@@ -97,6 +109,9 @@ class Fitter:
 
     def _array(self, name: str, tensor: TensorType) -> Array:
         entry, value = self._inputs[name], self._inputs[name].value
+        if isinstance(value, RawTensor):
+            self.notes.append(f"input {name!r}: {entry.path}, raw bytes, as {tensor}")
+            return value.as_array(name, tensor)
         if not isinstance(value, images.Picture):
             return as_input(name, value, tensor)
         declared = DeclaredShape(tensor.shape) if name in self._shapes else self._declared[name]

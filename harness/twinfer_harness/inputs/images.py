@@ -1,5 +1,6 @@
 """Decodes an image, and makes an input of it. Pillow is imported only when there is one."""
 
+import re
 import warnings
 from dataclasses import dataclass, replace
 from typing import IO, TYPE_CHECKING
@@ -15,6 +16,18 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_DEEP_WHITE = 2**16 - 1
+_STARTS = {
+    "PNG": rb"\x89PNG",
+    "JPEG": rb"\xff\xd8\xff[\xc0-\xfe]",
+    "BMP": rb"BM.{4}\0{4}",
+    "GIF": rb"GIF8[79]a",
+    "PPM": rb"P[1-6]\s+[#\d]",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "WEBP": rb"RIFF.{4}WEBP",
+}
+"""How the files of each of Pillow's formats start, strictly enough to tell them from raw data."""
+IMAGE_START = re.compile(b"|".join(_STARTS.values()), re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -33,15 +46,19 @@ def read_picture(stream: IO[bytes]) -> Picture:
     try:
         # Pillow warns of odd metadata and of large photographs. It refuses a real bomb.
         with warnings.catch_warnings(action="ignore"):
-            image = ImageOps.exif_transpose(Image.open(stream, formats=("PNG", "JPEG")))
+            image = ImageOps.exif_transpose(Image.open(stream, formats=list(_STARTS)))
     except Image.DecompressionBombError as error:
         raise ValueError(f"the image is too large: {error}") from None
     except UnidentifiedImageError:
         raise ValueError("the image's header is damaged") from None
     except (OSError, SyntaxError) as error:
         raise ValueError(f"the image is damaged or cut short ({error})") from None
-    if image.mode.startswith("I"):
-        return Picture(Image.fromarray(np.asarray(image, np.float32)))
+    if image.mode in ("I", "F"):
+        raise ValueError("nothing says which of its wide values is white; save them as a .npy")
+    if image.mode.startswith("I;16"):
+        grey = np.array(image, np.float32)
+        grey[grey == image.info.get("transparency", -1)] = _DEEP_WHITE
+        return Picture(Image.fromarray(grey))
     plain = "L" if image.mode in ("1", "L") else "RGB"
     return Picture(image.convert("RGBA" if image.has_transparency_data else plain))
 
@@ -60,7 +77,7 @@ def shape_for(picture: Picture, declared: DeclaredShape, settings: ImageSettings
 
 def settled(settings: ImageSettings, declared: DeclaredShape, tensor: TensorType) -> ImageSettings:
     """`settings` with the layout and the range that this input takes."""
-    span = settings.range or ((0, 1) if settings.mean or settings.std else _usual_range(tensor))
+    span = settings.range or (settings.implied_range() or _usual_range(tensor))
     return replace(settings, layout=_layout(declared, settings).name.lower(), range=span)
 
 
@@ -133,6 +150,8 @@ def _pixels(image: "Image", channels: int, size: tuple[int, int], settings: Imag
     from PIL import Image, ImageOps
 
     is_deep = image.mode == "F"
+    if image.mode == "RGBA" and channels < 4:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     image = image if is_deep else image.convert(_MODES[channels])
     method = Image.Resampling[settings.filter.upper()]
     if settings.resize == "crop":
@@ -145,7 +164,9 @@ def _pixels(image: "Image", channels: int, size: tuple[int, int], settings: Imag
         image = image.resize((width, height), method).crop(box)
     else:
         image = image.resize(size, method)
-    pixels = np.atleast_3d(np.asarray(image, np.float64) / (65535 if is_deep else 255)).clip(0, 1)
+    pixels = np.atleast_3d(np.asarray(image, np.float64) / (_DEEP_WHITE if is_deep else 255)).clip(
+        0, 1
+    )
     if is_deep:
         return np.dstack([pixels, pixels, pixels, np.ones_like(pixels)][:channels])
     is_swapped = settings.channels == "bgr" and channels > 1

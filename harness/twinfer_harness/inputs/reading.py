@@ -15,14 +15,14 @@ from numpy.lib import format as npy
 from twinfer.errors import ArgumentError, GraphError, UnsupportedError
 from twinfer.graph.types import Array
 from twinfer.importers.limits import admit_tensor, default_limits, enforce
-from twinfer_harness.inputs.images import Picture, read_picture
+from twinfer_harness.inputs.images import IMAGE_START, Picture, read_picture
+from twinfer_harness.inputs.raw import RAW_SUFFIXES, RawTensor
 
-_TEST_DATA = re.compile(r"(input|output)_(\d+)\.pb", re.IGNORECASE)
-_FORMATS = "give a .npy, .npz or ONNX .pb file, a folder of them, or a PNG or JPEG image"
+_TEST_DATA = re.compile(r"(input|output)_(\d+)", re.IGNORECASE)
+_FORMATS = "give a .npy, .npz, ONNX .pb, raw .bin or .raw file, a folder of them, or an image"
 _STRANGERS = {
-    b"version https://git-lfs": "it is a Git LFS pointer; fetch the file with `git lfs pull`",
-    b"<": f"it is an HTML or XML page; {_FORMATS}",
-    b"\x80": "it looks like a pickle, and nothing is unpickled; save the array with numpy.save",
+    rb"\s*<(!|\?xml|html)": f"it is an HTML or XML page; {_FORMATS}",
+    rb"\x80[\x02-\x05]": "it looks like a pickle, and nothing is unpickled; use numpy.save",
 }
 
 
@@ -31,7 +31,7 @@ class Entry:
     """One tensor's data, and what its file says about which tensor that is."""
 
     path: Path
-    value: Array | Picture
+    value: Array | Picture | RawTensor
     name: str | None = None
     """A name that the model must have."""
     hint: str = ""
@@ -64,24 +64,39 @@ def split_spec(spec: str) -> tuple[str | None, Path]:
     return name, Path(os.path.expanduser(path))
 
 
+def files_of(spec: str) -> list[Path]:
+    """Every file that `read_entries` may read for `spec`."""
+    _, path = split_spec(spec)
+    return _tensor_files(path) if os.path.isdir(path) else [path]
+
+
+def _tensor_files(folder: Path) -> list[Path]:
+    """A raw file is left out if the same tensor is also there with its type and shape."""
+    paths = [path for path in sorted(folder.rglob("*")) if not path.name.startswith(".")]
+    typed = [path for path in paths if path.suffix.lower() in (".npy", ".pb")]
+    stems = {path.with_suffix("") for path in typed}
+    raw = [path for path in paths if path.suffix.lower() in RAW_SUFFIXES]
+    return typed + [path for path in raw if path.with_suffix("") not in stems]
+
+
 def _folder(folder: Path) -> Iterator[Entry]:
-    """A name such as `conv/out` is the file `out.npy` in the folder `conv`."""
+    """The entries of a folder, in which the tensor `conv/out` is the file `conv/out.npy`."""
     if sets := sorted(filter(Path.is_dir, folder.glob("test_data_set_*"))):
         if len(sets) > 1:
             raise ArgumentError(f"{folder} holds {len(sets)} data sets; give one, as {sets[0]}")
         (folder,) = sets
-    paths = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.suffix.lower() in (".npy", ".pb") and not path.name.startswith(".")
-    ]
+    paths = _tensor_files(folder)
     if not paths:
-        raise ArgumentError(f"the folder {folder} holds no .npy or .pb file")
+        raise ArgumentError(f"the folder {folder} holds no .npy or .pb file, and no raw one")
     for path in paths:
         stem = path.relative_to(folder).with_suffix("").as_posix()
         for entry in _file(path):
-            is_named = path.suffix.lower() == ".pb" and entry.hint
-            yield entry if entry.side else replace(entry, name=is_named or stem)
+            if entry.side:
+                yield entry
+            elif path.suffix.lower() == ".pb" and entry.hint:
+                yield replace(entry, name=entry.hint)
+            else:
+                yield replace(entry, name=stem)
 
 
 def _file(path: Path) -> list[Entry]:
@@ -98,18 +113,31 @@ def _parse(path: Path, stream: IO[bytes]) -> list[Entry]:
     stream.seek(0)
     if head.startswith(npy.MAGIC_PREFIX):
         return [Entry(path, _npy(stream), hint=path.stem)]
-    if head.startswith(b"PK"):
+    if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _npz(path, stream)
-    if head.startswith((b"\x89PNG", b"\xff\xd8\xff")):
+    if IMAGE_START.match(head):
         return [Entry(path, read_picture(stream), hint=path.stem)]
+    if head.startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer; fetch the file with `git lfs pull`")
+    if path.suffix.lower() in RAW_SUFFIXES:
+        enforce(default_limits(), "max_tensor_bytes", stream.seek(0, os.SEEK_END), "its content")
+        stream.seek(0)
+        return [_with_position(Entry(path, RawTensor(stream.read()), hint=path.stem))]
     if not head:
         raise ValueError("it is empty")
     for start, cause in _STRANGERS.items():
-        if head.startswith(start):
+        if re.match(start, head, re.IGNORECASE):
             raise ValueError(cause)
     if path.suffix.lower() != ".pb":
         raise ValueError(f"its format is unknown; {_FORMATS}")
-    return [_tensor_proto(path, stream)]
+    return [_with_position(_tensor_proto(path, stream))]
+
+
+def _with_position(entry: Entry) -> Entry:
+    """`entry` with the side and position that a file name such as `input_0.pb` gives."""
+    if place := _TEST_DATA.fullmatch(entry.path.stem):
+        return replace(entry, side=place[1].lower(), position=int(place[2]))
+    return entry
 
 
 def _npy(stream: IO[bytes]) -> Array:
@@ -161,9 +189,6 @@ def _tensor_proto(path: Path, stream: IO[bytes]) -> Entry:
         tensor = onnx.load_tensor_from_string(stream.read())
         if tensor.data_location == tensor.EXTERNAL:
             raise ValueError("its data lies in another file")
-        entry = Entry(path, to_array(tensor, default_limits()), hint=tensor.name)
+        return Entry(path, to_array(tensor, default_limits()), hint=tensor.name)
     except (ValueError, DecodeError, GraphError, UnsupportedError) as error:
         raise ValueError(f"it is not an ONNX tensor that twinfer reads ({error})") from None
-    if place := _TEST_DATA.fullmatch(path.name):
-        return replace(entry, side=place[1].lower(), position=int(place[2]))
-    return entry

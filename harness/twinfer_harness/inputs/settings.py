@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import numpy as np
+
 from twinfer.errors import ArgumentError
 
 _WORDS = {
@@ -15,6 +17,8 @@ _WORDS = {
     "layout": ("nchw", "nhwc"),
 }
 _COUNTS = {"range": (2,), "mean": (1, 3, 4), "std": (1, 3, 4)}
+_LARGEST_FRACTIONAL_STD = 4
+"""Recipes for pixels from 0 to 1 divide by about 0.2 to 2, and those for bytes by 50 or more."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class ImageSettings:
         given: dict[str, Any] = {}
         for word in re.sub(r"\s*([,=])\s*", r"\1", " ".join(specs)).lower().split():
             key, _, text = word.partition("=")
+            if key in given:
+                raise ArgumentError(f"--image gives {key}= more than once")
             if key in _COUNTS:
                 given[key] = _numbers(key, text)
             elif key not in _WORDS:
@@ -47,6 +53,20 @@ class ImageSettings:
             else:
                 raise ArgumentError(f"--image takes {key}={'|'.join(_WORDS[key])}, not {word!r}")
         return cls(**given)
+
+    def implied_range(self) -> tuple[float, ...]:
+        """The range in whose units `mean` and `std` are written, if either is given."""
+        if not (self.mean or self.std):
+            return ()
+        means, stds = np.abs(self.mean), np.abs(self.std)
+        if (means <= 1).all() and (stds <= _LARGEST_FRACTIONAL_STD).all():
+            return 0, 1
+        if any(0 < abs(number) < 1 for number in (*self.mean, *self.std)):
+            raise ArgumentError(
+                "some numbers of --image mean= and std= suit pixels from 0 to 1, and others pixels "
+                "from 0 to 255; say which they are, with range=0,1 or range=0,255"
+            )
+        return 0, 255
 
     def __str__(self) -> str:
         return " ".join(

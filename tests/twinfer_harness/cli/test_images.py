@@ -42,6 +42,10 @@ def assert_close(actual, expected):
         ([2, 6, 8, 3], None, np.stack([RGB, RGB]) / 255),
         ([6, 8, 3], "range=-1,1 channels=bgr", RGB[..., ::-1] / 127.5 - 1),
         ([6, 8, 3], "mean=(0.5, 0.25, 0) std=2", (RGB / 255 - [0.5, 0.25, 0]) / 2),
+        ([6, 8, 3], "mean=127.5 std=127.5", RGB / 127.5 - 1),
+        ([6, 8, 3], "mean=104,117,123", RGB - [104, 117, 123]),
+        ([6, 8, 3], "std=255", RGB / 255),
+        ([6, 8, 3], "range=0,1 mean=2", RGB / 255 - 2),
         ([6, 6, 3], "resize=crop", RGB[:, 1:7] / 255),
         ([10, 8, 3], "resize=pad", np.pad(RGB, [(2, 2), (0, 0), (0, 0)]) / 255),
         ([6, 16, 3], "filter=nearest", RGB.repeat(2, 1) / 255),
@@ -55,16 +59,39 @@ def test_layout_size_and_scale(read, declared, settings, expected):
 
 
 def test_every_kind_of_png(read):
-    palette = Image.fromarray(GREY % 4)
-    palette.putpalette(RGB[0, :4].tobytes())
     deep, thrice = GREY.astype("uint16") * 251 + 3, np.dstack([GREY] * 3)
     assert_close(read(GREY, [6, 8, 3]), thrice / 255)
     assert_close(read(GREY > 99, [1, 6, 8]), GREY[None] > 99)
-    assert_close(read(RGB[..., :2], [6, 8, 3]), thrice / 255)
-    assert_close(read(np.dstack([RGB, GREY]), [6, 8, 3]), RGB / 255)
     assert_close(read(np.dstack([RGB, GREY]), [6, 8, 4]), np.dstack([RGB, GREY]) / 255)
-    assert_close(read(palette, [6, 8, 3], transparency=b"\0\x80"), RGB[0][GREY % 4] / 255)
     assert_close(read(deep, [6, 8, 3]), np.dstack([deep] * 3) / 65535)
+
+
+def test_what_is_transparent_shows_white(read):
+    def assert_over_white(got, colours, alpha):
+        opacity = alpha[..., None] / 255
+        np.testing.assert_allclose(got, colours / 255 * opacity + 1 - opacity, atol=1 / 255)
+
+    black = np.zeros_like(RGB)
+    assert_over_white(read(np.dstack([black, GREY]), [6, 8, 1]), black[..., :1], GREY)
+    assert_over_white(read(np.dstack([RGB, GREY]), [6, 8, 3]), RGB, GREY)
+    assert_over_white(read(RGB[..., :2], [6, 8, 3]), np.dstack([GREY] * 3), RGB[..., 1])
+    palette = Image.fromarray(GREY % 4)
+    palette.putpalette(RGB[0, :4].tobytes())
+    got = read(palette, [6, 8, 3], transparency=b"\0\x80")
+    assert_over_white(got, RGB[0][GREY % 4], np.array([0, 128, 255, 255])[GREY % 4])
+    assert_close(read((GREY % 2).astype("uint16"), [6, 8], transparency=1), GREY % 2)
+
+
+@pytest.mark.parametrize("suffix", ["bmp", "webp", "tif", "ppm"])
+def test_other_formats(read, suffix):
+    assert_close(read(RGB, [6, 8, 3], name=f"in.{suffix}", lossless=True), RGB / 255)
+
+
+def test_a_tiff_of_wide_values(read, twinfer_command):
+    assert_close(read(GREY.astype(">u2") * 257, [6, 8], name="in.tif"), GREY / 255)
+    Image.fromarray(GREY.astype("float32")).save("in.tif")
+    status, _, err = twinfer_command("run", "echo.onnx", "--input", "in.tif")
+    assert (status, "which of its wide values is white" in err) == (2, True)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "CMYK"])
@@ -124,6 +151,8 @@ def enlarged(png, extent):
         ([1, 3, 6, 8], "layout=nhwc", bytes, "channels in NHWC"),
         ([0, 8, 3], "", bytes, "cannot fill"),
         ([6, 8, 1], "mean=1,2,3", bytes, "3 numbers for 1 channel"),
+        ([6, 8, 3], "mean=127.5 std=0.0078", bytes, "range=0,255"),
+        ([6, 8, 3], "mean=0.5 mean=0.4", bytes, "mean= more than once"),
         ([6, 8, 3], "std=0", bytes, "cannot be 0"),
         ([6, 8, 3], "range=0..1", bytes, "two numbers"),
         ([6, 8, 3], "resize=fit", bytes, "stretch|crop|pad"),

@@ -123,6 +123,46 @@ def test_channels_last_is_named(twinfer_command, dimensions):
     assert (status, "seems to be channels last" in err) == (2, True), err
 
 
+@pytest.mark.parametrize("start", [b"\x80\x04", b"<!", b"PK", b"BM", b"\xff\xd8\xff\0"])
+def test_a_raw_tensor_may_start_with_any_bytes(echo, tmp_path, start):
+    content = start.ljust(24, b"\1")
+    (tmp_path / "x.RAW").write_bytes(content)
+    given = echo(echo_model(x=A), "--input", "x.RAW")["x"]
+    assert (given.shape, given.dtype, given.tobytes()) == (A.shape, A.dtype, content)
+
+
+def test_raw_tensors_in_a_folder(echo, tmp_path):
+    ids, mask = np.arange(3), np.array([True, False])
+    (tmp_path / "in").mkdir()
+    ids.tofile("in/input_0.bin")
+    np.uint8([255, 0]).tofile("in/mask.raw")
+    np.save("in/a.npy", A)
+    B.tofile("in/a.bin")
+    given = echo(echo_model(ids=ids, mask=mask, a=A), "--input", "in")
+    assert [x.tobytes() for x in given.values()] == [x.tobytes() for x in (ids, mask, A)]
+
+
+def test_a_raw_tensor_must_fill_a_known_shape(twinfer_command, echo):
+    A.tofile("x.bin")
+    for dimensions, words in ([2, 4], "takes 32 bytes, but its raw"), (["N", 3], "--shape x=N,3"):
+        status, _, err = twinfer_command("run", echo_model(x=dimensions), "--input", "x.bin")
+        assert (status, words in err) == (2, True), err
+    given = echo("echo.onnx", "--input", "x.bin", "--shape", "x=2,3")
+    np.testing.assert_array_equal(given["x"], A)
+
+
+def test_compare_takes_raw_results_and_inner_tensors(twinfer_command, model_file, tmp_path):
+    model = onnx.load(model_file)
+    model.graph.output.append(onnx.ValueInfoProto(name="second.out"))
+    (tmp_path / "dump").mkdir()
+    for factor, status in (1, 0), (2, 1):
+        tensors = {"x": X, **run_onnxruntime(model, {"x": X})}
+        tensors["second.out"] *= factor
+        for name, array in tensors.items():
+            array.tofile(f"dump/{name}.raw")
+        assert twinfer_command("compare", model_file, "dump").status == status
+
+
 class Trap:
     def __reduce__(self):
         return os.mkdir, ("unpickled",)
