@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -90,19 +90,23 @@ def model_and_inputs(
     files: Sequence[str] | None,
     seed: int,
     image: Sequence[str] | None = None,
+    draw: Callable[[Network, int], dict[str, Array]] = generate_inputs,
 ) -> tuple[Network, dict[str, Array]]:
-    """The input files also settle the model's open dimensions."""
+    """Read a model, and its inputs from `files` or else from `draw`.
+
+    The files also settle the model's open dimensions.
+    """
     shapes = parse_shapes(shape)
     entries, settings = read_inputs(files, image)
     if model.startswith("fuzz:"):
-        from twinfer_harness.search.fuzz.generator import named_case
+        from twinfer_harness.search.fuzz.generator import fuzz_case, seed_of
 
         if shapes or files:
             raise ArgumentError(f"{model} brings its own shapes and inputs")
-        return named_case(model)
+        return fuzz_case(seed_of(model))
     if not files:
         network = read_model(model, shapes)
-        return network, generate_inputs(network, seed)
+        return network, draw(network, seed)
     with fitting(model, shapes, settings, files) as fitter:
         return fitter.inputs(entries)
 

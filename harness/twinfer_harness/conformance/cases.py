@@ -130,7 +130,7 @@ def movement(s: Sketch) -> Iterator[str]:
     yield s.add(ops.DepthToSpace(2), x)
     yield s.add(ops.BatchToSpace((1, 2), ((0, 1), (1, 0))), x)
     yield s.add(ops.Broadcast((2, 5, 9)), s.x(5, 1))
-    yield s.add(ops.Gather(2), x, s.constant(np.array([[-1, 0], [9, -7]])))
+    yield s.add(ops.Gather(2), x, s.constant(np.array([[-1, 0], [3, -4]])))
     yield s.add(ops.GatherElements(1), s.x(3, 5), s.x(2, 9, dtype="int32"))
 
 
@@ -156,6 +156,8 @@ def _every_function(s: Sketch, dtype: str, size: int) -> Iterator[str]:
     for function in Function:
         if kind in function.kinds:
             operands = (s.x(size, dtype="bool"), x, y) if function.operands == 3 else (x, y)
+            if function in (Function.DIV, Function.FMOD) and kind != "f":
+                operands = (x, s.constant(np.resize([-128, -7, -1, 1, 2, 127], size).astype(dtype)))
             choices: dict[int, tuple[float, ...]] = {0: (), 2: (-0.25, 0.5), 3: (0.125, -5, 6)}
             parameters = choices[function.parameters]
             if function is Function.CLAMP and kind != "f":

@@ -93,6 +93,8 @@ class Estimate:
     """In a retest, the fewest independent errors that the elements' errors may stem from."""
     cases: tuple[Array, ...] = ()
     """If any, each element is that of one of these. They lie within the bound."""
+    blindness: str = ""
+    """For a whole piece, why a fault in one of its nodes could not show, if that is so."""
 
     @property
     def bound(self) -> Array:

@@ -9,6 +9,7 @@ from twinfer.graph import ops
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer_harness.diffs.values.diagnosis import diagnosed
+from twinfer_harness.diffs.values.evidence import NO_EVIDENCE
 from twinfer_harness.diffs.values.float32 import peak
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.roundings import is_rarely_off_by_one, rounding_nodes, rule_behind
@@ -39,7 +40,9 @@ class PeerJudge:
         if judgement.verdict is Verdict.DISAGREE:
             judgement = diagnosed(judgement, piece, self._known, got)
         self._known.setdefault(tensor, got)
-        wanted = _cuts(piece, named) if judgement.verdict is Verdict.INCONCLUSIVE else []
+        wanted = []
+        if judgement.verdict is Verdict.INCONCLUSIVE and NO_EVIDENCE not in judgement.reason:
+            wanted = _cuts(piece, named)
         return replace(judgement, peak=peak(got)), wanted
 
     @np.errstate(all="ignore")

@@ -18,6 +18,7 @@ from twinfer_harness.diffs.values.approximation import approximated, in_sixths, 
 from twinfer_harness.diffs.values.bounds import winograd
 from twinfer_harness.diffs.values.bounds.movement import only_moves
 from twinfer_harness.diffs.values.estimate import Context, Estimate
+from twinfer_harness.diffs.values.evidence import blindness
 from twinfer_harness.diffs.values.float32 import SMALL
 from twinfer_harness.diffs.values.half import half_result, half_store
 from twinfer_harness.diffs.values.independence import effective_count
@@ -81,13 +82,15 @@ class Piece:
             for name in self.sources
         }
         reads = Counter([self.target, *(name for node in self.nodes for name in node.inputs)])
-        draws, addends = math.inf, Addends()
+        draws, addends, blind = math.inf, Addends(), ""
         computing = [node for node in self.nodes if not only_moves(node.op, self._dtype(node))]
         for node in self.nodes:
             operands = [live[name] for name in node.inputs]
             if node.outputs[0] in self.half_weights:
                 operands[1] = self.half_weights[node.output]
             results = bounds.apply(node.op, operands, self._dtype(node), context)
+            values = [x.value for x in operands]
+            blind = blind or blindness(self.network, node, values, results[0].value)
             if size := self.winograd.get(node.outputs[0]):
                 results = [winograd.reordered(results[0], node.op, size, context, *operands[:2])]
             if self.approximates:
@@ -110,7 +113,9 @@ class Piece:
                 if not reads[name]:
                     del live[name]
         result = replace(live[self.target].as_result(context), draws=draws)
-        return half_store(result, context) if self.stored_in_half else result
+        if self.stored_in_half:
+            result = half_store(result, context)
+        return replace(result, blindness=blind)
 
     def run(
         self,

@@ -47,6 +47,8 @@ def judge_piece(piece: Piece, known: Mapping[str, Array], got: Array) -> Judgeme
     elif rms > limit:
         verdict = Verdict.DISAGREE
         reason = f"the errors are too large for rounding: RMS ratio {rms:.3g} > {limit:.3g}"
+    elif estimate.blindness:
+        verdict, reason = Verdict.INCONCLUSIVE, estimate.blindness
     elif found.unbounded:
         verdict = Verdict.INCONCLUSIVE
         reason = (

@@ -12,6 +12,7 @@ from twinfer.graph.types import Shape
 from twinfer_harness.search.fuzz.float_motifs import MAX_CHANNELS, FloatMotifs
 
 _COMPARISONS = (Function.EQUAL, Function.LESS, Function.LESS_EQUAL)
+DIVISIONS = (Function.DIV, Function.FMOD)
 
 
 class DiscreteMotifs(FloatMotifs):
@@ -58,7 +59,8 @@ class DiscreteMotifs(FloatMotifs):
                 other = self.whole(0, 3, (), dtype)
                 return self.cast(self.apply(self.pick(*_COMPARISONS), x, other), dtype)
         function = Function[self.pick("ADD", "SUB", "MUL", "DIV", "FMOD", "POW", "MAX", "MIN")]
-        return self.apply(function, x, self.whole(0, 4, self.shape(x)[-1:], dtype))
+        lowest = 1 if function in DIVISIONS else 0
+        return self.apply(function, x, self.whole(lowest, 4, self.shape(x)[-1:], dtype))
 
     def quantized(self, x: str) -> str:
         """Quantise, sum in int32, rescale, and dequantise."""

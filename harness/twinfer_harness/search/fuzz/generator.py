@@ -1,6 +1,6 @@
 """Seeded networks over all primitives, rich in the patterns that passes rewrite."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -13,27 +13,43 @@ from twinfer_harness.search.fuzz.values import hostile_inputs
 
 _EXTENTS = (*range(1, 10), *(n + d for n in (12, 16, 24, 32, 48, 64) for d in (-1, 0, 1)), 67)
 """Tiles have 1 to 8 rows and 4 to 64 columns: each such extent, its neighbours, and primes."""
+_ROUNDS_OF_MOTIFS = 3
+_NODES_OF_ONE_MOTIF = 4
 
 
 def fuzz_case(seed: int) -> tuple[Network, dict[str, Array]]:
-    """The network and inputs that the model `fuzz:SEED` stands for."""
+    """The network and inputs of `fuzz:SEED`, for a backend that accepts every operator."""
     rng = np.random.default_rng([seed, 1])
     style = Style(_EXTENTS, max_size=int(rng.choice([2**10, 2**13, 2**15])), hostile=True)
     network = Generator(seed, style).generate(int(rng.choice([3, 8, 14, 20])))
     return network, hostile_inputs(network, rng)
 
 
-def named_case(model: str) -> tuple[Network, dict[str, Array]]:
+def narrow_cases(seed: int) -> Iterator[tuple[Network, dict[str, Array]]]:
+    """Cases of one motif each, in a seeded order. Among them, rare operators are common."""
+    rng = np.random.default_rng([seed, 2])
+    style = Style(_EXTENTS, max_size=2**13, hostile=True)
+    count = len(Generator(seed, style).motifs())
+    for motif in rng.permutation(count * _ROUNDS_OF_MOTIFS) % count:
+        generator = Generator(int(rng.integers(2**62)), style)
+        network = generator.generate(_NODES_OF_ONE_MOTIF, only_motif=motif)
+        yield network, hostile_inputs(network, rng)
+
+
+def seed_of(model: str) -> int:
+    """The seed in a name such as fuzz:7."""
     seed = model.removeprefix("fuzz:")
     if not seed.isdecimal():
         raise ArgumentError(f"a fuzzed model is fuzz:SEED with a whole number, not {model!r}")
-    return fuzz_case(int(seed))
+    return int(seed)
 
 
 class Generator(HostileMotifs):
-    def generate(self, nodes: int) -> Network:
-        """A network of at least `nodes` nodes."""
-        motifs = self._motifs()
+    def generate(self, nodes: int, only_motif: int | None = None) -> Network:
+        """A network of at least `nodes` nodes. `only_motif` is a position in `motifs()`."""
+        motifs = self.motifs()
+        if only_motif is not None:
+            motifs = {list(motifs)[only_motif]: 1}
         extents = self.style.extents if self.style.hostile else self.style.extents[2:]
         spatial = self.some(extents, self.pick(1, 2, 2, 2, 2, 2, 2, 3))
         x = self.input(self.layout.pack(self.pick(1, 1, 2), self.extent(), spatial))
@@ -49,7 +65,7 @@ class Generator(HostileMotifs):
             self.input((3,))
         return self.builder.build()
 
-    def _motifs(self) -> dict[Callable[[str], str], float]:
+    def motifs(self) -> dict[Callable[[str], str], float]:
         """Each with its weight."""
         motifs: dict[Callable[[str], str], float] = {
             self.convolution: 9,

@@ -7,7 +7,7 @@ import numpy as np
 from twinfer.graph import ops
 from twinfer.graph.ops import Function
 from twinfer.graph.types import Shape
-from twinfer_harness.search.fuzz.discrete_motifs import DiscreteMotifs
+from twinfer_harness.search.fuzz.discrete_motifs import DIVISIONS, DiscreteMotifs
 from twinfer_harness.search.fuzz.float_motifs import MAX_CHANNELS
 from twinfer_harness.search.fuzz.values import random_integers
 
@@ -49,11 +49,18 @@ class HostileMotifs(DiscreteMotifs):
         y = self.typed_input(self.shape(x), dtype)
         if self.chance(0.5):
             function = Function[self.pick("ADD", "SUB", "MUL", "DIV", "FMOD", "MAX", "MIN")]
-            y = self.apply(function, y, self.typed_input(self.shape(x)[-1:], dtype))
+            other = self.typed_input(self.shape(x)[-1:], dtype)
+            y = self.apply(function, y, self.nonzero(other) if function in DIVISIONS else other)
         z = self.integer_step(y, dtype) if self.chance(0.5) else y
         self.leave(self.cast(z, self.pick("bool", *_WHOLE_TYPES)) if self.chance(0.4) else z)
         small = self.apply(Function.CLAMP, y, parameters=(0, 3))
         return self.apply(Function.ADD, x, self.cast(small, np.float32))
+
+    def nonzero(self, x: str) -> str:
+        """The integers `x`, with 1 in place of 0."""
+        dtype = self.probes[x].dtype
+        is_zero = self.apply(Function.EQUAL, x, self.constant(0, dtype))
+        return self.apply(Function.WHERE, is_zero, self.constant(1, dtype), x)
 
     def masked(self, x: str) -> str:
         mask = self.typed_input(tuple(self.pick(1, n, n) for n in self.shape(x)), "bool")

@@ -167,7 +167,7 @@ def test_a_float16_mean_accumulates_in_float32(chain):
     piece = chain(np.full(100, 1000), F16).then(ops.Reduce(Reduction.MEAN, (0,)))
     assert (piece.verdict([1000]), piece.verdict([math.inf])) == ("agree", "disagree")
     piece = chain(np.full(100, 1000), F16).then(ops.Reduce(Reduction.SUM, (0,)))
-    assert (piece.verdict([65504]), piece.verdict([math.inf])) == ("disagree", "agree")
+    assert (piece.verdict([65504]), piece.verdict([math.inf])) == ("disagree", "inconclusive")
 
 
 def test_a_float16_underflow_that_is_magnified_is_inconclusive(chain):

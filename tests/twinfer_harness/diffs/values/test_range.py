@@ -91,9 +91,9 @@ def test_a_sure_overflow_must_be_infinite(chain):
 
 
 def test_either_is_accepted_where_the_bound_spans_the_overflow(chain):
-    piece = chain([MAX, 2.0**102, 2.0**102]).then(SUM)
-    assert piece.verdict([MAX]) == piece.verdict([INF]) == "agree"
-    assert piece.verdict([-INF]) == "disagree"
+    piece = chain([[MAX, 1], [2.0**102, 1], [2.0**102, 1]]).then(SUM)
+    assert piece.verdict([[MAX, 3]]) == piece.verdict([[INF, 3]]) == "agree"
+    assert piece.verdict([[-INF, 3]]) == "disagree"
 
 
 def test_an_overflow_inside_a_piece_carries_on(chain):
