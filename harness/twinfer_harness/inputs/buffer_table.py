@@ -1,6 +1,5 @@
 """CSV files of buffers: the columns `id,lower,upper,size`, each live over `[lower, upper)`."""
 
-import codecs
 import csv
 import io
 import os
@@ -16,13 +15,6 @@ from twinfer.placement.blocks import MemBlock
 _COLUMNS = ("id", "lower", "upper", "size")
 _SEPARATORS = ",;\t|: "
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,'’_\s])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
-
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 @dataclass(frozen=True)
@@ -52,11 +44,9 @@ class BufferTable:
 
     def with_offsets(self, offsets: Sequence[int]) -> str:
         """The file's text with `offsets` in its `offset` column, which is added if it is new."""
-        if len(offsets) != len(self.blocks):
-            raise ArgumentError(f"{len(offsets)} offsets were given for {len(self.blocks)} buffers")
         sheet = self._sheet
         rows = [list(row) for row in sheet.rows]
-        cells = dict(zip(self._positions, map(str, offsets)))
+        cells = dict(zip(self._positions, map(str, offsets), strict=True))
         if "offset" in sheet.names:
             column = sheet.names.index("offset")
         else:
@@ -74,27 +64,17 @@ class BufferTable:
 def read_table(path: str | os.PathLike[str]) -> BufferTable:
     """Read a table of buffers, or raise `ArgumentError` with the row and the cause."""
     try:
-        return _read_buffers(_find_sheet(_decode(Path(path).read_bytes())))
+        return _read_buffers(_find_sheet(Path(path).read_bytes().decode("utf-8-sig")))
     except OSError as error:
         raise ArgumentError(f"{path}: cannot read the file: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"{path}: it is not UTF-8 text; save it as UTF-8 ({error})") from error
     except ValueError as error:
         raise ArgumentError(f"{path}: {error}") from error
 
 
-def _decode(data: bytes) -> str:
-    for mark, encoding in _ENCODINGS:
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if 0 in data[:2]:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
-
 def _find_sheet(text: str) -> _Sheet:
-    """The header is the first row, under any separator, that names the most of the columns."""
+    """Find the separator and the header, which is the first row that names all the columns."""
     text = text.removesuffix("\x1a").rstrip("\r\n")
     best, best_count = None, 0
     for separator in _SEPARATORS:
@@ -112,7 +92,7 @@ def _find_sheet(text: str) -> _Sheet:
                 best, best_count = sheet, count
     wanted = f"the header must name the columns {', '.join(_COLUMNS)}"
     if best is None:
-        raise ValueError(f"no header was found; {wanted}")
+        raise ValueError(f"no header was found; {wanted}, in UTF-8 text")
     missing = ", ".join(repr(name) for name in _COLUMNS if name not in best.names)
     raise ValueError(f"row {best.header + 1}: missing column {missing}; {wanted}")
 

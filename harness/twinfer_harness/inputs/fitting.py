@@ -17,7 +17,7 @@ from twinfer_harness.system.text import listed
 
 
 class Fitter:
-    """The files settle whatever dimensions `shapes` leaves open.
+    """Reads a model for the given files, which settle the dimensions that `shapes` leaves open.
 
     `notes` says what was done to each image and raw input.
     """
@@ -42,7 +42,7 @@ class Fitter:
         return self._fitted(pick)
 
     def dump(self, inputs: Sequence[Entry], dumped: Sequence[Entry]) -> dict[str, Array]:
-        """What is not an input stays exactly as the other runtime gave it."""
+        """Every array by its tensor's name. Only the inputs are converted to fit the model."""
         results: list[Entry] = []
 
         def pick(names: Collection[str], signature: Signature) -> dict[str, Entry]:
@@ -132,7 +132,7 @@ def _is_input(entry: Entry, names: Collection[str]) -> bool:
 
 
 def _named(entries: Sequence[Entry], names: Collection[str], side: str) -> dict[str, Entry]:
-    """A file that names no tensor is the one that is left. Nothing else is guessed."""
+    """The entries by tensor. One that names none takes the only name left, or is refused."""
     named: dict[str, Entry] = {}
     nameless: list[Entry] = []
     for entry in (entry for entry in entries if entry.side in ("", side)):

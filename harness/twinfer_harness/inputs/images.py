@@ -64,7 +64,7 @@ def read_picture(stream: IO[bytes]) -> Picture:
 
 
 def shape_for(picture: Picture, declared: DeclaredShape, settings: ImageSettings) -> Shape:
-    """An open extent is the picture's own, unless the model suggests more than a placeholder."""
+    """The input's shape. An open extent is the picture's, unless the model suggests one above 1."""
     dimensions = _dimensions(declared)
     own = _layout(declared, settings).pack(1, 3, (picture.image.height, picture.image.width))
     if len(dimensions) == 2:
@@ -82,7 +82,7 @@ def settled(settings: ImageSettings, declared: DeclaredShape, tensor: TensorType
 
 
 def to_tensor(picture: Picture, tensor: TensorType, settings: ImageSettings) -> Array:
-    """`settings` are settled."""
+    """Resize and scale `picture` to fill `tensor`, with `settings` that `settled` gave."""
     layout = DataLayout[settings.layout.upper()]
     _, channels, (height, width) = layout.unpack(_with_four_axes(tensor.shape, layout))
     if not tensor.size:
@@ -100,7 +100,7 @@ def to_tensor(picture: Picture, tensor: TensorType, settings: ImageSettings) -> 
     values = np.broadcast_to(values.reshape(tensor.shape[-3:]), tensor.shape)
     if tensor.dtype.kind == "f":
         return values.astype(tensor.dtype, order="C")
-    return _whole(_quantized(values, tensor), tensor)
+    return _as_integers(_quantized(values, tensor), tensor)
 
 
 def _open_extent(dimension: Open, own: int) -> int:
@@ -108,7 +108,7 @@ def _open_extent(dimension: Open, own: int) -> int:
 
 
 def _usual_range(tensor: TensorType) -> tuple[float, float]:
-    """For a quantised input, the real values that make its stored values span their type."""
+    """The default values of black and white. Those of a quantised input span its stored type."""
     if tensor.dtype.kind not in "iu":
         return 0, 1
     ends = np.iinfo(tensor.dtype)
@@ -123,14 +123,16 @@ def _dimensions(declared: DeclaredShape) -> tuple[int | Open, ...]:
 
 
 def _layout(declared: DeclaredShape, settings: ImageSettings) -> DataLayout:
-    """The one in which the channel axis has 1, 3 or 4 entries, or else is open."""
+    """The layout whose channel axis has 1, 3 or 4 entries, or else is open."""
     dimensions = _dimensions(declared)
     if len(dimensions) == 2 and 1 not in dimensions:
         return DataLayout.NHWC
     channels = {}
     if len(dimensions) in (3, 4):
         channels = {DataLayout.NCHW: dimensions[-3], DataLayout.NHWC: dimensions[-1]}
-        channels = {x: n for x, n in channels.items() if settings.layout.upper() in ("", x.name)}
+        if settings.layout:
+            chosen = DataLayout[settings.layout.upper()]
+            channels = {chosen: channels[chosen]}
     fitting = [x for x, n in channels.items() if n in _MODES]
     fitting = fitting or [x for x, n in channels.items() if isinstance(n, Open)]
     if len(fitting) > 1:
@@ -146,7 +148,7 @@ def _with_four_axes(shape: Shape, layout: DataLayout) -> Shape:
 
 
 def _pixels(image: "Image", channels: int, size: tuple[int, int], settings: ImageSettings) -> Array:
-    """Rows, columns and channels, from 0 to 1."""
+    """The resized image as rows, columns and channels, with values from 0 to 1."""
     from PIL import Image, ImageOps
 
     is_deep = image.mode == "F"
@@ -169,8 +171,9 @@ def _pixels(image: "Image", channels: int, size: tuple[int, int], settings: Imag
     )
     if is_deep:
         return np.dstack([pixels, pixels, pixels, np.ones_like(pixels)][:channels])
-    is_swapped = settings.channels == "bgr" and channels > 1
-    return pixels[..., [2, 1, 0, 3][:channels]] if is_swapped else pixels
+    if settings.channels == "bgr" and channels > 1:
+        pixels[..., :3] = pixels[..., 2::-1]
+    return pixels
 
 
 def _quantized(values: Array, tensor: TensorType) -> Array:
@@ -181,7 +184,7 @@ def _quantized(values: Array, tensor: TensorType) -> Array:
     return np.asarray(steps + np.reshape(quantization.zero_points, along))
 
 
-def _whole(values: Array, tensor: TensorType) -> Array:
+def _as_integers(values: Array, tensor: TensorType) -> Array:
     if tensor.dtype.kind == "b":
         return np.ascontiguousarray(values >= 0.5)
     ends = np.iinfo(tensor.dtype)

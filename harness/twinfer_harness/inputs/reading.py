@@ -42,7 +42,7 @@ class Entry:
 
 
 def read_entries(spec: str) -> list[Entry]:
-    """`spec` is PATH or NAME=PATH."""
+    """Read the tensors that `spec` gives, which is PATH or NAME=PATH."""
     name, path = split_spec(spec)
     entries = list(_folder(path)) if os.path.isdir(path) else _file(path)
     if name is None:
@@ -54,11 +54,11 @@ def read_entries(spec: str) -> list[Entry]:
 
 
 def split_spec(spec: str) -> tuple[str | None, Path]:
-    """A name and a path may each hold `=`, so the path is the longest that exists."""
+    """The name, if any, and the path. Both may hold `=`, so the longest existing path wins."""
     splits: list[tuple[str | None, str]] = [(None, spec)]
     splits += [(spec[: sign.start()], spec[sign.end() :]) for sign in re.finditer("=", spec)]
     existing = (split for split in splits if os.path.exists(os.path.expanduser(split[1])))
-    name, path = next(existing, splits[:2][-1])
+    name, path = next(existing, splits[1] if "=" in spec else splits[0])
     if not path:
         raise ArgumentError(f"an input is PATH or NAME=PATH, not {spec!r}")
     return name, Path(os.path.expanduser(path))
@@ -71,7 +71,7 @@ def files_of(spec: str) -> list[Path]:
 
 
 def _tensor_files(folder: Path) -> list[Path]:
-    """A raw file is left out if the same tensor is also there with its type and shape."""
+    """The files of tensors in `folder`. A raw one gives way to a typed one of the same name."""
     paths = [path for path in sorted(folder.rglob("*")) if not path.name.startswith(".")]
     typed = [path for path in paths if path.suffix.lower() in (".npy", ".pb")]
     stems = {path.with_suffix("") for path in typed}
@@ -141,10 +141,10 @@ def _with_position(entry: Entry) -> Entry:
 
 
 def _npy(stream: IO[bytes]) -> Array:
-    """The header is judged first, because a few bytes of it can ask for terabytes."""
+    """Read a .npy array, once its header is within the limits: it could ask for terabytes."""
     with _as_damage():
-        is_first = npy.read_magic(stream) == (1, 0)
-        header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        is_version_1 = npy.read_magic(stream) == (1, 0)
+        header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
         shape, _, dtype = header(stream)
     if dtype.hasobject:
         raise ValueError("it holds Python objects, and nothing is unpickled")

@@ -22,7 +22,7 @@ FORMS = {
     "plain": PLAIN,
     **{f"separator {mark!r}": PLAIN.replace(",", mark) for mark in [";", "\t", "|", "  ", " , "]},
     **{f"line end {end!r}": PLAIN.replace("\n", end) for end in ["\r\n", "\r", "\n\n", "\n,,,\n"]},
-    **{name: PLAIN.encode(name) for name in ["utf-8-sig", "utf-16", "utf-16-be", "cp1252"]},
+    "byte order mark": PLAIN.encode("utf-8-sig"),
     "case, order and extra columns": "Size,note,UPPER,Lower,ID\n1024,x,3,0,a\n64,,5,2,é",
     "quotes": '"id";"lower";"upper";"size"\n"a";"0";"3";"1024"\n"é";"2";"5";"64"\n',
     "title": "Buffers, by id, with size\n\n" + PLAIN.replace(",", ";"),
@@ -79,7 +79,9 @@ def test_a_header_alone_is_an_empty_table(read):
         ("a,0,1,8\n", "no header was found"),
         ("", "no header was found"),
         (bytes(range(256)), "buffers.csv: "),
-        (PLAIN.encode("utf-16")[:-1], "truncated"),
+        (PLAIN.encode("utf-16"), "not UTF-8 text"),
+        (PLAIN.encode("cp1252"), "not UTF-8 text"),
+        (HEADER.encode("utf-16-be"), "in UTF-8 text"),
     ],
 )
 def test_bad_tables_are_refused_with_the_row_and_cause(read, content, message):
@@ -102,8 +104,3 @@ def test_offsets_are_added_to_the_users_own_rows(read):
 def test_an_offset_column_is_replaced(read):
     table = read("id,Offset,lower,upper,size\na,99,0,3,16\n")
     assert table.with_offsets([5]) == "id,Offset,lower,upper,size\na,5,0,3,16\n"
-
-
-def test_there_must_be_an_offset_for_each_buffer(read):
-    with pytest.raises(ArgumentError, match="1 offsets were given for 2 buffers"):
-        read(PLAIN).with_offsets([0])
