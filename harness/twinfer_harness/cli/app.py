@@ -9,6 +9,7 @@ import typer
 from twinfer.errors import ArgumentError, TwinferError
 from twinfer_harness.cli.terminal import complain, say
 from twinfer_harness.system.host import too_large
+from twinfer_harness.system.strict_command import StrictCommand
 
 COMMANDS = (
     "devices",
@@ -25,7 +26,7 @@ COMMANDS = (
 
 
 def dispatch() -> None:
-    """Only the command that is named is imported."""
+    """Run the command that the arguments name. No other is imported."""
     app = typer.Typer(
         epilog="Exit status: 0 agree, 1 disagree, 2 bad or unsupported input, 3 no usable device, "
         "4 inconclusive.",
@@ -34,8 +35,10 @@ def dispatch() -> None:
         pretty_exceptions_enable=False,
     )
     app.callback()(_twinfer)
-    for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
-        app.command()(getattr(importlib.import_module(f"twinfer_harness.cli.{name}"), name))
+    named = [name for name in sys.argv[1:2] if name in COMMANDS]
+    for name in named or COMMANDS:
+        module = importlib.import_module(f"twinfer_harness.cli.{name}")
+        app.command(cls=StrictCommand)(getattr(module, name))
     try:
         app(prog_name="twinfer")
     except TwinferError as error:

@@ -12,10 +12,10 @@ import typer
 
 from twinfer.errors import TwinferError
 from twinfer_harness.cli import options
+from twinfer_harness.cli.outputs import destinations
 from twinfer_harness.cli.terminal import (
     Exit,
     complain,
-    destinations,
     most_pressing,
     progress,
     say_report,
@@ -26,7 +26,8 @@ from twinfer_harness.reports.baseline import Baseline
 from twinfer_harness.reports.junit import as_junit
 from twinfer_harness.results.result import Result
 from twinfer_harness.search.cures import find_cures
-from twinfer_harness.system.files import require_writable, withdraw_report, write_text
+from twinfer_harness.system.destinations import HTML_REPORT, JSON_REPORT, JUNIT_REPORT, SELF_CHECKED
+from twinfer_harness.system.files import write_text
 from twinfer_harness.system.host import too_large
 from twinfer_harness.verdict import Verdict
 
@@ -58,8 +59,7 @@ def check(
     in_process: options.InProcessOption = False,
 ) -> None:
     """Diff a backend against the reference: values, map states and the memory plan."""
-    reports = {_as_json: json_file, as_junit: junit, _as_html: html}
-    sources: list[str | Path] = [*models, *options.paths_of(input_files)]
+    reports = {JSON_REPORT: json_file, JUNIT_REPORT: junit, HTML_REPORT: html}
     flags = [*options.as_flags(backend, device, precision), "--seed", str(seed)]
     for flag, specs in ("--shape", shape), ("--input", input_files), ("--image", image):
         flags += [word for spec in specs or () for word in (flag, spec)]
@@ -73,21 +73,20 @@ def check(
             result = _diagnosed(job, run) if bisect else run(job)
         result = old.compared(model, job, result) if old else result
         command = shlex.join(["twinfer", "check", model, *flags])
-        say_report(report.as_lines(result, model, command), result.verdict)
-        if new and result.verdict is Verdict.AGREE:
+        say_report(report.as_lines(result, model, command), _status(result))
+        if new and result.verdict is Verdict.AGREE and not result.regressions:
             new.record(model, job, result)
         return result
 
-    with destinations(*reports.values(), save_baseline, sources=sources):
-        for path in reports.values():
-            require_writable(path, baseline)
-        withdraw_report(json_file)
+    with destinations({**reports, SELF_CHECKED: save_baseline}, models, input_files):
         old = baseline and Baseline(baseline, models, must_exist=True)
         new = save_baseline and Baseline(save_baseline, models, must_exist=False)
         with nullcontext() if in_process else checker:
             outcomes, statuses = _examine_all(models, examine)
-        statuses += [_write(path, render(outcomes)) for render, path in reports.items() if path]
-        if save_baseline and new:
+        for path, render in (json_file, _as_json), (junit, as_junit), (html, _as_html):
+            if path:
+                statuses.append(_write(path, render(outcomes)))
+        if save_baseline and new and new.recorded:
             statuses.append(_write(save_baseline, new.as_text()))
     raise typer.Exit(most_pressing(statuses))
 
@@ -107,8 +106,12 @@ def _examine_all(
             statuses.append(complain(error, about=model if models[1:] else ""))
         else:
             outcomes.append((model, result))
-            statuses.append(Exit.DISAGREE if result.regressions else Exit[result.verdict.name])
+            statuses.append(_status(result))
     return outcomes, statuses
+
+
+def _status(result: Result) -> Exit:
+    return Exit.DISAGREE if result.regressions else Exit[result.verdict.name]
 
 
 def _diagnosed(job: Job, run: Callable[[Job], Result]) -> Result:

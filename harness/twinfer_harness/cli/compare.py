@@ -9,11 +9,13 @@ import typer
 
 from twinfer_harness import compare as dumps
 from twinfer_harness.cli import options
-from twinfer_harness.cli.terminal import Exit, destinations, progress, say_report
+from twinfer_harness.cli.outputs import destinations
+from twinfer_harness.cli.terminal import Exit, progress, say_report
 from twinfer_harness.diffs.values.roundings import ANOTHER_RULE
 from twinfer_harness.reports import report
 from twinfer_harness.results.findings import Kind
-from twinfer_harness.system.files import withdraw_report, write_text
+from twinfer_harness.system.destinations import JSON_REPORT
+from twinfer_harness.system.files import write_text
 from twinfer_harness.system.text import listed
 
 
@@ -28,8 +30,8 @@ def compare(
         list[str],
         typer.Argument(
             metavar="DUMP...",
-            help="Inputs and results by the model's names: a .npz file, a folder of .npy or .pb "
-            "files, or NAME=PATH.",
+            help="Inputs and results by the model's names: a .npz file, a folder of .npy, .pb "
+            "or raw files, or NAME=PATH.",
         ),
     ],
     input_files: options.InputOption = None,
@@ -42,8 +44,7 @@ def compare(
 ) -> None:
     """Judge the tensors that another runtime has dumped."""
     files, dump = [*dumped, *(input_files or ())], " and ".join(dumped)
-    with destinations(json_file, sources=[model, *options.paths_of(files)]):
-        withdraw_report(json_file)
+    with destinations({JSON_REPORT: json_file}, [model], files):
         shapes, any_rounding = options.parse_shapes(shape), rounding is Rounding.ANY
         with progress(f"Comparing {dump}"):
             inputs, settings = options.read_inputs(input_files, image)
@@ -51,7 +52,7 @@ def compare(
             with options.fitting(model, shapes, settings, files) as fitter:
                 arrays = fitter.dump(inputs, results)
                 result = dumps.compare(model, arrays, shapes, any_rounding=any_rounding)
-        say_report(_as_lines(result, model, dump), result.verdict)
+        say_report(_as_lines(result, model, dump), Exit[result.verdict.name])
         if json_file:
             write_text(json_file, report.json_text(_as_json(result, model, dump)))
     raise typer.Exit(Exit[result.verdict.name])

@@ -13,9 +13,11 @@ from twinfer.errors import ArgumentError
 from twinfer.placement.blocks import MemBin, MemBlock, MemoryStrategy, min_possible_memory
 from twinfer.placement.search import THOROUGH_EFFORT
 from twinfer_harness.cli import options
-from twinfer_harness.cli.terminal import destinations, progress, say, table
+from twinfer_harness.cli.outputs import destinations
+from twinfer_harness.cli.terminal import progress, say, table
 from twinfer_harness.inputs.buffer_table import read_table
 from twinfer_harness.results.findings import Naming
+from twinfer_harness.system.destinations import PLACED_TABLE
 from twinfer_harness.system.files import write_text
 
 _SIMPLE = (
@@ -30,7 +32,7 @@ def plan(
         str, typer.Argument(metavar="MODEL", help="A model, or a .csv of id,lower,upper,size.")
     ],
     output: Annotated[
-        Path | None, typer.Option(help="For a .csv: write it back with an offset column.")
+        Path | None, typer.Option(help="For a .csv: write a copy with an offset column.")
     ] = None,
     backend: options.BackendOption = "opencl",
     device: options.DeviceOption = None,
@@ -39,11 +41,11 @@ def plan(
 ) -> None:
     """Show steps, lifetimes and offsets, and each strategy's arena against the lower bound."""
     if Path(model).suffix.lower() in (".csv", ".tsv", ".txt"):
-        with destinations(output):
+        with destinations({PLACED_TABLE: output}, [model]):
             _plan_buffers(Path(model), output)
         return
     if output:
-        raise ArgumentError("--output writes back a .csv of buffers, and this is a model")
+        raise ArgumentError("--output writes a copy of a .csv of buffers, and this is a model")
     with progress(f"Planning {model}"):
         network = twinfer.read_model(model, options.parse_shapes(shape))
         backends = [twinfer.backend(backend, device)]

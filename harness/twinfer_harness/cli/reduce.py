@@ -11,9 +11,10 @@ import typer
 
 from twinfer.errors import ArgumentError
 from twinfer_harness.cli import options
+from twinfer_harness.cli.outputs import require_destinations
 from twinfer_harness.cli.terminal import Exit, progress, say
 from twinfer_harness.isolation import STEP_SECONDS, Checker, Job
-from twinfer_harness.system.files import STDOUT, require_writable
+from twinfer_harness.system.destinations import NPZ, REDUCED_TEST, STDOUT
 from twinfer_harness.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -46,8 +47,8 @@ def reduce(
     output = output or _unused_path()
     if output == STDOUT or not output.name:
         raise ArgumentError(f"--output is a file for pytest to run, which {output} is not")
-    for path in output, output.with_suffix(ARRAYS_SUFFIX):
-        require_writable(path, model, *options.paths_of(input_files))
+    paths = {REDUCED_TEST: output, NPZ: output.with_suffix(ARRAYS_SUFFIX)}
+    require_destinations(paths, [model], input_files)
     checker = Checker(timeout)
     with nullcontext() if in_process else checker:
         with progress(f"Checking {model}"):
@@ -60,10 +61,10 @@ def reduce(
         say(f"disagree: {model}, {reducer.case}", "bold red")
         say(f"  fault:  {reducer.symptom}")
         ending = _search(reducer, seconds)
-    paths = write_test(output, reducer.case, job, reducer.symptom)
+    written = write_test(output, reducer.case, job, reducer.symptom)
     say(f"Reduced to {reducer.case} ({ending})", "bold")
     say(f"  fault:  {reducer.symptom}")
-    say(f"  wrote:  {' and '.join(map(str, paths))}")
+    say(f"  wrote:  {' and '.join(map(str, written))}")
     say(f"  again:  {shlex.join(['pytest', str(output)])}")
     raise typer.Exit(Exit.DISAGREE)
 

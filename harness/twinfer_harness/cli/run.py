@@ -7,12 +7,19 @@ import numpy as np
 import typer
 
 import twinfer
+from twinfer.errors import ArgumentError
 from twinfer.graph.types import Array
 from twinfer_harness.cli import options
-from twinfer_harness.cli.terminal import destinations, progress, table
+from twinfer_harness.cli.outputs import destinations
+from twinfer_harness.cli.terminal import progress, table
 from twinfer_harness.inputs.generated import generate_inputs
 from twinfer_harness.inputs.noise import noise
-from twinfer_harness.system.files import write_arrays
+from twinfer_harness.system.destinations import NPY, NPZ
+from twinfer_harness.system.files import write_array, write_arrays
+from twinfer_harness.system.text import listed
+
+_OTHER_FORMATS = (".bin", ".raw", ".pb", ".csv", ".txt", ".json", ".png", ".jpg", ".jpeg")
+"""A .npz file under such a name would mislead whatever reads it."""
 
 
 def run(
@@ -20,7 +27,7 @@ def run(
     input_files: options.InputOption = None,
     image: options.ImageOption = None,
     output: Annotated[
-        Path | None, typer.Option(help="The .npz file for the outputs, or -.")
+        Path | None, typer.Option(help="A .npz file for the outputs, a .npy for only one, or -.")
     ] = None,
     backend: options.BackendOption = "opencl",
     device: options.DeviceOption = None,
@@ -32,17 +39,28 @@ def run(
     ] = None,
 ) -> None:
     """Run a model once."""
-    with destinations(output, sources=[model, *options.paths_of(input_files)]):
+    suffix = output.suffix.lower() if output else ""
+    if suffix in _OTHER_FORMATS:
+        raise ArgumentError(
+            f"--output writes a .npz or a .npy file, and {output} is named {suffix}"
+        )
+    kind = NPY if suffix == ".npy" else NPZ
+    with destinations({kind: output}, [model], input_files):
         with progress(f"Running {model}"):
             network, inputs = options.model_and_inputs(
                 model, shape, input_files, seed, image, noise
             )
+            if kind is NPY and len(network.outputs) != 1:
+                outputs = listed(network.outputs)
+                raise ArgumentError(f"a .npy holds one array, not {outputs}; name a .npz file")
             loaded = twinfer.load(network, backend, device, precision=precision, threads=threads)
             if input_files or model.startswith("fuzz:"):
                 results = loaded.run(inputs)
             else:
                 results = _finite(loaded, inputs) or loaded.run(generate_inputs(network, seed))
-        if output:
+        if output and kind is NPY:
+            write_array(output, *results.values())
+        elif output:
             write_arrays(output, results)
         rows = ((name, x.dtype, list(x.shape), *_ends(x)) for name, x in results.items())
         table(("output", "type", "shape", "min", "max"), rows, range(3, 5))

@@ -4,19 +4,14 @@ import enum
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
-from pathlib import Path
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.markup import escape
 from rich.text import Text
 
 from twinfer.errors import ArgumentError, DeviceError, ExecutionError, TwinferError
-from twinfer_harness.system.files import STDOUT, require_writable
 from twinfer_harness.system.text import plain
-from twinfer_harness.verdict import Verdict
-
-_STYLES = {Verdict.AGREE: "green", Verdict.DISAGREE: "red", Verdict.INCONCLUSIVE: "yellow"}
 
 
 class Exit(enum.IntEnum):
@@ -27,6 +22,9 @@ class Exit(enum.IntEnum):
     BAD_INPUT = 2
     NO_DEVICE = 3
     DISAGREE = 1
+
+
+_STYLES = {Exit.AGREE: "green", Exit.DISAGREE: "red", Exit.INCONCLUSIVE: "yellow"}
 
 
 def most_pressing(statuses: Iterable[Exit]) -> Exit:
@@ -51,9 +49,9 @@ def say(line: str, style: str = "", *, stderr: bool = False) -> None:
             raise ArgumentError(f"cannot write the output: {error.strerror or error}") from None
 
 
-def say_report(lines: Iterator[str], verdict: Verdict) -> None:
-    """The first line takes the verdict's colour."""
-    say(next(lines), f"bold {_STYLES[verdict]}")
+def say_report(lines: Iterator[str], status: Exit) -> None:
+    """Print a report, with its first line in the colour of the status."""
+    say(next(lines), f"bold {_STYLES[status]}")
     for line in lines:
         say(line)
 
@@ -75,19 +73,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], numbers: rang
             for column, (cell, width) in enumerate(zip(line, widths))
         )
         say("  ".join(cells).rstrip(), "" if index else "bold")
-
-
-@contextmanager
-def destinations(*paths: Path | None, sources: Sequence[str | Path | None] = ()) -> Iterator[None]:
-    """Refuse what cannot be written. If a path is `-`, what the command says goes to stderr."""
-    given = [path for path in paths if path]
-    places = list(map(os.path.realpath, given))
-    for path, place in zip(given, places):
-        require_writable(path, *sources)
-        if places.count(place) > 1 and not path.is_char_device():
-            raise ArgumentError(f"cannot write {path}: two options name it")
-    with redirect_stdout(sys.stderr) if STDOUT in given else nullcontext():
-        yield
 
 
 @contextmanager

@@ -6,7 +6,9 @@ import typer
 
 from twinfer.errors import ArgumentError, DeviceError
 from twinfer_harness.cli import options
+from twinfer_harness.cli.outputs import require_destinations
 from twinfer_harness.cli.terminal import Exit, progress, say
+from twinfer_harness.system.destinations import SELF_CHECKED
 
 
 def tune(
@@ -25,7 +27,7 @@ def tune(
     from twinfer_accel.devices import tuning_files
     from twinfer_harness.bench.runtimes import available_threads
     from twinfer_harness.search.tune import Subject, Tuner
-    from twinfer_harness.system.files import require_writable, write_text
+    from twinfer_harness.system.files import write_text
 
     if (folder := tuning_files.folder()) is None:
         raise ArgumentError("TWINFER_TUNING is 'off', so there is nowhere to keep the results")
@@ -40,7 +42,7 @@ def tune(
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ArgumentError(f"cannot make {folder}: {error.strerror or error}") from None
-    require_writable(path, model)
+    require_destinations({SELF_CHECKED: path}, [model])
     with progress(f"Timing {len(tuner.searches)} shapes") as update:
         tuner.measure(trials, jobs or min(available_threads(), 8), update)
     if not any(search.best for search in tuner.searches.values()):

@@ -8,5 +8,8 @@ if __name__ == "__main__":
         import typer
 
         from twinfer_harness.conformance import node_tests
+        from twinfer_harness.system.strict_command import StrictCommand
 
-        typer.run(node_tests.main)
+        app = typer.Typer(add_completion=False)
+        app.command(cls=StrictCommand)(node_tests.main)
+        app()

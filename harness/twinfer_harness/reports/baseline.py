@@ -35,16 +35,16 @@ class Baseline:
                 "give each a baseline of its own"
             )
         self._path = path
-        self._recorded: _Models = {}
+        self.recorded: _Models = {}
         self._models = _read(path, must_exist)
 
     def record(self, model: str, job: Job, result: Result) -> None:
-        self._recorded.setdefault(PurePath(model).name, {})[_setting(job, result)] = _entry(result)
+        self.recorded.setdefault(PurePath(model).name, {})[_setting(job, result)] = _entry(result)
 
     def as_text(self) -> str:
         """Other entries stay as they are in the file, which another check may have added to."""
         models = _read(self._path, must_exist=False)
-        for name, entries in self._recorded.items():
+        for name, entries in self.recorded.items():
             models[name] = models.get(name, {}) | entries
         models = {name: dict(sorted(models[name].items())) for name in sorted(models)}
         return json.dumps({"format_version": FORMAT_VERSION, "models": models}, indent=1) + "\n"

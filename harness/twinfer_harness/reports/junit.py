@@ -28,7 +28,12 @@ def as_junit(outcomes: Sequence[tuple[str, Result | TwinferError]]) -> str:
             ]
             _add_case(suite, kind.value, _TAGS.get(outcome.verdict_of(kind)), lines or ["not run"])
         if outcome.regressions:
-            _add_case(suite, "baseline", "failure", outcome.regressions)
+            lines = [f"regressed: {line}" for line in outcome.regressions]
+            _add_case(suite, "baseline", "failure", lines)
+        if outcome.warnings:
+            ElementTree.SubElement(suite, "system-err").text = "\n".join(
+                map(plain, outcome.warnings)
+            )
     for element in root, *root:
         for count, tag in ("tests", "testcase"), ("failures", "failure"), ("errors", "error"):
             element.set(count, str(len(list(element.iter(tag)))))

@@ -3,16 +3,21 @@
 import json
 import os
 import resource
+import signal
 import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
+import onnx
 import pytest
 
 import twinfer
 from support import reference_faults as faults
-from support.command_line import save_model
+from support.command_line import echo_model, save_model
+from twinfer_harness.cli import app
 from twinfer_harness.isolation import Checker, Job
 from twinfer_harness.system.files import write_text
 
@@ -117,13 +122,135 @@ def test_no_output_replaces_the_model(twinfer_command, tmp_path, words):
     assert "reads it" in err
 
 
-def test_a_failed_check_leaves_no_earlier_verdict(twinfer_command, model_file, tmp_path):
-    report, other = tmp_path / "report", tmp_path / "other"
-    other.write_text("not a report")
-    assert twinfer_command("check", model_file, *ON_REFERENCE, "--json", report).status == 0
-    for path in report, other:
-        assert twinfer_command("check", tmp_path / "missing.onnx", "--json", path).status == 2
-    assert (report.exists(), other.exists()) == (False, True)
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The working directory, with a model whose weights lie beside it and a folder of inputs."""
+    monkeypatch.chdir(tmp_path)
+    model = onnx.load(save_model(Path("whole.onnx")))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    Path("in").mkdir()
+    np.save("in/x.npy", np.ones((1, 3, 6, 5), "float32"))
+    Path("link.npy").symlink_to("in/x.npy")
+    os.link("in/x.npy", "twin.npy")
+    Path("baseline.json").write_text('{"format_version": 1, "models": {"verdict": {}}}')
+    for name in "a.csv", "b.csv":
+        Path(name).write_text("id,lower,upper,size\na,0,1,4\n")
+    Path("test_mine.py").write_text("def test_mine(): ...")
+    Path("index.html").write_text("<!DOCTYPE html><title>Home</title>")
+    Path("new.arrays.npz").write_text("no arrays")
+    return tmp_path
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("run m.onnx --output m.data", "reads it"),
+        ("run m.onnx --input in --output in/x.npy", "reads it"),
+        ("run m.onnx --input x=in --output link.npy", "reads it"),
+        ("run m.onnx --input in --output twin.npy", "reads it"),
+        ("check whole.onnx m.onnx --junit m.data", "reads it"),
+        ("compare m.onnx in --json in/x.npy", "reads it"),
+        ("reduce m.onnx --output m.data", "reads it"),
+        ("plan a.csv --output a.csv", "reads it"),
+        ("check --html whole.onnx m.onnx", "is not an HTML report"),
+        ("check m.onnx --html index.html", "is not an HTML report"),
+        ("check m.onnx --json baseline.json", "is not a JSON report"),
+        ("check m.onnx --junit baseline.json", "is not a JUnit report"),
+        ("compare m.onnx in --json baseline.json", "is not a JSON report"),
+        ("run m.onnx --output whole.onnx", "is not a .npz"),
+        ("reduce m.onnx --output test_mine.py", "is not a test that"),
+        ("reduce m.onnx --output new.py", "is not a .npz"),
+        ("plan --output a.csv b.csv", "is not a table of buffers with offsets"),
+        ("run m.onnx --output y.raw", "writes a .npz or a .npy"),
+    ],
+)
+def test_no_file_is_lost(twinfer_command, folder, words, cause):
+    before = contents(folder)
+    status, _, err = twinfer_command(*words.split())
+    assert (status, cause in err) == (2, True), err
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run m.onnx --backend reference --output y.npz",
+        "run m.onnx --backend reference --output y.npy",
+        "check m.onnx --backend reference --in-process --json j --junit x --html h",
+        "plan a.csv --output placed.csv",
+    ],
+)
+def test_a_command_replaces_what_it_wrote_and_an_empty_file(twinfer_command, folder, words):
+    (last := Path(words.split()[-1])).touch()
+    assert [twinfer_command(*words.split()).status for _ in range(2)] == [0, 0]
+    assert last.read_bytes()
+
+
+def test_a_npy_holds_the_one_output(twinfer_command, folder):
+    run = partial(twinfer_command, "run", "--backend", "reference", "--output")
+    assert [run(name, "m.onnx").status for name in ("y.npy", "y.npz")] == [0, 0]
+    with np.load("y.npz") as outputs:
+        assert np.array_equal(np.load("y.npy"), outputs["third.out"])
+    status, _, err = run("two.npy", echo_model(a=[2], b=[3]))
+    assert (status, "holds one array" in err, Path("two.npy").exists()) == (2, True, False)
+
+
+REPORTS = "--json", "r.json", "--junit=r.xml", "--html", "r.html"
+
+
+@pytest.mark.parametrize(
+    "mistake", ["--baseline a.csv", "--seed -1", "--sead 1", "--save-baseline no/b", "--seed"]
+)
+def test_a_refused_run_leaves_no_earlier_report(twinfer_command, folder, mistake):
+    before, words = contents(folder), ("check", "m.onnx", *ON_REFERENCE, *REPORTS)
+    assert twinfer_command(*words).status == 0
+    assert twinfer_command(*words, *mistake.split()).status == 2
+    assert contents(folder) == before
+
+
+def test_a_run_that_is_interrupted_as_it_starts_leaves_no_earlier_report(twinfer_command, folder):
+    before, words = contents(folder), ("check", "m.onnx", *ON_REFERENCE, *REPORTS)
+    assert twinfer_command(*words).status == 0
+    with mock.patch.object(app, "dispatch", partial(signal.raise_signal, signal.SIGINT)):
+        assert twinfer_command(*words).status == 130
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "check m.onnx --json a --json=b",
+        "check m.onnx --bisect --no-bisect",
+        "run m.onnx --seed 1 --seed 2",
+        "compare m.onnx in --rounding any --rounding exact",
+        "plan a.csv --output c.csv --output d.csv",
+        "fuzz --cases 1 --device cpu --device abacus",
+    ],
+)
+def test_a_repeated_option_is_refused(twinfer_command, folder, words):
+    status, _, err = twinfer_command(*words.split())
+    assert (status, "is given 2 times" in err) == (2, True), err
+
+
+KILLED_AS_IT_WRITES = """
+import os, pathlib
+from twinfer_harness.system.files import write_text
+
+os.fsync = lambda _: os.kill(os.getpid(), 9)
+write_text(pathlib.Path("report"), "new")
+"""
+
+
+@pytest.mark.full
+def test_the_next_write_removes_what_a_kill_left(tmp_path):
+    subprocess.run([sys.executable, "-c", KILLED_AS_IT_WRITES], cwd=tmp_path, check=False)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".part"]
+    write_text(tmp_path / "other", "new")
+    assert [path.name for path in tmp_path.iterdir()] == ["other"]
 
 
 @pytest.mark.parametrize("command", ["run", "check"])
