@@ -46,8 +46,7 @@ class _Specialisation:
     """The inputs whose elements shaped the network."""
 
     def fits(self, arrays: Mapping[str, Array]) -> bool:
-        network = self.model.network
-        shapes = {name: network.types[name].shape for name in network.inputs}
+        shapes = {name: info.shape for name, info in self.model.inputs.items()}
         return shapes == {name: x.shape for name, x in arrays.items()} and all(
             x.tobytes() == arrays[name].tobytes() for name, x in self.attributes.items()
         )

@@ -83,7 +83,7 @@ def load_and_run(path, number):
         for name, info in model.inputs.items()
     }
     model.run(inputs)
-    network = model.compiled.network
+    network = twinfer.read_model(path)
     del model
     backend = twinfer.backend("opencl", device=("cpu", "emulated")[number // 2 % 2])
     if number % _COMPILED_EVERY == 0:

@@ -70,7 +70,7 @@ def test_an_input_that_is_both_a_shape_and_data_is_computed_on_at_run_time():
     prepared = prepare(nodes, {"x": [6], "shape": SHAPE}, ["y", "z"])
     y, z = prepared.run([noise(6), -SHAPE])
     assert (y.shape, z.tolist()) == ((2, 3), [-2, -3])
-    assert not prepared.specialised([noise(6), -SHAPE]).network.constants
+    assert not prepared.specialised([noise(6), -SHAPE]).optimized.network.constants
 
 
 def test_only_the_most_recent_specialisations_are_kept():

@@ -1,15 +1,16 @@
 """A thin convenience over the runtime: arrays in and out by name."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from twinfer.api.arrays import as_input, require_input_names
+from twinfer.api.memories import SharedMemory
 from twinfer.api.resident import ResidentRun
 from twinfer.backends.base import Backend
 from twinfer.backends.plan import Plan
+from twinfer.compiler.assignment import OptimizedNetwork
 from twinfer.compiler.options import Options, options_for
 from twinfer.compiler.pipeline import optimize
 from twinfer.errors import BindingError, DeviceError
@@ -31,42 +32,45 @@ def out_of_memory(doing: str, error: MemoryError) -> DeviceError:
 class CompiledModel:
     """A network of fixed shapes that is ready to run, from any number of threads.
 
-    If `network` is a function that reads one, its weights need not stay in memory.
+    Models that are given the same list of `idle` memories take turns in them.
     """
 
     def __init__(
         self,
-        network: Network | Callable[[], Network],
-        backends: Sequence[Backend],
+        network: Network | OptimizedNetwork,
+        backends: Sequence[Backend] = (),
         options: Options | None = None,
         strategy: MemoryStrategy | None = None,
+        idle: list[SharedMemory] | None = None,
     ) -> None:
-        self._imported = network
-        network = network if isinstance(network, Network) else network()
-        self.optimized = optimize(network, backends, options=options or options_for(backends))
-        self.inputs = {name: TensorInfo.of(network.types[name]) for name in network.inputs}
-        self.outputs = {
-            name: TensorInfo.of(network.types[tensor]) for name, tensor in network.outputs.items()
-        }
-        self._sources = {name: network.types[name] for name in network.inputs}
-        self._results = {name: network.types[tensor] for name, tensor in network.outputs.items()}
-        del network
-        self._strategy = strategy
-        self._runtime: Runtime = backends[0].create_runtime()
-        self._id = self._runtime.load_network(self.optimized, strategy=strategy)
-        self._idle = [self.create_working_mem_handle()]
+        if isinstance(network, Network):
+            network = optimize(network, backends, options=options or options_for(backends))
+        self.optimized, self._strategy = network, strategy
+        self._sources, self._results = network.inputs, network.outputs
+        self.inputs = {name: TensorInfo.of(kind) for name, kind in network.inputs.items()}
+        self.outputs = {name: TensorInfo.of(kind) for name, kind in network.outputs.items()}
+        self.runtime: Runtime = network.backends[0].create_runtime()
+        self._ids: dict[MemorySource, int] = {}
+        self._id = self.loaded_for(MemorySource.UNDEFINED)
+        self._idle = [] if idle is None else idle
 
-    @cached_property
-    def network(self) -> Network:
-        """The model as imported."""
-        return self._imported if isinstance(self._imported, Network) else self._imported()
+    def loaded_for(self, source: MemorySource) -> int:
+        """The id of the network as loaded to import its inputs and outputs from `source`.
+
+        Caller memory changes the plan, but the plans share their weights and most workloads.
+        """
+        if source not in self._ids:
+            self._ids[source] = self.runtime.load_network(
+                self.optimized, source, source, self._strategy
+            )
+        return self._ids[source]
 
     @property
     def plan(self) -> Plan:
-        return self._runtime.get_plan(self._id)
+        return self.runtime.get_plan(self._id)
 
     def create_working_mem_handle(self) -> WorkingMemHandle:
-        return self._runtime.create_working_mem_handle(self._id)
+        return self.runtime.create_working_mem_handle(self._id)
 
     def takes(self, inputs: Mapping[str, Any]) -> bool:
         """Whether each input has an array of its shape."""
@@ -82,9 +86,9 @@ class CompiledModel:
         try:
             memory = self._idle.pop()
         except IndexError:
-            memory = self.create_working_mem_handle()
+            memory = SharedMemory()
         try:
-            results = self.run_in(memory, inputs)
+            results = self.run_in(memory.handle(self.runtime, self._id), inputs)
         except BindingError:
             self._idle.append(memory)
             raise
@@ -99,6 +103,8 @@ class CompiledModel:
     ) -> dict[str, Array]:
         """`run`, in a working memory of the caller's choice."""
         if type(inputs) is not dict or inputs.keys() != self._sources.keys():
+            if isinstance(inputs, Mapping):
+                inputs = self.optimized.signature.unaliased(inputs)
             require_input_names(inputs, list(self._sources))
         arrays: dict[int, Array] = {}
         for name, source in self._sources.items():
@@ -107,18 +113,30 @@ class CompiledModel:
         targets: dict[int, Array] = {}
         for name, result in self._results.items():
             results[name] = targets[len(targets)] = np.empty(result.shape, result.dtype)
-        self._runtime.execute(memory, arrays, targets, observer=observer)
-        return results
+        self.runtime.execute(memory, arrays, targets, observer=observer)
+        aliases = self.optimized.signature.output_aliases
+        return _AliasedOutputs(results, aliases) if aliases else results
 
-    def on_device(self, inputs: Mapping[str, TensorHandle] | None = None) -> ResidentRun:
+    def on_device(
+        self,
+        inputs: Mapping[str, TensorHandle] | None = None,
+        outputs: Mapping[str, TensorHandle] | None = None,
+    ) -> ResidentRun:
         """A run whose inputs and outputs stay on the device, with a working memory of its own.
 
-        `inputs` may supply handles, such as another run's outputs. The rest are allocated.
+        The caller may supply handles, such as another run's outputs. The rest are allocated.
         """
-        return ResidentRun(self._runtime, self._resident_id, self.optimized, inputs or {})
+        network_id = self.loaded_for(MemorySource.DEVICE)
+        inputs = self.optimized.signature.unaliased(inputs or {})
+        return ResidentRun(self.runtime, network_id, self.optimized, inputs, outputs or {})
 
-    @cached_property
-    def _resident_id(self) -> int:
-        """Caller memory changes the plan, so the network is loaded a second time."""
-        device = MemorySource.DEVICE
-        return self._runtime.load_network(self.optimized, device, device, self._strategy)
+
+class _AliasedOutputs(dict[str, Array]):
+    """Outputs that can also be looked up by the names that the model's signature gives them."""
+
+    def __init__(self, outputs: Mapping[str, Array], aliases: Mapping[str, str]) -> None:
+        super().__init__(outputs)
+        self._aliases = aliases
+
+    def __missing__(self, alias: str) -> Array:
+        return self[self._aliases[alias]]

@@ -1,14 +1,15 @@
 """Gives each layer to a backend, and joins the backends with transfers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from twinfer.backends.base import Backend
 from twinfer.backends.weights import Weights
 from twinfer.compiler.options import Options
 from twinfer.errors import UnsupportedError
-from twinfer.graph.network import Network, Node
+from twinfer.graph.network import Network, Node, Signature
 from twinfer.graph.ops import Transfer
+from twinfer.graph.types import TensorType
 from twinfer.tensors.storage import MemorySource
 
 
@@ -17,6 +18,10 @@ class OptimizedNetwork:
     """What `optimize` gives."""
 
     network: Network
+    inputs: Mapping[str, TensorType]
+    outputs: Mapping[str, TensorType]
+    """These two are as the model declares them."""
+    signature: Signature
     owners: dict[str, Backend]
     """The backend that holds each input and computed tensor. A node runs where its result is."""
     backends: tuple[Backend, ...]
@@ -24,7 +29,7 @@ class OptimizedNetwork:
     debug: bool
     half_weights: frozenset[str]
     """The constants that were rounded to half."""
-    weights: Weights
+    weights: Weights = field(default_factory=Weights)
     """Shared by every load of this network."""
 
     def owner(self, tensor: str) -> Backend:

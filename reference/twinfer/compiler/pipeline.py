@@ -9,7 +9,6 @@ from dataclasses import replace
 from twinfer.backends import registry
 from twinfer.backends.base import Backend
 from twinfer.backends.plan import Plan
-from twinfer.backends.weights import Weights
 from twinfer.compiler import planner, storage
 from twinfer.compiler.assignment import OptimizedNetwork, assign, insert_transfers
 from twinfer.compiler.grouping import group
@@ -39,14 +38,24 @@ def optimize(
     if debug:
         options = replace(options, fusion=False, in_place=False)
 
-    network = run_passes(network, options.passes)
-    network = chosen[0].lay_out(network)
+    rewritten = run_passes(network, options.passes)
+    rewritten = chosen[0].lay_out(rewritten)
     half_weights: frozenset[str] = frozenset()
     if options.precision == "float16":
-        network, half_weights = round_weights_to_half(network)
-    owners = assign(network, chosen)
-    network, owners = insert_transfers(network, owners, options)
-    return OptimizedNetwork(network, owners, chosen, options, debug, half_weights, Weights())
+        rewritten, half_weights = round_weights_to_half(rewritten)
+    owners = assign(rewritten, chosen)
+    rewritten, owners = insert_transfers(rewritten, owners, options)
+    return OptimizedNetwork(
+        network=rewritten,
+        inputs={name: network.types[name] for name in network.inputs},
+        outputs={name: network.types[tensor] for name, tensor in network.outputs.items()},
+        signature=network.signature,
+        owners=owners,
+        backends=chosen,
+        options=options,
+        debug=debug,
+        half_weights=half_weights,
+    )
 
 
 def make_plan(

@@ -41,6 +41,10 @@ class DeclaredShape:
     """None if even the rank is open."""
 
     @property
+    def is_open(self) -> bool:
+        return self.dimensions is None or any(isinstance(d, Open) for d in self.dimensions)
+
+    @property
     def default(self) -> Shape | None:
         if self.dimensions is None:
             return None

@@ -2,20 +2,23 @@
 
 import contextlib
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from twinfer.errors import ArgumentError, GraphError, ModelError
-from twinfer.graph.network import Network
+from twinfer.graph.network import Network, Signature
 from twinfer.importers.files import read_content
 from twinfer.importers.limits import Limits, admit_network, default_limits
-from twinfer.importers.shapes import DeclaredShape, ShapeSource, resolve_shapes
+from twinfer.importers.shapes import DeclaredShape, Shapes, ShapeSource, resolve_shapes
 
 if TYPE_CHECKING:
     import onnx
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Network"
+Reader: TypeAlias = Callable[[ShapeSource], Network]
 
 _ZOO = "zoo:"
 _TFLITE_IDENTIFIER = b"TFL3"
@@ -38,29 +41,35 @@ def read_model(
     round differently keeps its nodes. `limits` bounds the model's size. `signature` chooses among
     those of a TFLite file.
     """
-    shapes = {} if shapes is None else shapes
+    read = open_model(source, every_tensor=every_tensor, limits=limits, signature=signature)
+    return read({} if shapes is None else shapes)
+
+
+def open_model(
+    source: ModelSource,
+    *,
+    every_tensor: bool = False,
+    limits: Limits | None = None,
+    signature: str | None = None,
+) -> Reader:
+    """Read a model into memory, and return the function that imports it for given shapes."""
     limits = default_limits() if limits is None else limits
     if not isinstance(limits, Limits):
         raise ArgumentError(f"limits must be a twinfer.Limits, not {type(limits).__name__}")
     if isinstance(source, str | os.PathLike) and not is_zoo_name(source):
         try:
-            return _read_file(Path(source), shapes, every_tensor, limits, signature)
+            read = _open_file(Path(source), every_tensor, limits, signature)
         except ModelError as error:
-            misfit = shapes and isinstance(error.__cause__, GraphError)
-            hint = "; check that the model takes the shapes given" if misfit else ""
-            raise ModelError(f"{os.fspath(source)}: {error}{hint}") from error.__cause__
+            raise ModelError(f"{os.fspath(source)}: {error}") from error.__cause__
+        return partial(_read_named, os.fspath(source), read)
     _refuse_signature(signature)
     if isinstance(source, Network):
-        fixed = {name: DeclaredShape(source.types[name].shape) for name in source.inputs}
-        resolve_shapes(fixed, shapes, source.signature)
-        admit_network(limits, source)
-        names = {name: name for name in source.types} | dict(source.outputs)
-        return replace(source, outputs=names) if every_tensor else source
+        return partial(_read_network, source, every_tensor, limits)
     if isinstance(source, str):
         from twinfer.importers import zoo
 
         source = zoo.generate(source.removeprefix(_ZOO))
-    return _read_proto(source, shapes, every_tensor, limits)
+    return _open_proto(source, every_tensor, limits)
 
 
 def model_files(source: ModelSource) -> list[Path]:
@@ -89,7 +98,34 @@ def is_zoo_name(source: ModelSource) -> bool:
     return isinstance(source, str) and source.startswith(_ZOO)
 
 
-def _read_proto(source: object, shapes: ShapeSource, every_tensor: bool, limits: Limits) -> Network:
+def _read_named(path: str, read: Reader, shapes: ShapeSource) -> Network:
+    """`read(shapes)`, with the file's name before the message of a `ModelError`."""
+    given: Shapes = {}
+
+    def choose(declared: Mapping[str, DeclaredShape], signature: Signature) -> Shapes:
+        nonlocal given
+        given = shapes(declared, signature) if callable(shapes) else shapes
+        return given
+
+    try:
+        return read(choose)
+    except ModelError as error:
+        misfit = given and isinstance(error.__cause__, GraphError)
+        hint = "; check that the model takes the shapes given" if misfit else ""
+        raise ModelError(f"{path}: {error}{hint}") from error.__cause__
+
+
+def _read_network(
+    network: Network, every_tensor: bool, limits: Limits, shapes: ShapeSource
+) -> Network:
+    fixed = {name: DeclaredShape(network.types[name].shape) for name in network.inputs}
+    resolve_shapes(fixed, shapes, network.signature)
+    admit_network(limits, network)
+    names = {name: name for name in network.types} | dict(network.outputs)
+    return replace(network, outputs=names) if every_tensor else network
+
+
+def _open_proto(source: object, every_tensor: bool, limits: Limits) -> Reader:
     import onnx
 
     from twinfer.importers.from_onnx.reader import read_onnx
@@ -99,7 +135,7 @@ def _read_proto(source: object, shapes: ShapeSource, every_tensor: bool, limits:
             'a model is a path, "zoo:NAME", an onnx.ModelProto or a Network, '
             f"not {type(source).__name__}"
         )
-    return read_onnx(source, shapes, limits, every_tensor=every_tensor)
+    return partial(read_onnx, source, limits=limits, every_tensor=every_tensor)
 
 
 def _refuse_signature(signature: str | None) -> None:
@@ -107,20 +143,21 @@ def _refuse_signature(signature: str | None) -> None:
         raise ArgumentError(f"there is no signature {signature!r}: only TFLite files have any")
 
 
-def _read_file(
-    path: Path, shapes: ShapeSource, every_tensor: bool, limits: Limits, signature: str | None
-) -> Network:
+def _open_file(path: Path, every_tensor: bool, limits: Limits, signature: str | None) -> Reader:
     content = read_content(path, limits)
     if content[4:8] == _TFLITE_IDENTIFIER:
         from twinfer.importers.from_tflite.reader import read_tflite
 
-        return read_tflite(
-            content, shapes, limits, path=path, signature=signature, every_tensor=every_tensor
+        return partial(
+            read_tflite,
+            content,
+            limits=limits,
+            path=path.absolute(),
+            signature=signature,
+            every_tensor=every_tensor,
         )
     from twinfer.importers.from_onnx.external import parse_onnx
-    from twinfer.importers.from_onnx.reader import read_onnx
 
     model = parse_onnx(content, path, limits)
-    del content
     _refuse_signature(signature)
-    return read_onnx(model, shapes, limits, every_tensor=every_tensor)
+    return _open_proto(model, every_tensor, limits)

@@ -9,6 +9,8 @@ import pytest
 
 import twinfer
 from support.command_line import save_model
+from twinfer.backends.weights import bytes_held
+from twinfer.importers import sources
 
 
 def images(count):
@@ -25,12 +27,12 @@ def test_a_model_follows_the_shapes_that_it_is_run_on(open_model):
     with pytest.raises(twinfer.ArgumentError, match="open dimension"):
         _ = model.inputs
     compiled = {}
-    for count in 1, 2, 3, 1, 4, 5:
+    for count in *range(1, 13), 1, 5:
         result = model.run(images(count))["third.out"]
         assert result.shape == model.outputs["third.out"].shape == (count, 5, 6, 5)
         assert compiled.setdefault(count, model.compiled) is model.compiled
     np.testing.assert_array_equal(model.run(images(2))["third.out"], result[:2])
-    assert model.compiled is not compiled[2]
+    assert model.compiled is compiled[2]
 
 
 def test_given_shapes_are_fixed(open_model):
@@ -65,13 +67,12 @@ def test_an_open_model_is_refused_at_load_if_it_is_unsupported(open_model):
         twinfer.load(proto, "reference")
 
 
-def test_a_changed_file_is_not_mixed_with_the_loaded_one(open_model):
+def test_a_model_does_not_read_its_file_again(open_model):
+    expected = twinfer.load(open_model, "reference").run(images(2))
     model = twinfer.load(open_model, "reference")
     model.run(images(1))
     save_model(open_model, "N", names=("a", "b", "c"))
-    assert list(model.run(images(1))) == ["third.out"]
-    with pytest.raises(twinfer.ModelError, match="has changed"):
-        model.run(images(2))
+    np.testing.assert_equal(model.run(images(2)), expected)
 
 
 def test_results_are_the_callers_to_keep(open_model, backend):
@@ -91,18 +92,55 @@ def test_a_model_outlasts_a_change_of_directory_or_of_its_proto(open_model, monk
     np.testing.assert_equal(*(model.run(images(2)) for model in models))
 
 
-def test_large_weights_are_not_kept_as_imported(open_model, monkeypatch):
-    monkeypatch.setattr("twinfer.api.model._KEPT_BYTES", 0)
-    read = []
+@pytest.mark.parametrize("shapes", [None, {"x": (1, 3, 6, 5)}])
+def test_fixed_shapes_keep_neither_the_file_nor_the_imported_network(shapes, tmp_path, monkeypatch):
+    made = []
 
-    def read_model(*given, **named):
-        network = twinfer.read_model(*given, **named)
-        read.append(weakref.ref(network))
-        return network
+    def open_model(*given, **named):
+        def read(shapes):
+            made.append(weakref.ref(network := sources.open_model(*given, **named)(shapes)))
+            return network
 
-    monkeypatch.setattr("twinfer.api.model.read_model", read_model)
-    shapes = {"x": (2, 3, 6, 5)}
-    model = twinfer.load(open_model, "reference", shapes=shapes)
+        made.append(weakref.ref(read))
+        return read
+
+    monkeypatch.setattr("twinfer.api.model.open_model", open_model)
+    path = save_model(tmp_path / "m.onnx", "N" if shapes else 1)
+    model = twinfer.load(path, "reference", shapes=shapes)
     gc.collect()
-    assert [network() for network in read] == [None]
-    assert str(model.compiled.network) == str(twinfer.read_model(open_model, shapes))
+    assert [x() for x in made] == [None, None]
+    assert model.run(images(1))["third.out"].shape == (1, 5, 6, 5)
+
+
+def test_shapes_and_resident_runs_share_one_copy_of_the_weights(open_model, backend):
+    model, compiled, results = twinfer.load(open_model, backend), [], {}
+    for count in 2, 3:
+        results[count] = model.run(images(count))
+        compiled.append(model.compiled)
+    weights = [x.optimized.weights for x in compiled]
+    held = bytes_held(weights)
+    assert 0 < held < 1.5 * bytes_held(weights[:1])
+    model.on_device().run()
+    assert bytes_held(weights) == held
+    for count in 2, 3, 2, 3, 2, 3:
+        np.testing.assert_equal(model.run(images(count)), results[count])
+
+
+def test_shapes_share_one_working_memory(open_model, monkeypatch):
+    backend, live = twinfer.backend("reference"), weakref.WeakSet()
+    create = backend.create_buffer
+    monkeypatch.setattr(backend, "create_buffer", lambda n: (live.add(x := create(n)), x)[1])
+    model = twinfer.load(open_model, backend)
+    for count in 1, 3, 2, 1, 3:
+        model.run(images(count))
+    assert [buffer.size for buffer in live] == [model.compiled.plan.arena_size]
+
+
+def test_the_shapes_that_are_kept_are_bounded_by_bytes(open_model, monkeypatch):
+    monkeypatch.setattr("twinfer.api.shapes._KEPT_BYTES", 0)
+    model, compiled = twinfer.load(open_model, "reference"), {}
+    for count in 1, 2, 1, 3:
+        model.run(images(count))
+        compiled[count] = weakref.ref(model.compiled)
+    gc.collect()
+    assert [count for count, x in compiled.items() if x()] == [1, 3]

@@ -11,7 +11,7 @@ import twinfer
 from support import reference_faults as faults
 from support.checking import Sketch
 from twinfer import Options, ops
-from twinfer.compiler import planner
+from twinfer.compiler import storage
 from twinfer.numpy_backend.backend import NumpyWorkload
 from twinfer_harness.isolation import Job
 from twinfer_harness.search.cures import find_cures
@@ -38,12 +38,12 @@ def when_padded():
 
 
 def misplaced_windows():
-    windows_of = planner.windows_of
+    windows_of = storage.windows_of
 
     def at_the_start(*arguments):
         return {x: replace(view, origin=(0,) * 4) for x, view in windows_of(*arguments).items()}
 
-    return mock.patch.object(planner, "windows_of", at_the_start)
+    return mock.patch.object(storage, "windows_of", at_the_start)
 
 
 @pytest.mark.parametrize(
