@@ -30,6 +30,10 @@ class ArenaWatch:
             with handle.mapped() as data:
                 data[:] = POISON
 
+    def close(self) -> None:
+        """Let go of the buffers."""
+        self._handles, self._expected = [], []
+
     def stray_writes(
         self, written: Sequence[str], position: int, sweeps: bool
     ) -> Iterator[tuple[int, str | None]]:
@@ -38,7 +42,8 @@ class ArenaWatch:
         Unless it `sweeps`, it looks only at the bytes that the next step may write, since that
         would hide a change. Any other change waits for a later sweep.
         """
-        upcoming = self._plan.steps[position + 1].outputs
+        following = self._plan.steps[position + 1]
+        upcoming = (*following.outputs, *following.workspace)
         for index, (handle, expected) in enumerate(zip(self._handles, self._expected)):
             with handle.mapped() as data:
                 for pair in self._bytes_of(written, index, data):
@@ -50,7 +55,7 @@ class ArenaWatch:
                     continue
                 changed = np.flatnonzero(data != expected)
                 expected[:] = data
-            yield len(changed), self._tenant(index, int(changed[0]), position)
+            yield len(changed), self._live_tensor(index, int(changed[0]), position)
 
     def _bytes_of(
         self, names: Sequence[str], index: int, data: Array
@@ -67,7 +72,7 @@ class ArenaWatch:
                 ours, theirs = (tensor.info.elements(raw).view(bits) for raw in (ours, theirs))
             yield ours, theirs
 
-    def _tenant(self, index: int, offset: int, position: int) -> str | None:
+    def _live_tensor(self, index: int, offset: int, position: int) -> str | None:
         plan = self._plan
         for block in plan.bins[index].mem_blocks:
             root = plan.lifetimes[block.index].roots[-1]

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 import twinfer
-from twinfer.api.arrays import require_input_names
+from twinfer.api.arrays import as_input, require_input_names
 from twinfer.api.compiled import CompiledModel
 from twinfer.backends.base import Backend
 from twinfer.backends.plan import Plan
@@ -21,7 +21,7 @@ from twinfer.numpy_backend.operators import evaluate_network
 from twinfer.placement.blocks import MemoryStrategy
 from twinfer.tensors.log import Call
 from twinfer_harness.diffs.plans import diff_plan
-from twinfer_harness.diffs.trace import Trace
+from twinfer_harness.diffs.runs import Runs
 from twinfer_harness.inputs.generated import generate_inputs
 from twinfer_harness.results.findings import Finding, Kind, Naming
 from twinfer_harness.results.result import PlanRecord, Result
@@ -46,7 +46,9 @@ def check(
 ) -> Result:
     """Run `network` on `backend`, and diff its plan, its map states and every stored tensor."""
     inputs = generate_inputs(network, seed) if inputs is None else inputs
+    inputs = network.signature.unaliased(inputs)
     require_input_names(inputs, network.inputs)
+    inputs = {name: as_input(name, inputs[name], network.types[name]) for name in network.inputs}
     options = options or options_for([backend])
     log: list[Call] = []
     backend.log = log
@@ -64,17 +66,17 @@ def check(
         planned = _planned(network, backend, options, naming, plan_diff.findings, with_code)
         if not plan_diff.is_in_bounds:
             return planned
-        trace = Trace(model, inputs, log, partial(watcher, planned))
-        trace.run(generate_inputs(network, seed + 1))
+        runs = Runs(network, model, generate_inputs(network, seed + 1), partial(watcher, planned))
+        trace = runs.judge(inputs, log)
     finally:
         backend.log = None
     return replace(
         planned,
-        findings=[*planned.findings, *trace.findings],
+        findings=[*planned.findings, *runs.findings],
         judgements=trace.judgements,
         calls=trace.calls,
         blank_outputs=[
-            name for name, x in (trace.outputs or {}).items() if x.size and not np.isfinite(x).any()
+            name for name, x in trace.outputs.items() if x.size and not np.isfinite(x).any()
         ],
         drift=_drift(network, inputs, trace.outputs) if trace.outputs else {},
     )

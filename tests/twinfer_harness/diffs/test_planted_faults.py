@@ -10,7 +10,7 @@ import pytest
 import twinfer
 from support.checking import Sketch, assert_agrees
 from twinfer import MemBin, State, ops
-from twinfer.compiler import planner
+from twinfer.compiler import pipeline
 from twinfer.compiler.passes import affine
 from twinfer_accel import backend as opencl
 from twinfer_accel.execution import workload
@@ -165,7 +165,7 @@ def test_two_overlapping_live_tensors(monkeypatch, first_finding, main_device):
             offsets = 0, 4096, 4096 + 64, 8192
             return [MemBin([replace(b, offset=at) for b, at in zip(blocks, offsets)], 12288)]
 
-    monkeypatch.setattr(planner, "SearchStrategy", Careless)
+    monkeypatch.setattr(pipeline, "SearchStrategy", Careless)
     finding = first_finding(main_device)
     assert summary(finding) == ("plan", ["second"], "second.out")
     assert "with 'first.out'" in finding["message"]
@@ -249,7 +249,7 @@ def test_a_wrong_pass(monkeypatch, main_device):
 def test_a_result_that_changes_between_runs(monkeypatch, first_finding, main_device):
     runs = iter(range(100))
     after_second_step(monkeypatch, lambda launch, handle: launch() if next(runs) != 3 else None)
-    assert "after other inputs" in first_finding(main_device)["message"]
+    assert "gives other bits" in first_finding(main_device)["message"]
 
 
 def test_a_backend_that_logs_no_access_is_inconclusive(monkeypatch, model_file, twinfer_command):
