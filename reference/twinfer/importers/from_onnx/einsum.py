@@ -52,10 +52,21 @@ class _Term:
 
 def einsum(node: OnnxNode, *operands: Value) -> Value:
     spellings, result = _parse(node.get("equation"), [x.rank for x in operands])
+    dtype = operands[0].dtype
+    if _rounds_twice(spellings, result):
+        operands = tuple(x.widened() for x in operands)
     first, *others = (_Term(x, labels).diagonal() for x, labels in zip(operands, spellings))
     for done, second in enumerate(others, 2):
         first = _contract(first, second, result + "".join(spellings[done:]))
-    return first.summed(result).ordered(result)
+    return first.summed(result).ordered(result).cast(dtype)
+
+
+def _rounds_twice(spellings: list[str], result: str) -> bool:
+    """Whether it takes several products, or a product and a sum over one operand's own label."""
+    if len(spellings) != 2:
+        return len(spellings) > 2
+    unshared = set(spellings[0]) ^ set(spellings[1])
+    return not unshared <= set(result)
 
 
 def _parse(equation: str, ranks: list[int]) -> tuple[list[str], str]:

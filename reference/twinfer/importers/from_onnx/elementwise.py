@@ -15,18 +15,18 @@ from twinfer.importers.recipes.elementwise import chained, logical_not, plain, r
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
-_SELU_ALPHA = 1.67326319217681884765625
-_SELU_GAMMA = 1.05070102214813232421875
-
 
 def clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    """A bound that is left out is the type's lowest or largest number, so infinities are cut."""
+    largest = float(np.finfo(x.dtype).max) if x.dtype.kind == "f" else math.inf
+    floor, ceiling = node.get("min", -largest), node.get("max", largest)
     if all(end is None or end.is_constant for end in (low, high)):
         return x.clamp(
-            node.get("min", -math.inf) if low is None else low.scalar("min"),
-            node.get("max", math.inf) if high is None else high.scalar("max"),
+            floor if low is None else low.scalar("min"),
+            ceiling if high is None else high.scalar("max"),
         )
-    x = x if low is None else x.map(Function.MAX, low.reshape(()))
-    return x if high is None else x.map(Function.MIN, high.reshape(()))
+    x = x.clamp(low=floor) if low is None else x.map(Function.MAX, low.reshape(()))
+    return x.clamp(high=ceiling) if high is None else x.map(Function.MIN, high.reshape(()))
 
 
 def dropout(
@@ -50,8 +50,8 @@ def celu(node: OnnxNode, x: Value) -> Value:
 
 
 def selu(node: OnnxNode, x: Value) -> Value:
-    gamma: float = node.get("gamma", _SELU_GAMMA)
-    return formulas.elu(x, node.get("alpha", _SELU_ALPHA)) * gamma
+    gamma: float = node.get("gamma")
+    return formulas.elu(x, node.get("alpha")) * gamma
 
 
 def gelu(node: OnnxNode, x: Value) -> Value:
@@ -59,11 +59,17 @@ def gelu(node: OnnxNode, x: Value) -> Value:
 
 
 def hard_sigmoid(node: OnnxNode, x: Value) -> Value:
-    return formulas.hard_sigmoid(x, node.get("alpha", 0.2), node.get("beta", 0.5))
+    return formulas.hard_sigmoid(x, node.get("alpha"), node.get("beta"))
 
 
 def mod(node: OnnxNode, a: Value, b: Value) -> Value:
-    return a.map(Function.FMOD, b) if node.get("fmod") else formulas.floor_mod(a, b)
+    """Without `fmod`, the remainder has the sign of the divisor, even if it is zero."""
+    if node.get("fmod"):
+        return a.map(Function.FMOD, b)
+    rest = formulas.floor_mod(a, b)
+    if a.dtype.kind != "f":
+        return rest
+    return rest.map(Function.EQUAL, 0).where((b < 0).where(b.constant(-0.0), 0), rest)
 
 
 def prelu(node: OnnxNode, x: Value, slope: Value) -> Value:
@@ -115,7 +121,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Identity": lambda node, x: x,
     "IsInf": is_inf,
     "IsNaN": lambda node, x: logical_not(x.map(Function.EQUAL, x)),
-    "LeakyRelu": lambda node, x: x.map(Function.PRELU, node.get("alpha", 0.01)),
+    "LeakyRelu": lambda node, x: formulas.leaky_relu(x, node.get("alpha")),
     "Less": plain(Function.LESS),
     "LessOrEqual": plain(Function.LESS_EQUAL),
     "Max": chained(Function.MAX),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 from onnx import helper
 
@@ -15,7 +16,11 @@ Finder: TypeAlias = Callable[[OnnxNode], Lowering | None]
 
 
 def inlined(node: OnnxNode, find: Finder) -> Lowering | None:
-    """None unless the standard gives `node` a body. `find` gives the lowerings of its nodes."""
+    """The lowering of `node` through its body, or None if the standard gives it none.
+
+    `find` gives the lowerings of the body's nodes. Half-precision operands go through the body as
+    float32, so that each result is rounded once.
+    """
     if not onnx.defs.has(node.kind, node.opset):
         return None
     schema: Any = onnx.defs.get_schema(node.kind, node.opset)
@@ -23,6 +28,12 @@ def inlined(node: OnnxNode, find: Finder) -> Lowering | None:
         return None
 
     def lower(node: OnnxNode, *operands: Value | None) -> list[Value]:
+        halves = {
+            _type_variable(schema.inputs, at)
+            for at, x in enumerate(operands)
+            if x and x.dtype == np.float16
+        }
+        operands = tuple(x and x.widened() for x in operands)
         body = onnx.FunctionProto.FromString(_body(schema, node, operands))
         attributes = {name: a.default_value for name, a in schema.attributes.items()}
         attributes |= {attribute.name: attribute for attribute in node.proto.attribute}
@@ -35,9 +46,17 @@ def inlined(node: OnnxNode, find: Finder) -> Lowering | None:
                 raise UnsupportedError(f"(its definition needs {inner.kind})")
             results = lowering(inner, *map(values.get, inner.inputs))
             values.update(zip(inner.outputs, [results] if isinstance(results, Value) else results))
-        return _results(node, [values.get(name) for name in body.output])
+        return [
+            y.cast(np.float16) if _type_variable(schema.outputs, at) in halves else y
+            for at, y in enumerate(_results(node, [values.get(name) for name in body.output]))
+        ]
 
     return lower
+
+
+def _type_variable(parameters: Sequence[Any], position: int) -> str:
+    """The schema's name for the type of an operand or a result. The last one may repeat."""
+    return str(parameters[min(position, len(parameters) - 1)].type_str)
 
 
 def _body(schema: Any, node: OnnxNode, operands: Sequence[Value | None]) -> bytes:

@@ -40,7 +40,8 @@ def gemm(node: OnnxNode, a: Value, b: Value, c: Value | None = None) -> Value:
     beta: float = node.get("beta", 1)
     a = a.swap_axes(-2, -1) if node.get("transA") and a.rank > 1 else a
     b = b.swap_axes(0, 1) if node.get("transB") else b
-    y = matmul(a, b)
+    is_plain_product = alpha == 1 and (c is None or beta == 0)
+    y = matmul(a, b) if is_plain_product else matmul(a.widened(), b.widened())
     if y.dtype.kind != "f" and (alpha % 1 or beta % 1 or min(alpha, beta) < 0):
         y = y.cast(np.float64)
     y = y * alpha

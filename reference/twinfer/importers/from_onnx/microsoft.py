@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from twinfer.errors import UnsupportedError
 from twinfer.graph.ops.base import require
 from twinfer.importers.from_onnx import (
     elementwise,
@@ -58,6 +57,7 @@ def require_valid(node: OnnxNode) -> None:
     require(len(node.outputs) == 1, "it has one result")
     for name in _OWN_ATTRIBUTES:
         require(isinstance(node.get(name, 0), int), f"{name} must be an integer")
+    require(node.proto.op_type != "QLinearSoftmax" or node.get("opset"), "'opset' is missing")
     schema.require_valid(_standard_node(node))
 
 
@@ -65,6 +65,9 @@ def _standard_node(node: OnnxNode) -> OnnxNode:
     operator = _OPERATORS[node.kind]
     proto = onnx.helper.make_node(operator.standard, ["x"] * operator.arity, ["y"])
     proto.attribute.extend(a for a in node.proto.attribute if a.name not in _OWN_ATTRIBUTES)
+    if operator.standard == "Softmax" and "axis" not in node.attributes:
+        # The only default that is not the standard operator's, which was 1 before opset 13.
+        proto.attribute.append(onnx.helper.make_attribute("axis", -1))
     return OnnxNode.of(proto, min(max(node.get("opset", _OPSET), 1), _OPSET))
 
 
@@ -91,9 +94,21 @@ def _one(parameter: Value) -> Value:
 
 
 def _unary(node: OnnxNode, *operands: Value) -> Value:
-    if node.get("channels_last"):
-        raise UnsupportedError("with channels_last")
     return _encoded(_as_standard(node, _real(*operands[:3])), operands[0], *operands[3:])
+
+
+def _average(node: OnnxNode, *operands: Value) -> Value:
+    """Unlike AveragePool's, its `count_include_pad` also counts what ceil mode adds."""
+    standard, x = _standard_node(node), _real(*operands[:3])
+    if node.get("channels_last"):
+        x = x.transpose((0, x.rank - 1, *range(1, x.rank - 1)))
+    if standard.kind == "AveragePool":
+        y = pooling.average_pool(standard, x, counts_overhang=True)
+    else:
+        y = _as_standard(node, x)
+    if node.get("channels_last"):
+        y = y.transpose((0, *range(2, y.rank), 1))
+    return _encoded(y, operands[0], *operands[3:])
 
 
 def _binary(node: OnnxNode, *operands: Value) -> Value:
@@ -132,9 +147,9 @@ _OPERATORS = {
         "DequantizeLinear": _Operator("DequantizeLinear", 2, "XSz", _as_standard),
         "QGemm": _Operator("Gemm", 2, "XSZXSZbsz", _gemm),
         "QLinearAdd": _Operator("Add", 2, "XSzXSzSz", _binary),
-        "QLinearAveragePool": _Operator("AveragePool", 1, "XSzSz", _unary),
+        "QLinearAveragePool": _Operator("AveragePool", 1, "XSzSz", _average),
         "QLinearConcat": _Operator("Concat", 1, "SZ(XSZ)", _concat),
-        "QLinearGlobalAveragePool": _Operator("GlobalAveragePool", 1, "XSZSZ", _unary),
+        "QLinearGlobalAveragePool": _Operator("GlobalAveragePool", 1, "XSZSZ", _average),
         "QLinearLeakyRelu": _Operator("LeakyRelu", 1, "XSzSz", _unary),
         "QLinearMul": _Operator("Mul", 2, "XSzXSzSz", _binary),
         "QLinearSigmoid": _Operator("Sigmoid", 1, "XSzSz", _unary),

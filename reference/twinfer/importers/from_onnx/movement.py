@@ -12,7 +12,9 @@ from twinfer.importers.value import Value
 
 def reshape(node: OnnxNode, x: Value, shape: Value) -> Value:
     extents = shape.integers("a shape")
-    if not node.get("allowzero"):
+    if node.get("allowzero"):
+        require(not {0, -1} <= {*extents}, f"with allowzero, {list(extents)} cannot hold 0 and -1")
+    else:
         require(
             0 not in extents[x.rank :], f"{list(extents)} copies an axis beyond {list(x.shape)}"
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import onnx
@@ -33,10 +33,12 @@ class OnnxNode(SourceNode):
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
-        """Lists are tuples, and strings are text."""
-        return {a.name: _plain(onnx.helper.get_attribute_value(a)) for a in self.proto.attribute}
+        """Those that are given, over the defaults of the node's opset."""
+        given = {attribute.name: _plain(attribute) for attribute in self.proto.attribute}
+        return _defaults(self.kind, self.opset) | given
 
     def get(self, attribute: str, default: Any = None) -> Any:
+        """`default` serves where the node's opset lacks the attribute, or gives it no default."""
         return self.attributes.get(attribute, default)
 
     def choice(self, attribute: str, default: str, *others: str) -> str:
@@ -99,7 +101,17 @@ def _inputs(proto: onnx.NodeProto) -> tuple[str, ...]:
     return (*proto.input, *captured)
 
 
-def _plain(value: object) -> object:
+@lru_cache(maxsize=1024)
+def _defaults(kind: str, opset: int) -> dict[str, Any]:
+    if not onnx.defs.has(kind, opset):
+        return {}
+    attributes = onnx.defs.get_schema(kind, opset).attributes
+    return {name: _plain(a.default_value) for name, a in attributes.items() if a.default_value.type}
+
+
+def _plain(attribute: onnx.AttributeProto) -> object:
+    """The attribute's value, with a list as a tuple and a string as text."""
+    value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return tuple(value) if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""Normalisation. Statistics of half-precision tensors are taken in float32."""
+"""Normalisation. Half-precision tensors go through it as float32, and are rounded once."""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from twinfer.graph.ops import Function, Reduction
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import DataLayout
 from twinfer.importers.from_onnx.node import OnnxNode
+from twinfer.importers.recipes.elementwise import rounded_once
 from twinfer.importers.recipes.linear import halves, reduce
 from twinfer.importers.recipes.movement import flatten
 from twinfer.importers.translation import Lowering
@@ -23,7 +24,7 @@ def batch_normalization(node: OnnxNode, x: Value, *statistics: Value) -> Value:
     dtype = np.result_type(*(operand.dtype for operand in (x, *statistics)))
     by_channel = x if node.get("spatial", 1) and x.rank > 1 else flatten(x, 1)
     vectors = (vector.reshape((vector.size,)).cast(dtype) for vector in statistics)
-    y = by_channel.cast(dtype).apply(ops.BatchNorm(1, _epsilon(node)), *vectors)
+    y = by_channel.cast(dtype).apply(ops.BatchNorm(1, node.get("epsilon")), *vectors)
     return y.cast(x.dtype).reshape(x.shape)
 
 
@@ -46,8 +47,11 @@ def group_normalization(node: OnnxNode, x: Value, scale: Value, bias: Value) -> 
 def layer_normalization(
     node: OnnxNode, x: Value, scale: Value, bias: Value | None = None
 ) -> list[Value]:
-    y, mean, deviation = _standardized(node, x, _trailing_axes(node, x))
-    y = y * scale if bias is None else y * scale + bias
+    y, mean, deviation = _standardized(node, x.widened(), _trailing_axes(node, x))
+    y = y * scale.widened()
+    if bias is not None:
+        y = y + bias.widened()
+    y = y.cast(x.dtype)
     if not any(node.outputs[1:]):
         return [y]
     return [y, mean.cast(np.float32), (1 / deviation).cast(np.float32)]
@@ -55,7 +59,9 @@ def layer_normalization(
 
 def rms_normalization(node: OnnxNode, x: Value, scale: Value) -> Value:
     wide = x.widened()
-    return (wide / _root_mean_square(node, wide, _trailing_axes(node, x))).cast(scale.dtype) * scale
+    y = wide / _root_mean_square(node, wide, _trailing_axes(node, x))
+    dtype = np.promote_types(y.dtype, scale.dtype)
+    return (y.cast(dtype) * scale.cast(dtype)).cast(scale.dtype)
 
 
 def lrn(node: OnnxNode, x: Value) -> Value:
@@ -63,17 +69,13 @@ def lrn(node: OnnxNode, x: Value) -> Value:
     x.require_rank(2)
     size = node.get("size")
     window = ops.Window((size,), pads=(halves(size - 1),))
-    wide = x.widened()
-    squares = (wide * wide).transpose((0, *range(2, x.rank), 1))
+    squares = (x * x).transpose((0, *range(2, x.rank), 1))
     rows = squares.reshape((math.prod(squares.shape[:-1]), x.shape[1], 1))
     mean = rows.apply(ops.AveragePool(window, DataLayout.NHWC, window.pads)).reshape(squares.shape)
     mean = mean.transpose((0, x.rank - 1, *range(1, x.rank - 1)))
-    base: Value = mean * node.get("alpha", 1e-4) + node.get("bias", 1)
-    return (wide / base.map(Function.POW, node.get("beta", 0.75))).cast(x.dtype)
-
-
-def _epsilon(node: OnnxNode) -> float:
-    return float(np.float32(node.get("epsilon", 1e-5)))
+    base: Value = mean * node.get("alpha") + node.get("bias")
+    beta: float = node.get("beta")
+    return x / base.map(Function.POW, beta)
 
 
 def _trailing_axes(node: OnnxNode, x: Value) -> range:
@@ -81,16 +83,16 @@ def _trailing_axes(node: OnnxNode, x: Value) -> range:
 
 
 def _root_mean_square(node: OnnxNode, x: Value, axes: Sequence[int]) -> Value:
-    return (reduce(x * x, axes, Reduction.MEAN) + _epsilon(node)).map(Function.SQRT)
+    epsilon: float = node.get("epsilon")
+    return (reduce(x * x, axes, Reduction.MEAN) + epsilon).map(Function.SQRT)
 
 
 def _standardized(node: OnnxNode, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
     """(x − mean) / deviation, the mean and the deviation."""
-    wide = x.widened()
-    mean = reduce(wide, axes, Reduction.MEAN)
-    centred = wide - mean
+    mean = reduce(x, axes, Reduction.MEAN)
+    centred = x - mean
     deviation = _root_mean_square(node, centred, axes)
-    return (centred / deviation).cast(x.dtype), mean, deviation
+    return centred / deviation, mean, deviation
 
 
 def _per_channel(x: Value, scale: Value, bias: Value) -> Value:
@@ -101,9 +103,9 @@ def _per_channel(x: Value, scale: Value, bias: Value) -> Value:
 
 LOWERINGS: dict[str, Lowering] = {
     "BatchNormalization": batch_normalization,
-    "GroupNormalization": group_normalization,
-    "InstanceNormalization": instance_normalization,
-    "LRN": lrn,
+    "GroupNormalization": rounded_once(group_normalization),
+    "InstanceNormalization": rounded_once(instance_normalization),
+    "LRN": rounded_once(lrn),
     "LayerNormalization": layer_normalization,
     "RMSNormalization": rms_normalization,
 }

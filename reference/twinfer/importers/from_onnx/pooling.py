@@ -24,16 +24,18 @@ def max_pool(node: OnnxNode, x: Value) -> list[Value]:
     return [y, indices.reshape(y.shape)]
 
 
-def average_pool(node: OnnxNode, x: Value) -> Value:
-    """What ceil mode adds beyond the declared pads does not count, as in PyTorch.
+def average_pool(node: OnnxNode, x: Value, *, counts_overhang: bool = False) -> Value:
+    """What ceil mode adds beyond the declared pads counts only with `counts_overhang`.
 
-    The standard defers to PyTorch, which has no dilated average. There ONNX Runtime leaves the
-    overhang out while the standard's own test counts it, so no answer is safe.
+    The standard defers to PyTorch, which leaves it out but has no dilated average. There ONNX
+    Runtime leaves it out while the standard's own test counts it, so no answer is safe.
     """
     declared = padded_window(node, x, node.get("kernel_shape"))
     window = with_ceil_mode(node, x, declared)
     if not node.get("count_include_pad"):
         return x.apply(ops.AveragePool(window))
+    if counts_overhang:
+        return x.apply(ops.AveragePool(window, counted=window.pads))
     if max(window.dilations) > 1 and any(a > b for a, b in zip(window.pads, declared.pads)):
         raise UnsupportedError("with count_include_pad where a dilated window overhangs the pads")
     return x.apply(ops.AveragePool(window, counted=tuple(map(min, declared.pads, window.pads))))

@@ -1,14 +1,15 @@
 """Recurrent layers, unrolled over the sequence. The inputs of all steps share one product."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TypeAlias
+from functools import cached_property, partial
+from typing import Any, TypeAlias, cast
 
 import onnx
 
 from twinfer.errors import UnsupportedError
+from twinfer.graph.ops import Function
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Shape
 from twinfer.importers.from_onnx import elementwise
@@ -23,13 +24,13 @@ Activation: TypeAlias = Callable[[Value], Value]
 
 _PRIMITIVES_A_GATE = 3
 """A step has at least so many for each gate, and as many more. Unrolling to find out is slow."""
-_ACTIVATIONS = {
+_OPERATOR_ACTIVATIONS = {
     "elu": ("Elu", ["alpha"]),
     "hardsigmoid": ("HardSigmoid", ["alpha", "beta"]),
     "leakyrelu": ("LeakyRelu", ["alpha"]),
     **{kind.lower(): (kind, []) for kind in ("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")},
 }
-"""The operator behind each name, and the parameters that it takes from the layer's lists."""
+"""The operator behind a name, and the parameters that it takes from the layer's lists."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,14 @@ class _Cell:
     activations: tuple[str, ...]
 
     def lower(
+        self, node: OnnxNode, x: Value, w: Value, r: Value, *others: Value | None
+    ) -> list[Value]:
+        """A half-precision layer keeps its states as float32, and rounds each result once."""
+        optional = (y and y.widened() for y in others)
+        results = self._layer(node, x.widened(), w.widened(), r.widened(), *optional)
+        return [y.cast(x.dtype) for y in results]
+
+    def _layer(
         self, node: OnnxNode, x: Value, w: Value, r: Value, *optional: Value | None
     ) -> list[Value]:
         bias, lengths, *given_states, peepholes = [*optional, *[None] * 5][:5]
@@ -169,20 +178,28 @@ class _Cell:
         require(len(names) >= wanted, f"it needs {wanted} activations")
         lists = {key: iter(node.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
         for name in names:
-            if name.lower() not in _ACTIVATIONS:
-                raise UnsupportedError(f"with the activation {name!r}")
-            kind, keys = _ACTIVATIONS[name.lower()]
-            parameters = {key: next(lists[key], None) for key in keys}
-            yield _activation(onnx.helper.make_node(kind, [], [], **parameters), node.opset)
+            yield _activation(name, lists, node.opset)
 
 
-def _activation(proto: onnx.NodeProto, opset: int) -> Activation:
-    def activate(x: Value) -> Value:
-        y = elementwise.LOWERINGS[proto.op_type](OnnxNode.of(proto, opset), x)
-        assert isinstance(y, Value)
-        return y
-
-    return activate
+def _activation(name: str, lists: Mapping[str, Iterator[float]], opset: int) -> Activation:
+    """The function called `name`, which takes the parameters that it needs from `lists`."""
+    match name.lower():
+        case "affine":
+            slope, offset = next(lists["alpha"], 1.0), next(lists["beta"], 0.0)
+            return lambda x: x * slope + offset
+        case "scaledtanh":
+            gain, slope = next(lists["alpha"], math.nan), next(lists["beta"], math.nan)
+            require(not math.isnan(gain + slope), "ScaledTanh needs an alpha and a beta")
+            return lambda x: (x * slope).map(Function.TANH) * gain
+        case "thresholdedrelu":
+            threshold = next(lists["alpha"], 1.0)
+            return lambda x: (x.constant(threshold) < x).where(x, 0)
+        case known if known in _OPERATOR_ACTIVATIONS:
+            kind, keys = _OPERATOR_ACTIVATIONS[known]
+            parameters: dict[str, Any] = {key: next(lists[key], None) for key in keys}
+            node = OnnxNode.of(onnx.helper.make_node(kind, [], [], **parameters), opset)
+            return cast(Activation, partial(elementwise.LOWERINGS[kind], node))
+    raise UnsupportedError(f"with the activation {name!r}")
 
 
 def _require_shape(role: str, x: Value | None, shape: Shape) -> None:

@@ -1,6 +1,5 @@
 """Reductions and global pooling."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from twinfer.graph.ops import Function, Reduction
 from twinfer.importers.from_onnx.node import OnnxNode
-from twinfer.importers.recipes.linear import reduce
+from twinfer.importers.recipes.linear import mean, reduce
 from twinfer.importers.recipes.movement import squeeze
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
@@ -28,13 +27,6 @@ def _reduction(formula: Callable[[Value, Sequence[int]], Value]) -> Lowering:
 
 def _sum(x: Value, axes: Sequence[int]) -> Value:
     return reduce(x, axes, Reduction.SUM)
-
-
-def _mean(x: Value, axes: Sequence[int]) -> Value:
-    if x.dtype.kind == "f":
-        return reduce(x, axes, Reduction.MEAN)
-    count = math.prod(x.shape[axis] for axis in set(map(x.axis, axes)))
-    return _sum(x.cast(f"{x.dtype.kind}8"), axes) / count
 
 
 def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
@@ -58,7 +50,7 @@ LOWERINGS: dict[str, Lowering] = {
     "ReduceLogSum": _reduction(lambda x, axes: _sum(x.as_float(), axes).map(Function.LOG)),
     "ReduceLogSumExp": _reduction(_log_sum_exp),
     "ReduceMax": _reduction(partial(reduce, reduction=Reduction.MAX)),
-    "ReduceMean": _reduction(_mean),
+    "ReduceMean": _reduction(mean),
     "ReduceMin": _reduction(partial(reduce, reduction=Reduction.MIN)),
     "ReduceProd": _reduction(partial(reduce, reduction=Reduction.PRODUCT)),
     "ReduceSum": _reduction(_sum),

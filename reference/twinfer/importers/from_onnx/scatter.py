@@ -29,14 +29,17 @@ _NONE = -1
 def scatter_nd(node: OnnxNode, x: Value, indices: Value, updates: Value) -> Value:
     indices.require_rank(1)
     *shape, depth = indices.shape
-    require(0 < depth <= x.rank, f"{depth} coordinates do not fit {list(x.shape)}")
+    require(depth <= x.rank, f"{depth} coordinates do not fit {list(x.shape)}")
     leading, trailing = x.shape[:depth], x.shape[depth:]
     require(updates.shape == (*shape, *trailing), f"the updates must be {[*shape, *trailing]}")
     count, width = math.prod(shape), math.prod(trailing)
-    coordinates = split(indices.reshape((count, depth)), 1, [1] * depth)
-    for coordinate, extent in zip(coordinates, leading):
-        indexing.require_within(coordinate, extent)
-    places = indexing.flat_position(coordinates, leading).reshape((1, count))
+    if depth:
+        coordinates = split(indices.reshape((count, depth)), 1, [1] * depth)
+        for coordinate, extent in zip(coordinates, leading):
+            indexing.require_within(coordinate, extent)
+        places = indexing.flat_position(coordinates, leading).reshape((1, count))
+    else:  # With no coordinate, each update is aimed at the whole tensor.
+        places = x.constant(0, np.int64).broadcast((1, count))
     rows = x.reshape((1, math.prod(leading), width))
     return _scattered(node, rows, places, updates.reshape((1, count, width))).reshape(x.shape)
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from twinfer.graph import ops
 from twinfer.graph.ops import Function, Reduction
 from twinfer.graph.types import Shape
@@ -13,8 +11,6 @@ from twinfer.importers.recipes.linear import reduce
 from twinfer.importers.recipes.movement import flatten
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
-
-_LARGEST_HALF = int(np.finfo(np.float16).max)
 
 
 def log(node: OnnxNode, x: Value) -> Value:
@@ -28,16 +24,7 @@ def log(node: OnnxNode, x: Value) -> Value:
 
 
 def _softmax(x: Value, axis: int) -> Value:
-    """The standard's definition, and its tests, round half-precision powers and their sum.
-
-    A row so long that such a sum could overflow is rounded only once.
-    """
-    if x.dtype != np.float16 or x.shape[axis] > _LARGEST_HALF:
-        return x.apply(ops.Softmax(axis))
-    powers = (
-        (x.widened() - reduce(x, [axis], Reduction.MAX).widened()).map(Function.EXP).cast(x.dtype)
-    )
-    return powers / reduce(powers, [axis], Reduction.SUM)
+    return x.apply(ops.Softmax(axis))
 
 
 def _log_softmax(x: Value, axis: int) -> Value:

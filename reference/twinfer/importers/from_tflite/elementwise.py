@@ -9,7 +9,7 @@ from twinfer.errors import UnsupportedError
 from twinfer.graph.ops import Function
 from twinfer.importers.from_tflite.node import TfliteNode, activated
 from twinfer.importers.recipes import elementwise as formulas
-from twinfer.importers.recipes.elementwise import chained, plain
+from twinfer.importers.recipes.elementwise import chained, plain, rounded_once
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -21,8 +21,11 @@ def dequantize(node: TfliteNode, x: Value) -> Value:
 
 
 def floor_div(a: Value, b: Value) -> Value:
+    """The floor of the exact quotient, which a rounded one can pass: 1 / 0.1 is just below 10."""
     if a.dtype.kind == "f":
-        return (a / b).map(Function.FLOOR)
+        fraction = formulas.floor_mod(a, b) / b
+        is_positive = a.constant(0) < fraction  # It is NaN for an infinite operand.
+        return (a / b - is_positive.where(fraction, 0)).map(Function.ROUND)
     is_floored = a.map(Function.FMOD, b).map(Function.EQUAL, formulas.floor_mod(a, b))
     return a / b - formulas.logical_not(is_floored).cast(a.dtype)
 
@@ -32,7 +35,7 @@ def gelu(node: TfliteNode, x: Value) -> Value:
 
 
 def leaky_relu(node: TfliteNode, x: Value) -> Value:
-    return x.map(Function.PRELU, node.options(tflite.LeakyReluOptions).Alpha())
+    return formulas.leaky_relu(x, node.options(tflite.LeakyReluOptions).Alpha())
 
 
 def _arithmetic(function: Function, table: Any) -> Lowering:
@@ -42,20 +45,20 @@ def _arithmetic(function: Function, table: Any) -> Lowering:
 LOWERINGS: dict[str, Lowering] = {
     "ABS": plain(Function.ABS),
     "ADD": _arithmetic(Function.ADD, tflite.AddOptions),
-    "ADD_N": chained(Function.ADD),
+    "ADD_N": rounded_once(chained(Function.ADD)),
     "CAST": lambda node, x: x.cast(node.result_types[0]),
     "CEIL": plain(formulas.ceil),
     "COS": plain(Function.COS),
     "DENSIFY": lambda node, x: x,
     "DEQUANTIZE": dequantize,
     "DIV": _arithmetic(Function.DIV, tflite.DivOptions),
-    "ELU": plain(formulas.elu),
+    "ELU": rounded_once(plain(formulas.elu)),
     "EXP": plain(Function.EXP),
     "FLOOR": plain(Function.FLOOR),
-    "FLOOR_DIV": plain(floor_div),
+    "FLOOR_DIV": rounded_once(plain(floor_div)),
     "FLOOR_MOD": plain(formulas.floor_mod),
-    "GELU": gelu,
-    "HARD_SWISH": plain(formulas.hard_swish),
+    "GELU": rounded_once(gelu),
+    "HARD_SWISH": rounded_once(plain(formulas.hard_swish)),
     "LEAKY_RELU": leaky_relu,
     "LOG": plain(Function.LOG),
     "LOGISTIC": plain(Function.SIGMOID),
@@ -70,12 +73,12 @@ LOWERINGS: dict[str, Lowering] = {
     "RELU_0_TO_1": lambda node, x: x.clamp(0.0, 1.0),
     "RELU_N1_TO_1": lambda node, x: x.clamp(-1.0, 1.0),
     "ROUND": plain(formulas.round_half_even),
-    "RSQRT": plain(formulas.rsqrt),
+    "RSQRT": rounded_once(plain(formulas.rsqrt)),
     "SIGN": plain(formulas.sign),
     "SIN": plain(Function.SIN),
     "SQRT": plain(Function.SQRT),
     "SQUARE": plain(formulas.square),
-    "SQUARED_DIFFERENCE": lambda node, a, b: formulas.square(a - b),
+    "SQUARED_DIFFERENCE": rounded_once(lambda node, a, b: formulas.square(a - b)),
     "SUB": _arithmetic(Function.SUB, tflite.SubOptions),
     "TANH": plain(Function.TANH),
 }

@@ -11,6 +11,7 @@ from twinfer.graph import ops
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import DataLayout, Shape
 from twinfer.importers.from_tflite.node import TfliteNode, activated
+from twinfer.importers.recipes.elementwise import rounded_once
 from twinfer.importers.recipes.linear import matmul, padded_same
 from twinfer.importers.recipes.movement import reshape
 from twinfer.importers.translation import Lowering
@@ -145,7 +146,7 @@ LOWERINGS: dict[str, Lowering] = {
     "BATCH_MATMUL": batch_matmul,
     "CONV_2D": conv_2d,
     "DEPTHWISE_CONV_2D": depthwise_conv_2d,
-    "FULLY_CONNECTED": fully_connected,
+    "FULLY_CONNECTED": rounded_once(fully_connected),
     "MAX_POOL_2D": _pool(ops.MaxPool),
     "TRANSPOSE_CONV": transpose_conv,
     "custom operator Convolution2DTransposeBias": transpose_conv_with_bias,

@@ -7,8 +7,9 @@ import tflite
 from twinfer.graph import ops
 from twinfer.graph.ops import Function, Reduction
 from twinfer.importers.from_tflite.node import TfliteNode, activated
+from twinfer.importers.recipes.elementwise import rounded_once
 from twinfer.importers.recipes.indexing import gather_elements
-from twinfer.importers.recipes.linear import reduce, running_sum
+from twinfer.importers.recipes.linear import mean, reduce, running_sum
 from twinfer.importers.recipes.movement import squeeze
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
@@ -18,7 +19,8 @@ _SMALLEST_NORM = 1e-6
 
 def softmax(node: TfliteNode, x: Value) -> Value:
     beta: float = node.options(tflite.SoftmaxOptions).Beta()
-    return (x * beta).apply(ops.Softmax(x.axis(-1)))
+    scaled = x if beta == 1 else x.widened() * beta
+    return scaled.apply(ops.Softmax(x.axis(-1))).cast(x.dtype)
 
 
 def log_softmax(node: TfliteNode, x: Value) -> Value:
@@ -33,7 +35,7 @@ def l2_normalization(node: TfliteNode, x: Value) -> Value:
 
 def reduced(node: TfliteNode, x: Value, axes: Value, reduction: Reduction) -> Value:
     chosen = axes.integers("axes") if x.rank else ()
-    y = reduce(x, chosen, reduction)
+    y = mean(x, chosen) if reduction is Reduction.MEAN else reduce(x, chosen, reduction)
     return y if node.options(tflite.ReducerOptions).KeepDims() else squeeze(y, chosen)
 
 
@@ -57,8 +59,8 @@ LOWERINGS: dict[str, Lowering] = {
     "ARG_MAX": partial(extreme_position, largest=True),
     "ARG_MIN": partial(extreme_position, largest=False),
     "CUMSUM": cumulative_sum,
-    "L2_NORMALIZATION": l2_normalization,
-    "LOG_SOFTMAX": log_softmax,
+    "L2_NORMALIZATION": rounded_once(l2_normalization),
+    "LOG_SOFTMAX": rounded_once(log_softmax),
     "MEAN": partial(reduced, reduction=Reduction.MEAN),
     "REDUCE_MAX": partial(reduced, reduction=Reduction.MAX),
     "REDUCE_MIN": partial(reduced, reduction=Reduction.MIN),

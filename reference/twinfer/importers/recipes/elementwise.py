@@ -66,14 +66,17 @@ def sign(x: Value) -> Value:
 
 
 def floor_mod(a: Value, b: Value) -> Value:
-    """The remainder with the sign of the divisor."""
+    """The remainder with the sign of the divisor. A zero keeps the sign of the dividend."""
     rest = a.map(Function.FMOD, b)
     if a.dtype.kind == "u":
         return rest
-    negative = b < 0
-    signed = (rest < 0).map(Function.EQUAL, negative).where(rest, rest + b)
-    zero = negative.where(b.constant(-0.0), 0) if a.dtype.kind == "f" else rest
-    return rest.map(Function.EQUAL, 0).where(zero, signed)
+    signed = (rest < 0).map(Function.EQUAL, b < 0).where(rest, rest + b)
+    return rest.map(Function.EQUAL, 0).where(rest, signed)
+
+
+def leaky_relu(x: Value, slope: float) -> Value:
+    """The slope is a float32, whatever the type of `x`."""
+    return x.widened().map(Function.PRELU, slope).cast(x.dtype)
 
 
 def hard_sigmoid(x: Value, slope: float, offset: float) -> Value:
@@ -115,7 +118,8 @@ def power(x: Value, exponent: Value) -> Value:
     if exponent.is_constant and exponent.size == 1:
         count = exponent.scalar("an exponent")
         if count in (1, 2, 3):
-            product = functools.reduce(Value.__mul__, [x] * int(count))
+            factor = x.widened() if count == 3 else x
+            product = functools.reduce(Value.__mul__, [factor] * int(count)).cast(x.dtype)
             return product.reshape(broadcast_shapes(x.shape, exponent.shape))
     if x.dtype == exponent.dtype:
         return x.map(Function.POW, exponent)

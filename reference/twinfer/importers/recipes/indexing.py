@@ -40,10 +40,10 @@ def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
     require(0 <= batch_axes < indices.rank, f"indices {list(indices.shape)} lack an axis")
     *shape, depth = indices.shape
     require(indices.dtype.kind == "i", f"indices must be signed integers, not {indices.dtype}")
-    require(
-        depth > 0 and batch_axes + depth <= x.rank,
-        f"{depth} coordinates do not fit {list(x.shape)}",
-    )
+    require(batch_axes + depth <= x.rank, f"{depth} coordinates do not fit {list(x.shape)}")
+    if not depth:  # With no coordinate, each index takes its whole batch entry.
+        spread = unsqueeze(x, range(batch_axes, len(shape)))
+        return spread.broadcast((*shape, *x.shape[batch_axes:]))
     batch = [counting(indices, tuple(shape), axis) for axis in range(batch_axes)]
     given = [part.reshape(shape) for part in split(indices, -1, [1] * depth)]
     return gather_points(x, batch + given)

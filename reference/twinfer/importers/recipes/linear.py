@@ -1,7 +1,7 @@
 """Matrix products, reductions and the padding of windows."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -30,6 +30,14 @@ def reduce(x: Value, axes: Iterable[int], reduction: Reduction) -> Value:
     if x.dtype.kind == "b":
         return x.cast(np.uint8).apply(ops.Reduce(reduction, axes)).cast(bool)
     return x.apply(ops.Reduce(reduction, axes))
+
+
+def mean(x: Value, axes: Sequence[int]) -> Value:
+    """Reduced axes stay. Integers are summed in 64 bits, and their mean truncates."""
+    if x.dtype.kind not in "iu":
+        return reduce(x, axes, Reduction.MEAN)
+    count = math.prod(x.shape[axis] for axis in set(map(x.axis, axes)))
+    return (reduce(x.cast(f"{x.dtype.kind}8"), axes, Reduction.SUM) / max(count, 1)).cast(x.dtype)
 
 
 def running_sum(x: Value, axis: Value, *, exclusive: bool, reverse: bool) -> Value:

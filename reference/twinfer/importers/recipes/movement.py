@@ -12,11 +12,12 @@ from twinfer.importers.value import Value, normalize_axis
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
-    """One extent may be −1, for whatever is left."""
-    known = math.prod(extent for extent in shape if extent != -1)
-    if -1 in shape and (shape.count(-1) > 1 or known <= 0 or x.size % known):
+    """One extent may be −1, for whatever is left. Beside a 0, that is what the other axes leave."""
+    known = math.prod(extent for extent in shape if extent not in (-1, 0))
+    size = math.prod(filter(None, x.shape)) if 0 in shape else x.size
+    if -1 in shape and (shape.count(-1) > 1 or known < 0 or (x.size and size % known)):
         raise GraphError(f"cannot reshape {list(x.shape)} to {list(shape)}")
-    return x.reshape(x.size // known if extent == -1 else extent for extent in shape)
+    return x.reshape(size // known if extent == -1 else extent for extent in shape)
 
 
 def flatten(x: Value, axis: int) -> Value:
