@@ -45,3 +45,9 @@ def run_onnxruntime(model, inputs):
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, inputs)))
+
+
+def with_optional_input():
+    """y = x + w, where the input `w` has the initializer [10, 20]."""
+    node = helper.make_node("Add", ["x", "w"], ["y"])
+    return make_model([node], {"x": [2], "w": [2]}, ["y"], {"w": np.float32([10, 20])})

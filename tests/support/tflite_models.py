@@ -112,6 +112,21 @@ def single_operator(kind, *operands, table=None, outputs=1, dtype="float32", sha
     return writer.finish(*results), inputs
 
 
+def with_signatures(**kinds):
+    """A model with a signature from `x` to `y` for each key, made of one operator."""
+    writer = TfliteWriter()
+    writer.model.subgraphs, writer.model.signatureDefs = [], []
+    for index, (key, kind) in enumerate(kinds.items()):
+        writer.graph = schema.SubGraphT(tensors=[], inputs=[], outputs=[1], operators=[])
+        x = writer.input(f"{key}_x:0", [2], shapeSignature=[-1])
+        y = writer.tensor(f"{key}_y:0", [2], shapeSignature=[-1])
+        writer.operator(kind, [x], [y])
+        ends = [schema.TensorMapT("x", x)], [schema.TensorMapT("y", y)]
+        writer.model.signatureDefs.append(schema.SignatureDefT(*ends, key, index))
+        writer.model.subgraphs.append(writer.graph)
+    return writer.finish(y)
+
+
 def run_litert(content, inputs, *, every_tensor=False):
     """The model's outputs by name, or with `every_tensor` all that have a name."""
     interpreter = Interpreter(
