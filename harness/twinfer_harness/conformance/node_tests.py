@@ -18,6 +18,8 @@ from onnx import numpy_helper
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.ops import op_softmax
 
 import twinfer
 from twinfer import onnx_backend
@@ -42,6 +44,12 @@ _OPERATORS = """
 OPERATORS = frozenset(_OPERATORS.split())
 """Stated apart from the importer's table, so that losing an operator lowers the count."""
 
+INEXACT_CASES = {
+    "test_attention_4d_causal_fp16_expanded": "it expects a float16 Softmax that also rounds "
+    "its powers and their sum to float16",
+}
+"""Why each of these cases fails a result that is rounded once. They are held to that result."""
+
 _ORDINARY_TYPES = frozenset(
     onnx.TensorProto.DataType.Value(name)
     for name in (
@@ -58,6 +66,8 @@ _CASES_PER_TASK = 8
 
 class Outcome(enum.Enum):
     PASSED = "passed"
+    EXACT = "exact"
+    """One of `INEXACT_CASES`, answered with the exact result."""
     REFUSED = "refused"
     """With an `UnsupportedError`."""
     WRONG = "wrong"
@@ -92,12 +102,16 @@ def run_case(case: TestCase, backend: str, device: str | None = None) -> Result:
     try:
         prepared = onnx_backend.prepare(case.model, device, backend=backend)
         for inputs, expected in case.data_sets:
+            if case.name in INEXACT_CASES:
+                expected = _exact_results(case.model, _arrays(inputs))
             actual = prepared.run(_arrays(inputs))
             Runner.assert_similar_outputs(_arrays(expected), actual, case.rtol, case.atol)
     except twinfer.UnsupportedError as error:
         return Result(case.name, Outcome.REFUSED, _one_line(str(error).split("\n", 1)[-1]))
     except Exception as error:
         return Result(case.name, Outcome.WRONG, _one_line(f"{type(error).__name__}: {error}"))
+    if case.name in INEXACT_CASES:
+        return Result(case.name, Outcome.EXACT, INEXACT_CASES[case.name])
     return Result(case.name, Outcome.PASSED)
 
 
@@ -116,7 +130,8 @@ def run_cases(
 
 
 def summary(backend: str, results: Sequence[Result]) -> str:
-    counts = ", ".join(f"{_count(results, outcome)} {outcome.value}" for outcome in Outcome)
+    shown = (x for x in Outcome if x is not Outcome.EXACT or _count(results, x))
+    counts = ", ".join(f"{_count(results, outcome)} {outcome.value}" for outcome in shown)
     others = (result for result in results if result.outcome is not Outcome.PASSED)
     lines = (f"  {result.outcome.value} {result.case}: {result.cause}" for result in others)
     return "\n".join([f"{backend}: {counts} of {len(results)}", *lines])
@@ -151,6 +166,18 @@ def main(
         typer.echo(summary(name, results))
         verdicts.append(conforms(results))
     raise typer.Exit(0 if all(verdicts) else 1)
+
+
+def _exact_results(model: onnx.ModelProto, inputs: Sequence[Any]) -> list[Any]:
+    """The results of onnx's own evaluator, with each Softmax in float64 and rounded once."""
+
+    class Softmax(op_softmax.Softmax):
+        def _run(self, x: Any, axis: int | None = None) -> tuple[Any]:
+            (y,) = super()._run(x.astype("float64"), axis)  # type: ignore[no-untyped-call]
+            return (y.astype(x.dtype),)
+
+    evaluator = ReferenceEvaluator(model, new_ops=[Softmax])
+    return list(evaluator.run(None, dict(zip(evaluator.input_names, inputs))))
 
 
 def _arrays(values: Sequence[Any]) -> list[Any]:
