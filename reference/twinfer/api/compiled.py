@@ -73,8 +73,8 @@ class CompiledModel:
         return self.runtime.create_working_mem_handle(self._id)
 
     def takes(self, inputs: Mapping[str, Any]) -> bool:
-        """Whether each input has an array of its shape."""
-        if type(inputs) is not dict:
+        """Whether each input has an array of its shape, and nothing else is given."""
+        if type(inputs) is not dict or len(inputs) != len(self._sources):
             return False
         for name, source in self._sources.items():
             if getattr(inputs.get(name), "shape", None) != source.shape:

@@ -24,17 +24,17 @@ def test_no_case_outside_the_selection_is_answered_wrongly():
     assert [result for result in results if result.outcome is Outcome.WRONG] == []
 
 
-@pytest.mark.parametrize("name", conformance.INEXACT_CASES)
+@pytest.mark.parametrize("name", node_tests.INEXACT_CASES)
 def test_a_case_listed_as_inexact_fails_the_exact_result(name, monkeypatch):
-    monkeypatch.setattr(conformance, "INEXACT_CASES", {})
-    result = conformance.run_case(conformance.node_tests()[name], "reference")
+    monkeypatch.setattr(node_tests, "INEXACT_CASES", {})
+    result = node_tests.run_case(node_tests.node_tests()[name], "reference")
     assert "Not equal to tolerance" in result.cause
 
 
-@pytest.mark.parametrize("name", conformance.INEXACT_CASES)
+@pytest.mark.parametrize("name", node_tests.INEXACT_CASES)
 def test_a_case_listed_as_inexact_is_held_to_the_exact_result(name, monkeypatch):
-    case = conformance.node_tests()[name]
-    assert conformance.run_case(case, "reference").outcome is Outcome.EXACT
+    case = node_tests.node_tests()[name]
+    assert node_tests.run_case(case, "reference").outcome is Outcome.EXACT
     softmax = LOWERINGS["Softmax"]
     monkeypatch.setitem(LOWERINGS, "Softmax", lambda node, x: softmax(node, x) * 1.002)
-    assert conformance.run_case(case, "reference").outcome is Outcome.WRONG
+    assert node_tests.run_case(case, "reference").outcome is Outcome.WRONG
