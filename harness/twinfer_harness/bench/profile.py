@@ -32,24 +32,23 @@ def profile(device: Device, model: CompiledModel, inputs: Mapping[str, Array]) -
     naming = Naming(model.plan, network)
     return [
         Line(
-            step.label,
-            naming.tensor(step.outputs[0]),
-            seconds,
-            sum(operations(node, network) for node in step.nodes),
-            _bytes(step),
-            choice is not None and choice.key.startswith(Unit.TENSOR_CORES.name.lower()),
+            label=step.label,
+            tensor=naming.tensor(step.outputs[0]),
+            seconds=seconds,
+            operations=sum(operations(node, network) for node in step.nodes),
+            bytes=_bytes(step),
+            on_tensor_cores=choice is not None
+            and choice.key.startswith(Unit.TENSOR_CORES.name.lower()),
         )
         for step, seconds, choice, _ in step_times(device, model, inputs, _SECONDS)
     ]
 
 
 def operations(node: Node, network: Network) -> int:
-    """Two for each term of a sum of products, and one for each element of other arithmetic."""
-    op, (x, *others), y = (
-        node.op,
-        [network.types[x] for x in node.inputs],
-        network.types[node.outputs[0]],
-    )
+    """Count two operations for each term of a sum of products, else one for each element."""
+    op = node.op
+    x, *others = (network.types[name] for name in node.inputs)
+    y = network.types[node.outputs[0]]
     if isinstance(op, ops.ConvTranspose):
         return 2 * x.size * others[0].size // max(op.groups * others[0].shape[1], 1)
     if isinstance(op, ops.Conv):
@@ -58,21 +57,20 @@ def operations(node: Node, network: Network) -> int:
         return 2 * y.size * x.shape[-1]
     if isinstance(op, ops.Pool):
         return y.size * math.prod(op.window.kernel)
-    computes = isinstance(
-        op, (*ops.ELEMENTWISE, ops.Reduce, ops.Softmax, ops.Normalize, ops.Resize)
-    )
-    return max(x.size, y.size) * computes
+    if isinstance(op, (*ops.ELEMENTWISE, ops.Reduce, ops.Softmax, ops.Normalize, ops.Resize)):
+        return max(x.size, y.size)
+    return 0
 
 
 def _bytes(step: Step) -> int:
-    """Each operand and result once. Of a table, a gather reads no more than it gives."""
+    """The bytes of each operand and result, once. A gather reads no more than it gives."""
     group = step.group
     assert group is not None
+    infos = group.context.infos
     sizes = {
-        tensor: math.prod(info.shape) * info.data_type.itemsize
+        tensor: math.prod(infos[tensor].shape) * infos[tensor].data_type.itemsize
         for member in group.components
         for tensor in (*member.sources, *member.destinations)
-        for info in [group.context.infos[tensor]]
     }
     for member in group.components:
         if isinstance(member.op, ops.Gather | ops.Slice):

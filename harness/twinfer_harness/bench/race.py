@@ -31,6 +31,23 @@ class Timing:
         return statistics.median(self.rounds)
 
 
+class Entrant:
+    """A runtime that has loaded a model and run it once, in a process that `stack` ends."""
+
+    def __init__(
+        self, stack: ExitStack, runtime: str, setup: Setup, inputs: Mapping[str, Array]
+    ) -> None:
+        self._child = stack.enter_context(Child())
+        self._child.start(_time_rounds, runtime, setup, inputs)
+        self.outputs: list[Array] = self._child.receive()
+
+    def round(self) -> float:
+        """The median seconds of a run."""
+        time.sleep(_SETTLING_SECONDS)
+        self._child.send("your turn")
+        return float(self._child.receive())
+
+
 def race(
     runtimes: Sequence[str],
     setup: Setup,
@@ -39,22 +56,17 @@ def race(
     on_round: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Timing]:
     with ExitStack() as stack:
-        children, timings = {}, {}
-        for runtime in runtimes:
-            child = children[runtime] = stack.enter_context(Child())
-            child.start(_time_rounds, runtime, setup, inputs, rounds)
-            timings[runtime] = Timing(outputs=child.receive())
+        entrants = {name: Entrant(stack, name, setup, inputs) for name in runtimes}
+        timings = {name: Timing(entrant.outputs) for name, entrant in entrants.items()}
         for done in range(rounds):
             on_round(done, rounds)
-            for runtime, child in children.items():
-                time.sleep(_SETTLING_SECONDS)
-                child.send("your turn")
-                timings[runtime].rounds.append(child.receive())
+            for name, entrant in entrants.items():
+                timings[name].rounds.append(entrant.round())
     return timings
 
 
 def _time_rounds(
-    parent: Connection, runtime: str, setup: Setup, inputs: Mapping[str, Array], rounds: int
+    parent: Connection, runtime: str, setup: Setup, inputs: Mapping[str, Array]
 ) -> None:
     """Send a first run's outputs. Then, at each turn, send the median seconds of a run."""
     try:
@@ -65,8 +77,7 @@ def _time_rounds(
     except Exception as error:
         raise UnsupportedError(f"{runtime} cannot run {setup.model}: {error}") from None
     parent.send(outputs)
-    for _ in range(rounds):
-        parent.recv()
+    while parent.recv():
         times: list[float] = []
         end = time.perf_counter() + _ROUND_SECONDS
         while (start := time.perf_counter()) < end or not times:

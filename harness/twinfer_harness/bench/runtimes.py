@@ -42,7 +42,7 @@ def available_threads() -> int:
 
 
 def create_runner(runtime: str, setup: Setup) -> Runner:
-    """`runtime` is a peer or a backend. PoCL takes its thread count once, at its first use."""
+    """Load the model in a peer or a backend, in a new process: PoCL counts its threads once."""
     if runtime == XNNPACK:
         return _xnnpack(setup)
     if runtime == ONNX_RUNTIME:

@@ -34,12 +34,14 @@ def show_profile(
 def _cells(line: Line, total: float, peaks: Peaks) -> list[str]:
     seconds = max(line.seconds, 1e-9)
     flops, bytes_ = line.operations / seconds, line.bytes / seconds
-    peak = (line.on_tensor_cores and peaks.tensor_core_flops) or peaks.flops
+    peak, mark = peaks.flops, ""
+    if line.on_tensor_cores and peaks.tensor_core_flops:
+        peak, mark = peaks.tensor_core_flops, "*"
     return [
         f"{seconds * 1e6:,.1f}",
         f"{seconds / max(total, seconds):.1%}",
         f"{flops / 1e9:,.1f}",
-        f"{'*' * line.on_tensor_cores}{flops / peak:.0%}",
+        f"{mark}{flops / peak:.0%}",
         f"{bytes_ / 1e9:,.1f}",
         f"{bytes_ / peaks.bytes:.0%}",
         line.label,

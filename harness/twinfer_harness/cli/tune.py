@@ -25,7 +25,7 @@ def tune(
 ) -> None:
     """Find the fastest schedule of each of a model's kernels on a GPU, check it and keep it."""
     from twinfer_accel.devices import tuning_files
-    from twinfer_harness.bench.runtimes import available_threads
+    from twinfer_accel.devices.builders import builders
     from twinfer_harness.search.tune import Subject, Tuner
     from twinfer_harness.system.files import write_text
 
@@ -38,13 +38,10 @@ def tune(
         return
     entry = tuner.device.entry
     path = folder / tuning_files.file_name(entry)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ArgumentError(f"cannot make {folder}: {error.strerror or error}") from None
+    folder.mkdir(parents=True, exist_ok=True)
     require_destinations({SELF_CHECKED: path}, [model])
     with progress(f"Timing {len(tuner.searches)} shapes") as update:
-        tuner.measure(trials, jobs or min(available_threads(), 8), update)
+        tuner.measure(trials, jobs or builders(), update)
     if not any(search.best for search in tuner.searches.values()):
         raise DeviceError(f"every trial failed on {entry.name}; `twinfer check` may tell why")
     with progress("Checking the winners") as update:
@@ -54,10 +51,8 @@ def tune(
     if not outcome.schedules:
         say("No schedule passed the check, so nothing was stored", "bold red")
         raise typer.Exit(Exit[outcome.verdict.name])
-    write_text(
-        path,
-        tuning_files.as_text(entry, tuning_files.to_extend(path, entry) | dict(outcome.schedules)),
-    )
+    schedules = tuning_files.to_extend(path, entry) | dict(outcome.schedules)
+    write_text(path, tuning_files.as_text(entry, schedules))
     before, after = tuner.seconds({}), tuner.seconds(outcome.schedules)
     times = f"from {before * 1e3:.3f} to {after * 1e3:.3f} ms"
     say(f"Tuned {len(outcome.schedules)} shapes on {entry.name}, {times}", "bold")
