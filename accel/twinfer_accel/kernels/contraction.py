@@ -87,15 +87,6 @@ class Contraction(ABC):
         padded[:, : self.terms, : self.columns] = matrices
         return padded.reshape(len(matrices), terms, panels, width).transpose(0, 2, 1, 3)
 
-    def packed(self, batch: Index, panel: Index, width: int, terms: int) -> Address | None:
-        """The start of one of those panels, if the weights are constant."""
-        if self.weights is None:
-            return None
-        number = self.matrix(batch) * ceil_div(self.columns, width) + panel
-        return (
-            self.kernel.table("panels", lambda: self.panels(width, terms)) + number * terms * width
-        )
-
     def uses_tap(self, batch: Index, tap: Coords) -> list[str]:
         """Conditions, the same for all rows, without which a whole tap is zero."""
         return []

@@ -198,11 +198,15 @@ class TileWriter:
         """While multiplying, fetch one of `turns` shares of the weights that come next."""
         if self.panel.constant is None:
             return
-        product, width = self.product, self.tile.columns
-        self.ahead_step, stop = ceil_div(width, turns), self.first + self.depth
-        following = f"{stop} < {product.depth} ? {stop} : {product.terms}"
-        term = self.code.index("following", following, product.terms + 1)
-        self.ahead = self.panel.constant + term * width + turn * (self.depth * self.ahead_step)
+        product, tile, strip = self.product, self.tile, self.panel.strip
+        # The turns go round the strips, and each takes a share of one.
+        self.ahead_step = ceil_div(tile.lanes, max(turns // tile.vectors, 1))
+        stop, next_panel = self.first + self.depth, tile.vectors * strip
+        following = f"{stop} < {product.depth} ? {stop * tile.lanes} : {next_panel}"
+        turn = self.code.index("turn", turn, turns)
+        share = turn % tile.vectors * strip + turn // tile.vectors * (self.depth * self.ahead_step)
+        start = self.code.index("following", following, next_panel + 1)
+        self.ahead = self.panel.constant + start + share
 
     def finish(self) -> None:
         product, code, sums = self.product, self.code, self.sums
@@ -291,8 +295,8 @@ class TileWriter:
 
     def _adder(self, tap: Coords) -> Callable[[Index, Callable[[int], str]], None]:
         """A function that adds a tap's k-th terms, given the left factor of each row."""
-        product, kernel, code, columns = self.product, self.kernel, self.code, self.tile.columns
-        before = flatten(tap, product.taps) * product.depth * columns
+        product, kernel, code = self.product, self.kernel, self.code
+        before = flatten(tap, product.taps) * product.depth * self.tile.lanes
         packed = self.panel.start(tap)
         weights = packed and pointer(code, "b", packed)
         ahead = self.ahead and pointer(code, "ahead", self.ahead + before)
@@ -301,7 +305,7 @@ class TileWriter:
             if weights is None:
                 value = self.panel.given(tap, k, start, width)
             else:
-                at = weights + k * columns + start
+                at = weights + self.panel.offset(k, start)
                 value = code.let(kernel.dtype(product.w), width, code.load(at, width))
             return kernel.factor(1, value, width)
 

@@ -174,28 +174,29 @@ class Writer(Patches):
             )
 
     def _packed(self) -> Array:
-        """U as [panels, places, depth, columns]."""
-        width = self.tile.columns
-        packed = np.zeros((self.panels, self.side**2, self.depth, width), FLOAT)
-        for panel, start in zip(packed, range(0, self.columns, width)):
-            filters = self.weights[start : start + width]
-            panel[..., : len(filters)] = transformed(filters, self.size)
+        """U as [places, strips, depth, lanes], which is the same for every tile."""
+        lanes = self.tile.lanes
+        packed = np.zeros((self.side**2, ceil_div(self.columns, lanes), self.depth, lanes), FLOAT)
+        for strip, start in enumerate(range(0, self.columns, lanes)):
+            filters = self.weights[start : start + lanes]
+            packed[:, strip, :, : len(filters)] = transformed(filters, self.size)
         return packed
 
     def _multiply(self, inputs: Address, panel: Index, sums: Address) -> None:
         code, tile, places = self.code, self.tile, self.side**2
         table, turns = self.kernel.table("winograd", self._packed), self.plan.patches // tile.rows
         size, step = self.depth * tile.columns, ceil_div(tile.columns, turns)
+        plane = self.depth * ceil_div(self.columns, tile.lanes) * tile.lanes
         for columns, conditions in tile.panel_kinds(panel, self.columns):
             with (
                 code.when(conditions),
                 code.loop("place", places, unroll=1) as place,
                 code.loop("turn", turns, unroll=1) as turn,
             ):
-                right = pointer(code, "b", table + (panel * places + place) * size)
+                right = pointer(code, "b", table + place * plane + panel * size)
                 row = turn * tile.rows
                 left = pointer(code, "a", inputs + place * self.input_plane + row * self.depth)
-                ahead = pointer(code, "ahead", right + size + turn * (self.depth * step))
+                ahead = pointer(code, "ahead", right + plane + turn * (self.depth * step))
                 held = self._product(left, right, ahead, step, columns)
                 held.store(sums + place * self.sum_plane + row * tile.columns, tile.columns)
 
@@ -209,7 +210,9 @@ class Writer(Patches):
             prefetch(code, ahead + k * step)
             held.add(
                 lambda r: code.let(FLOAT, 1, code.load(left + k + r * self.depth, 1)),
-                lambda at, n: code.let(FLOAT, n, code.load(right + k * tile.columns + at, n)),
+                lambda at, n: code.let(
+                    FLOAT, n, code.load(right + k * tile.lanes + at * self.depth, n)
+                ),
             )
         return held
 
