@@ -23,6 +23,8 @@ TARGETS = {
     "cold": ("New process, cold cache, speed over tinygrad", "≥ 2"),
     "batch": ("Batch 10 over batch 1", "≤ 11"),
     "memory": ("Peak memory over ONNX Runtime's", "≤ 1.5"),
+    "shapes": ("Twelve shapes in turn, over each alone", "≤ 1.2"),
+    "weights": ("Memory added, over the weights", "< 1"),
     "endurance": ("Resident memory, after over before", "flat"),
     "check": ("twinfer check", ""),
     "scaling": ("Check of 10,000 nodes over one of 1,000", "≤ 15"),

@@ -13,7 +13,7 @@ from twinfer.graph.types import Shape
 
 _KEPT_BYTES = 256 * 2**20
 """What the other shapes may add to the latest one. A larger model may double its size."""
-_STEP_BYTES = 24 * 2**10
+_STEP_BYTES = 16 * 2**10
 """About what a step takes beside its weights: its source, plan, handles and launch."""
 
 
