@@ -1,8 +1,8 @@
 """The three diffs as an assertion."""
 
 import twinfer
-from twinfer_harness.conformance.sketch import Sketch
 from twinfer_harness.diffs.check import check
+from twinfer_harness.inputs.sketch import Sketch
 from twinfer_harness.verdict import Verdict
 
 __all__ = ["Sketch", "assert_agrees"]

@@ -4,7 +4,7 @@ import numpy as np
 
 from twinfer.numpy_backend.operators import evaluate, evaluate_network
 from twinfer_harness.search.fuzz.generator import Generator
-from twinfer_harness.search.fuzz.sketch import Style
+from twinfer_harness.search.fuzz.random_network import Style
 
 
 def random_network(seed, nodes=20, *, continuous=False):

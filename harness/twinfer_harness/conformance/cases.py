@@ -7,14 +7,20 @@ import numpy as np
 
 from twinfer import DataLayout, Network, ops
 from twinfer.graph.ops import Function, PadMode, Reduction, Sampling, Window
-from twinfer_harness.conformance.sketch import Sketch
+from twinfer_harness.inputs.sketch import Sketch
 
 NHWC, SAME = DataLayout.NHWC, ((1, 1), (1, 1))
 CASES: dict[str, Callable[[], Network]] = {}
 
 
 def case(build: Callable[[Sketch], Iterator[str]]) -> None:
-    CASES[build.__name__] = lambda: (s := Sketch()).done(*build(s))
+    """Register a family, whose outputs are the tensors that `build` yields."""
+
+    def network() -> Network:
+        sketch = Sketch()
+        return sketch.done(*build(sketch))
+
+    CASES[build.__name__] = network
 
 
 @case
@@ -73,7 +79,7 @@ def integer_sums(s: Sketch) -> Iterator[str]:
         total = s.add(op, s.x(1, 4, 5, 8, dtype="uint8"), weights, s.w(outputs, dtype="int32"))
         scale = s.constant(np.int32(1583594044)), s.constant(np.int32(-9))
         rounding = ops.Rounding.DOUBLE if groups == 1 else ops.Rounding.SINGLE
-        yield s.add(ops.Cast(np.dtype("int8")), s.add(ops.Rescale(rounding), total, *scale))
+        yield s.cast(s.add(ops.Rescale(rounding), total, *scale), "int8")
     yield s.add(ops.MatMul(-3), s.x(3, 7, dtype="int8"), s.x(7, 5, dtype="int16"))
 
 
@@ -179,7 +185,7 @@ def integer_functions(s: Sketch) -> Iterator[str]:
 def casts_and_norms(s: Sketch) -> Iterator[str]:
     x = s.f("mul", s.x(3, 7), s.constant(np.float32(300)))
     for dtype in "uint8", "int64", "bool", "float16":
-        yield s.add(ops.Cast(np.dtype("float32")), s.add(ops.Cast(np.dtype(dtype)), x))
+        yield s.cast(s.cast(x, dtype), "float32")
     statistics = s.w(5), s.w(5), s.w(5), s.constant(np.linspace(0.5, 2, 5, dtype="float32"))
     yield s.add(ops.BatchNorm(1, 1e-3), s.x(2, 5, 3), *statistics)
 

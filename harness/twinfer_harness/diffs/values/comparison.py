@@ -86,18 +86,14 @@ def _errors(got: Array, estimate: Estimate) -> tuple[Array, int]:
     """|error|, infinite for a mismatch that has no size, and the count of unbounded elements."""
     expected, bound = estimate.value, estimate.bound
     error = np.abs(np.subtract(got, expected, dtype=np.float64))
-    if got.dtype.kind != "f":
-        # Neighbouring 64-bit integers can be one float64.
-        error = np.maximum(error, got != expected)
-    else:
-        if not math.isfinite(largest(error)):
-            same = (got == expected) | (np.isnan(got) & np.isnan(expected))
-            if got.dtype == np.float32:
-                same |= np.isinf(got) & (np.sign(got) * expected + bound > OVERFLOW)
-            error = np.where(same, 0, np.where(np.isnan(error), np.inf, error))
-        if estimate.verbatim is not False:
-            flipped = estimate.verbatim & (got == 0) & (np.signbit(got) != np.signbit(expected))
-            error = np.where(flipped & (expected == 0), np.inf, error)
+    if got.dtype.kind != "f" or not math.isfinite(largest(error)):
+        error = distance(got, expected)
+        if got.dtype == np.float32:
+            may_overflow = np.isinf(got) & (np.sign(got) * expected + bound > OVERFLOW)
+            error = np.where(may_overflow, 0, error)
+    if got.dtype.kind == "f" and estimate.verbatim is not False:
+        flipped = estimate.verbatim & (got == 0) & (np.signbit(got) != np.signbit(expected))
+        error = np.where(flipped & (expected == 0), np.inf, error)
     if estimate.cases or math.isfinite(largest(bound)):
         return np.asarray(error), 0
     unbounded = np.broadcast_to(~np.isfinite(bound), got.shape)
@@ -113,10 +109,8 @@ def _ratios(error: Array, got: Array, estimate: Estimate) -> Array:
 
 
 def _tested(got: Array, estimate: Estimate) -> Array:
-    variance = estimate.error.variance if estimate.error else np.zeros(())
-    return np.asarray(
-        (variance > 0) & (variance < np.inf) & np.isfinite(got) & np.isfinite(estimate.value)
-    )
+    has_variance = (estimate.variance > 0) & (estimate.variance < np.inf)
+    return np.asarray(has_variance & np.isfinite(got) & np.isfinite(estimate.value))
 
 
 def _rms(error: Array, got: Array, estimate: Estimate) -> float:

@@ -1,5 +1,6 @@
 """What is known of a tensor inside a piece: its exact value, and how far a device may stray."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,18 +40,20 @@ class Error:
     def of(cls, allowance: Array) -> "Error":
         return cls(allowance, np.square(allowance))
 
+    def plus(self, other: "Error") -> "Error":
+        return Error(self.bound + other.bound, self.variance + other.variance)
+
     def scaled(self, gain: Array) -> "Error":
         return Error(self.bound * gain, self.variance * gain * gain)
+
+    def zero_at(self, where: Array) -> "Error":
+        return Error(np.where(where, 0, self.bound), np.where(where, 0, self.variance))
 
 
 def independent(*errors: Error | None) -> Error | None:
     """The sum of errors that arise separately."""
-    total = None
-    for error in filter(None, errors):
-        total = (
-            Error(total.bound + error.bound, total.variance + error.variance) if total else error
-        )
-    return total
+    present = list(filter(None, errors))
+    return functools.reduce(Error.plus, present) if present else None
 
 
 def correlated(*errors: Error | None) -> Error | None:
@@ -101,6 +104,10 @@ class Estimate:
         return self.error.bound if self.error else np.zeros(())
 
     @property
+    def variance(self) -> Array:
+        return self.error.variance if self.error else np.zeros(())
+
+    @property
     def reach(self) -> Array:
         """The largest magnitude that the device may hold."""
         size = np.abs(self.value, dtype=np.float64)
@@ -117,6 +124,11 @@ class Estimate:
         return replace(self, verbatim=self.verbatim & ~where).with_error(
             Error.of(np.where(where, np.inf, 0))
         )
+
+    def overflowed(self, where: Array) -> "Estimate":
+        """This estimate, with some elements exactly infinite."""
+        value = np.where(where, np.copysign(np.inf, self.value), self.value)
+        return replace(self, value=value, error=self.error and self.error.zero_at(where), cases=())
 
     def without_variance(self, where: Array) -> "Estimate":
         """This estimate, with some elements kept out of the RMS test."""
@@ -179,8 +191,7 @@ def _settled(x: Estimate, context: Context) -> Estimate:
     own = Error(count * unit, count * np.square(unit))
     floor = context.tiny * x.open_sum.underflows
     if largest(np.asarray(floor)) > U * float(np.min(unit, where=unit > 0, initial=np.inf)):
-        flushing = Error.of(np.where(magnitude > 0, floor, 0))
-        own = Error(own.bound + flushing.bound, own.variance + flushing.variance)
+        own = own.plus(Error.of(np.where(magnitude > 0, floor, 0)))
     if (count <= 1).any():
         single = rounding(closed, 0.5, context).scaled(count)
         own = Error(
@@ -222,6 +233,4 @@ def _saturated(x: Estimate) -> Estimate:
     size = np.abs(x.value, dtype=np.float64)
     surely = np.isfinite(size) & (size - x.bound >= OVERFLOW)
     maybe = np.isfinite(size) & (size + x.bound > OVERFLOW) & ~surely
-    error = Error(np.where(surely, 0, x.bound), np.where(surely, 0, x.error.variance))
-    value = np.where(surely, np.copysign(np.inf, x.value), x.value)
-    return replace(x, value=value, error=error).unbounded(maybe)
+    return x.overflowed(surely).unbounded(maybe)

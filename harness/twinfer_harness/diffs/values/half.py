@@ -38,11 +38,7 @@ def half_result(x: Estimate, context: Context, is_last: bool) -> Estimate:
     surely = size - x.bound >= HALF_OVERFLOW
     maybe = (size + x.bound >= HALF_OVERFLOW) & ~surely
     if surely.any():
-        error = x.error and Error(
-            np.where(surely, 0, x.bound), np.where(surely, 0, x.error.variance)
-        )
-        value = np.where(surely, np.copysign(np.inf, x.value), x.value)
-        x = replace(x, value=value, error=error, cases=())
+        x = x.overflowed(surely)
     return _rounded(x, 0 if is_last and not context.tiny else HALF_FLOOR).unbounded(maybe)
 
 

@@ -1,7 +1,5 @@
 """Weights that a backend has folded and then rounded to half."""
 
-import functools
-
 import numpy as np
 
 from twinfer.graph import ops
@@ -9,6 +7,7 @@ from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Function
 from twinfer.graph.types import Array
 from twinfer.numpy_backend.operators import evaluate
+from twinfer_harness.diffs.values.bounds.movement import Rearrangement, undone
 from twinfer_harness.diffs.values.estimate import Error, Estimate, NoBoundError
 from twinfer_harness.diffs.values.float32 import U
 from twinfer_harness.diffs.values.half import to_half
@@ -53,12 +52,9 @@ def folded_gain(network: Network, tensor: str, declared: str) -> tuple[Node, Arr
         op = node.op
         if isinstance(op, ops.Filter | ops.MatMul):
             return node, gain
-        if isinstance(op, ops.Reshape | ops.Reorder):
+        if isinstance(op, Rearrangement):
             gain, name = np.broadcast_to(gain, network.types[name].shape), node.inputs[0]
-            if isinstance(op, ops.Reshape):
-                gain = gain.reshape(network.types[name].shape)
-            else:
-                gain = gain.transpose(np.argsort(op.sources))
+            gain = undone(op, gain, network.types[name])
         elif step := _factor(network, node):
             name, gain = step[0], gain * step[1]
         else:
@@ -103,11 +99,12 @@ def _per_channel(network: Network, node: Node, gain: Array) -> Array:
 def _constant(network: Network, name: str) -> Array | None:
     """The value of a constant, or of a rearranged constant."""
     moves = []
-    while (node := network.producers.get(name)) and isinstance(node.op, ops.Reshape | ops.Reorder):
+    while (node := network.producers.get(name)) and isinstance(node.op, Rearrangement):
         moves.append(node.op)
         name = node.inputs[0]
     if name not in network.constants:
         return None
-    return functools.reduce(
-        lambda value, move: evaluate(move, [value])[0], reversed(moves), network.constants[name]
-    )
+    value = network.constants[name]
+    for move in reversed(moves):
+        (value,) = evaluate(move, [value])
+    return value

@@ -3,14 +3,13 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, combinations, islice
-from typing import TypeAlias
 
 import numpy as np
 
-from twinfer.errors import BindingError, GraphError
-from twinfer.graph import ops
+from twinfer.errors import GraphError
 from twinfer.graph.network import Derivation, Network
 from twinfer.graph.types import Array, TensorType
+from twinfer_harness.diffs.values.bounds.movement import Rearrangement, undone
 from twinfer_harness.diffs.values.diagnosis import diagnosed
 from twinfer_harness.diffs.values.estimate import Estimate, NoBoundError
 from twinfer_harness.diffs.values.float32 import peak
@@ -19,8 +18,6 @@ from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.rule import judge_piece, unjudged
 from twinfer_harness.results.judgement import Judgement
 from twinfer_harness.verdict import Verdict
-
-Move: TypeAlias = ops.Reshape | ops.Reorder
 
 _MOST_READINGS = 32
 
@@ -32,11 +29,6 @@ class ValueJudge:
     """
 
     def __init__(self, network: Network, inputs: Mapping[str, Array]) -> None:
-        if set(inputs) != set(network.inputs):
-            raise BindingError(f"the inputs are {list(network.inputs)}, not {list(inputs)}")
-        for name, array in inputs.items():
-            if complaint := _misfit(array, network.types[name]):
-                raise BindingError(f"input {name!r} {complaint}")
         self._network = network
         self._known = {**network.constants, **{name: np.array(x) for name, x in inputs.items()}}
         self._bad_copies: dict[str, Array] = {}
@@ -87,16 +79,14 @@ class ValueJudge:
                 declared_copies.update(self._rearranged_from(name, got))
         self._known.update(fresh)
         for name, copy in declared_copies.items():
-            if name not in self._known or not np.array_equal(copy, self._known[name], True):
+            if name not in self._known or not np.array_equal(
+                copy, self._known[name], equal_nan=True
+            ):
                 self._declared_copies[name] = copy
         return [replace(judgements[i], peak=peak(array)) for i, (_, array) in enumerate(stored)]
 
     def returned(self, output_name: str, array: Array) -> Judgement:
         """Judge an array that the caller received. The judgement bears the output's name."""
-        if output_name not in self._network.outputs:
-            raise BindingError(
-                f"the outputs are {list(self._network.outputs)}, not {output_name!r}"
-            )
         name = self._network.outputs[output_name]
         judgement = self._refusal(Derivation(name), array)
         if judgement is None:
@@ -110,9 +100,9 @@ class ValueJudge:
     def _rearranged_from(self, name: str, array: Array) -> Iterator[tuple[str, Array]]:
         """The tensor, and each one that it merely rearranges: a copy of it holds them all."""
         yield name, array
-        while (node := self._network.producers.get(name)) and isinstance(node.op, Move):
+        while (node := self._network.producers.get(name)) and isinstance(node.op, Rearrangement):
             name = node.inputs[0]
-            array = _undone(node.op, array, self._network.types[name])
+            array = undone(node.op, array, self._network.types[name])
             yield name, array
 
     def _declared(
@@ -205,11 +195,5 @@ def _stages(derivation: Derivation, source: TensorType) -> list[TensorType]:
 
 def _in_model_layout(array: Array, derivation: Derivation, source: TensorType) -> Array:
     for move, before in reversed(list(zip(derivation.moves, _stages(derivation, source)))):
-        array = _undone(move, array, before)
+        array = undone(move, array, before)
     return array
-
-
-def _undone(move: Move, array: Array, before: TensorType) -> Array:
-    if isinstance(move, ops.Reshape):
-        return array.reshape(before.shape)
-    return array.transpose(np.argsort(move.sources))

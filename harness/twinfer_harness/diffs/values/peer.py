@@ -78,6 +78,6 @@ def _cuts(piece: Piece, named: Container[str]) -> list[str]:
             if is_sum and name in named and depths.get(name, 0) >= _SUMS_IN_A_ROW:
                 cuts.add(name)
                 depths[name] = 0
-        depth = is_sum + max(depths.get(name, 0) for name in node.inputs)
+        depth = int(is_sum) + max(depths.get(name, 0) for name in node.inputs)
         depths.update(dict.fromkeys(node.outputs, depth))
     return [name for name in inside if name in cuts] or inside

@@ -138,12 +138,12 @@ class Piece:
 
 
 def _maker(network: Network, name: str) -> Node:
-    """A node with this one result. Only a split has more, and a piece may need one in thousands."""
+    """A node that makes only `name`. A split, with perhaps thousands of parts, becomes a slice."""
     node = network.producers[name]
     if not isinstance(node.op, ops.Split):
         return node
     shape, start = network.types[name].shape, _starts(node)[name]
-    starts = tuple(start * (axis == node.op.axis) for axis in range(len(shape)))
+    starts = tuple(start if axis == node.op.axis else 0 for axis in range(len(shape)))
     return Node(ops.Slice(starts, (1,) * len(shape), shape), node.inputs, (name,), node.origin)
 
 
@@ -154,8 +154,8 @@ def _starts(split: Node) -> dict[str, int]:
 
 
 def _draws(x: Estimate) -> float:
-    """Whatever is computed from `x` may inherit its errors, however many elements it has."""
+    """How many independent errors `x` has. Whatever is computed from it has no more."""
     size = x.open_sum.magnitude if x.open_sum else x.bound
-    excluded = np.isnan(x.error.variance if x.error else 0)
+    excluded = np.isnan(x.variance)
     inexact = np.broadcast_to((size > SMALL) & ~excluded, x.value.shape)
     return min(x.draws, effective_count(x.value[inexact]))

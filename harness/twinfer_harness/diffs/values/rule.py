@@ -7,13 +7,12 @@ import numpy as np
 
 from twinfer.graph.types import Array
 from twinfer_harness.diffs.values.comparison import (
-    Comparison,
     compare,
     overflows_half,
     tested_values,
     vagueness,
 )
-from twinfer_harness.diffs.values.estimate import Context, NoBoundError
+from twinfer_harness.diffs.values.estimate import Context, Estimate, NoBoundError
 from twinfer_harness.diffs.values.independence import RMS_LIMIT, effective_count, rms_limit
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.results.judgement import Judgement
@@ -35,41 +34,25 @@ def judge_piece(piece: Piece, known: Mapping[str, Array], got: Array) -> Judgeme
     if rms > limit and not found.failures:
         rms, limit = _retest(piece, known, got)
 
-    verdict, reason = Verdict.AGREE, ""
-    if found.failures and piece.stored_in_half and (count := overflows_half(got, estimate)):
-        verdict = Verdict.DISAGREE
-        reason = (
-            f"it overflows half precision: {count:,} of {got.size:,} elements are beyond 65,504"
-        )
-    elif found.failures:
-        verdict = Verdict.DISAGREE
-        reason = _describe_failures(piece, found, got.size, exact=estimate.error is None)
+    verdict = Verdict.DISAGREE
+    if found.failures:
+        reason = _describe_failures(piece, got, estimate, found.failures)
     elif rms > limit:
-        verdict = Verdict.DISAGREE
         reason = f"the errors are too large for rounding: RMS ratio {rms:.3g} > {limit:.3g}"
-    elif estimate.blindness:
-        verdict, reason = Verdict.INCONCLUSIVE, estimate.blindness
-    elif found.unbounded:
-        verdict = Verdict.INCONCLUSIVE
-        reason = (
-            f"{found.unbounded:,} of {got.size:,} elements have no bound: "
-            "rounding decides an overflow, a NaN, a wrap or an index"
-        )
-    elif not vagueness(estimate) <= VAGUENESS_LIMIT:
-        share = vagueness(piece.evaluate(known, Context(tiny=0)))
-        if not share <= VAGUENESS_LIMIT:
-            verdict, reason = Verdict.INCONCLUSIVE, _describe_vagueness(share)
+    else:
+        reason = estimate.blindness or _doubt(piece, known, estimate, found.unbounded)
+        verdict = Verdict.INCONCLUSIVE if reason else Verdict.AGREE
     return Judgement(
         piece.target,
         piece.origins,
         verdict,
         reason,
-        got.size,
-        found.failures,
-        found.worst,
-        found.worst_ratio,
-        rms,
-        piece.arithmetic,
+        elements=got.size,
+        failures=found.failures,
+        worst=found.worst,
+        worst_ratio=found.worst_ratio,
+        rms_ratio=rms,
+        arithmetic=piece.arithmetic,
     )
 
 
@@ -87,15 +70,28 @@ def _retest(piece: Piece, known: Mapping[str, Array], got: Array) -> tuple[float
     return compare(got, estimate).rms_ratio, rms_limit(draws)
 
 
-def _describe_failures(piece: Piece, found: Comparison, elements: int, exact: bool) -> str:
-    share = f"{found.failures:,} of {elements:,} elements"
+def _describe_failures(piece: Piece, got: Array, estimate: Estimate, failures: int) -> str:
+    if piece.stored_in_half and (count := overflows_half(got, estimate)):
+        return f"it overflows half precision: {count:,} of {got.size:,} elements are beyond 65,504"
+    share = f"{failures:,} of {got.size:,} elements"
     if not piece.nodes:
         rounded = ", rounded to half" if piece.stored_in_half else ""
         return f"{share} differ from the tensor's first copy{rounded}"
-    return f"{share} differ from the exact result" if exact else f"{share} are outside the bound"
+    if estimate.error is None:
+        return f"{share} differ from the exact result"
+    return f"{share} are outside the bound"
 
 
-def _describe_vagueness(share: float) -> str:
-    if not math.isfinite(share):
+def _doubt(piece: Piece, known: Mapping[str, Array], estimate: Estimate, unbounded: int) -> str:
+    """Why passing the bound proves nothing, if that is so."""
+    if unbounded:
+        share = f"{unbounded:,} of {estimate.value.size:,} elements"
+        return f"{share} have no bound: rounding decides an overflow, a NaN, a wrap or an index"
+    if vagueness(estimate) <= VAGUENESS_LIMIT:
+        return ""
+    ratio = vagueness(piece.evaluate(known, Context(tiny=0)))
+    if ratio <= VAGUENESS_LIMIT:
+        return ""
+    if not math.isfinite(ratio):
         return "the exact result is all zero, but its bound is not"
-    return f"the bound is {share:.2g} times the signal, too wide to tell rounding from a fault"
+    return f"the bound is {ratio:.2g} times the signal, too wide to tell rounding from a fault"

@@ -7,31 +7,28 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from twinfer.graph import ops
-from twinfer.graph.ops import Function, Reduction
+from twinfer.graph.ops import Reduction
 from twinfer.graph.types import Shape
 from twinfer_harness.search.fuzz.float_motifs import MAX_CHANNELS, FloatMotifs
 
-_COMPARISONS = (Function.EQUAL, Function.LESS, Function.LESS_EQUAL)
-DIVISIONS = (Function.DIV, Function.FMOD)
+_COMPARISONS = ("equal", "less", "less_equal")
+DIVISIONS = ("div", "fmod")
 
 
 class DiscreteMotifs(FloatMotifs):
-    def cast(self, x: str, dtype: DTypeLike) -> str:
-        return self.add(ops.Cast(np.dtype(dtype)), x)
-
     def whole(self, low: int, high: int, shape: Shape | int, dtype: DTypeLike) -> str:
-        return self.constant(self.rng.integers(low, high, shape), dtype)
+        return self.array(self.random.integers(low, high, shape), dtype)
 
     def selection(self, x: str) -> str:
         row = self.shape(x)[-1:]
-        condition = self.apply(self.pick(*_COMPARISONS[1:]), x, self.factors(self.pick((), row)))
+        condition = self.f(self.pick(*_COMPARISONS[1:]), x, self.factors(self.pick((), row)))
         if self.chance(0.5):
-            logic = self.pick(Function.MIN, Function.MAX, Function.EQUAL)
-            condition = self.apply(logic, condition, self.whole(0, 2, row, bool))
+            logic = self.pick("min", "max", "equal")
+            condition = self.f(logic, condition, self.whole(0, 2, row, bool))
         if self.chance(0.2):
             return self.cast(condition, np.float32)
         other = self.activation(x) if self.chance(0.6) else self.factors(())
-        return self.apply(Function.WHERE, condition, *self.random.sample([x, other], 2))
+        return self.f("where", condition, *self.dice.sample([x, other], 2))
 
     def ranking(self, x: str) -> str:
         axis = self.axis(x)
@@ -43,13 +40,13 @@ class DiscreteMotifs(FloatMotifs):
 
     def integers(self, x: str) -> str:
         dtype = self.pick("int8", "uint8", "int16", "int32", "int32", "int64")
-        y = self.cast(self.apply(Function.MUL, x, self.constant(3)), dtype)
+        y = self.cast(self.f("mul", x, self.array(3)), dtype)
         for _ in range(self.pick(1, 2, 3)):
             y = self.integer_step(y, dtype)
-        return self.cast(self.apply(Function.CLAMP, y, parameters=(-20, 20)), np.float32)
+        return self.cast(self.f("clamp", y, parameters=(-20, 20)), np.float32)
 
     def integer_step(self, x: str, dtype: DTypeLike) -> str:
-        match self.random.randrange(5):
+        match self.dice.randrange(5):
             case 0:
                 reduction = Reduction[self.pick("SUM", "PRODUCT", "MAX", "MIN")]
                 return self.add(ops.Reduce(reduction, (self.axis(x),)), x)
@@ -57,17 +54,17 @@ class DiscreteMotifs(FloatMotifs):
                 return self.add(ops.CumSum(self.axis(x)), x)
             case 2:
                 other = self.whole(0, 3, (), dtype)
-                return self.cast(self.apply(self.pick(*_COMPARISONS), x, other), dtype)
-        function = Function[self.pick("ADD", "SUB", "MUL", "DIV", "FMOD", "POW", "MAX", "MIN")]
+                return self.cast(self.f(self.pick(*_COMPARISONS), x, other), dtype)
+        function = self.pick("add", "sub", "mul", "div", "fmod", "pow", "max", "min")
         lowest = 1 if function in DIVISIONS else 0
-        return self.apply(function, x, self.whole(lowest, 4, self.shape(x)[-1:], dtype))
+        return self.f(function, x, self.whole(lowest, 4, self.shape(x)[-1:], dtype))
 
     def quantized(self, x: str) -> str:
         """Quantise, sum in int32, rescale, and dequantise."""
         x, layout = self.image(x)
         dtype, zero_point = self.pick(("int8", -3), ("uint8", 128))
-        steps = self.apply(Function.ROUND, self.apply(Function.DIV, x, self.constant(0.05)))
-        x = self.cast(self.apply(Function.ADD, steps, self.constant(zero_point)), dtype)
+        steps = self.f("round", self.f("div", x, self.array(0.05)))
+        x = self.cast(self.f("add", steps, self.array(zero_point)), dtype)
         _, channels, extents = layout.unpack(self.shape(x))
         outputs = self.extent() if self.style.hostile else self.pick(1, 3, 8)
         if channels > MAX_CHANNELS or self.chance(0.3):
@@ -85,7 +82,7 @@ class DiscreteMotifs(FloatMotifs):
             y = self.add(op, x, weights, self.whole(-500, 500, outputs, np.int32))
             per_channel = layout.pack(1, outputs, (1,) * len(extents))
         multiplier = self.whole(2**30, 2**31, self.pick((), per_channel), np.int32)
-        shift = self.constant(-6 - depth.bit_length() // 2, np.int32)
+        shift = self.array(-6 - depth.bit_length() // 2, np.int32)
         y = self.add(ops.Rescale(self.pick(*ops.Rounding)), y, multiplier, shift)
-        y = self.cast(self.apply(Function.CLAMP, y, parameters=(-128, 127)), np.int8)
-        return self.apply(Function.MUL, self.cast(y, np.float32), self.constant(0.05))
+        y = self.cast(self.f("clamp", y, parameters=(-128, 127)), np.int8)
+        return self.f("mul", self.cast(y, np.float32), self.array(0.05))

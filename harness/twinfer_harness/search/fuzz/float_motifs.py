@@ -6,16 +6,15 @@ from fractions import Fraction
 import numpy as np
 
 from twinfer.graph import ops
-from twinfer.graph.ops import Function
 from twinfer.graph.ops.movement import inverse
 from twinfer.graph.types import Shape
-from twinfer_harness.search.fuzz.sketch import Sketch, divisors
+from twinfer_harness.search.fuzz.random_network import RandomNetwork, divisors
 
 MAX_CHANNELS = 72
 """An image with more is multiplied as a matrix, not convolved."""
 
 
-class FloatMotifs(Sketch):
+class FloatMotifs(RandomNetwork):
     """Each motif takes a tensor, adds a few nodes after it, and returns the last result."""
 
     def convolution(self, x: str) -> str:
@@ -37,8 +36,8 @@ class FloatMotifs(Sketch):
             op = ops.ConvTranspose(window, groups, layout)
         else:
             op = ops.Conv(self.window(extents), groups, layout)
-        weights = self.rng.standard_normal((outputs, channels // groups, *op.window.kernel))
-        parameters = [self.constant(weights / math.sqrt(weights[0].size))]
+        weights = self.random.standard_normal((outputs, channels // groups, *op.window.kernel))
+        parameters = [self.array(weights / math.sqrt(weights[0].size))]
         if self.chance(0.7):
             parameters.append(self.factors(outputs))
         x = self.add(op, x, *parameters)
@@ -64,62 +63,61 @@ class FloatMotifs(Sketch):
         axis = self.axis(x) if axis is None else axis
         extent = self.shape(x)[axis]
         statistics = [self.factors(extent) for _ in range(3)]
-        variance = self.constant(self.rng.uniform(0.5, 2, extent))
+        variance = self.array(self.random.uniform(0.5, 2, extent))
         return self.add(ops.BatchNorm(axis, 1e-3), x, *statistics, variance)
 
     def scale(self, x: str, shape: Shape) -> str:
-        function = self.pick(Function.ADD, Function.SUB, Function.MUL, Function.DIV)
+        function = self.pick("add", "sub", "mul", "div")
         operands = [x, self.factors(shape)]
-        if function is not Function.DIV:
-            self.random.shuffle(operands)
-        return self.apply(function, *operands)
+        if function != "div":
+            self.dice.shuffle(operands)
+        return self.f(function, *operands)
 
     def activation(self, x: str) -> str:
         if self.chance(0.6):
-            return self.apply(Function.CLAMP, x, parameters=(0.0, self.pick(math.inf, 6.0)))
-        y = self.apply(self.pick(Function.SIGMOID, Function.TANH, Function.ABS), x)
-        return self.apply(Function.MUL, x, y) if self.chance(0.3) else y
+            return self.f("clamp", x, parameters=(0.0, self.pick(math.inf, 6.0)))
+        y = self.f(self.pick("sigmoid", "tanh", "abs"), x)
+        return self.f("mul", x, y) if self.chance(0.3) else y
 
     def unary(self, x: str) -> str:
-        match self.random.randrange(3 if self.style.continuous else 7):
+        match self.dice.randrange(3 if self.style.continuous else 7):
             case 0:
-                return self.apply(self.pick(Function.NEG, Function.COPY), x)
+                return self.f(self.pick("neg", "copy"), x)
             case 1:
-                return self.apply(Function.EXP, self.apply(Function.TANH, x))
+                return self.f("exp", self.f("tanh", x))
             case 2:
-                positive = self.apply(Function.CLAMP, x, parameters=(0.25, math.inf))
-                return self.apply(Function.DIV, x, self.apply(Function.SQRT, positive))
+                positive = self.f("clamp", x, parameters=(0.25, math.inf))
+                return self.f("div", x, self.f("sqrt", positive))
             case 3:
-                return self.apply(self.pick(Function.FLOOR, Function.ROUND), x)
+                return self.f(self.pick("floor", "round"), x)
             case 4:
-                return self.apply(Function.FAKE_QUANTIZE, x, parameters=(0.125, -16.0, 15.0))
+                return self.f("fake_quantize", x, parameters=(0.125, -16.0, 15.0))
             case 5:
-                return self.apply(Function.FMOD, x, self.factors(()))
-        whole = self.add(ops.Cast(np.dtype("int32")), x)
-        return self.add(ops.Cast(np.dtype("float32")), whole)
+                return self.f("fmod", x, self.factors(()))
+        return self.cast(self.cast(x, "int32"), "float32")
 
     def function(self, x: str) -> str:
-        function = Function[self.pick("SIN", "COS", "ERF", "EXPM1", "LOG", "LOG1P", "POW")]
-        if function is Function.EXPM1:
-            x = self.apply(Function.MIN, x, self.constant(1))
-        elif function in (Function.LOG, Function.LOG1P, Function.POW):
-            x = self.apply(Function.CLAMP, x, parameters=(0.25, 8.0))
-        if function is Function.POW:
-            return self.apply(function, x, self.constant(self.pick(-0.75, 0.5, 2)))
-        return self.apply(function, x)
+        function = self.pick("sin", "cos", "erf", "expm1", "log", "log1p", "pow")
+        if function == "expm1":
+            x = self.f("min", x, self.array(1))
+        elif function in ("log", "log1p", "pow"):
+            x = self.f("clamp", x, parameters=(0.25, 8.0))
+        if function == "pow":
+            return self.f(function, x, self.array(self.pick(-0.75, 0.5, 2)))
+        return self.f(function, x)
 
     def normalization(self, x: str) -> str:
         axes = tuple(sorted({len(self.shape(x)) - 1, self.axis(x)}))
         if self.chance(0.4):
             return self.add(ops.Normalize(axes, 0.01), x)
         mean = ops.Reduce(ops.Reduction.MEAN, axes)
-        centred = self.apply(Function.SUB, x, self.add(mean, x))
-        variance = self.add(mean, self.apply(Function.MUL, centred, centred))
-        shifted = self.apply(Function.ADD, *self.random.sample([variance, self.constant(0.01)], 2))
-        return self.apply(Function.DIV, centred, self.apply(Function.SQRT, shifted))
+        centred = self.f("sub", x, self.add(mean, x))
+        variance = self.add(mean, self.f("mul", centred, centred))
+        shifted = self.f("add", *self.dice.sample([variance, self.array(0.01)], 2))
+        return self.f("div", centred, self.f("sqrt", shifted))
 
     def cumulative_sum(self, x: str) -> str:
-        return self.add(ops.CumSum(self.axis(x)), self.apply(Function.SIN, x))
+        return self.add(ops.CumSum(self.axis(x)), self.f("sin", x))
 
     def binary(self, x: str) -> str:
         shape = self.shape(x)
@@ -127,9 +125,9 @@ class FloatMotifs(Sketch):
         if self.chance(0.15):
             return self.scale(x, smaller)
         fitting = [t for t in self.tensors if _broadcasts(self.shape(t), shape)]
-        other = self.pick(*fitting) if self.chance(0.7) else self.input(smaller)
-        function = Function[self.pick("ADD", "ADD", "MUL", "MUL", "SUB", "MAX", "MIN", "PRELU")]
-        return self.apply(function, *self.random.sample([x, other], 2))
+        other = self.pick(*fitting) if self.chance(0.7) else self.floats(smaller)
+        function = self.pick("add", "add", "mul", "mul", "sub", "max", "min", "prelu")
+        return self.f(function, *self.dice.sample([x, other], 2))
 
     def concat(self, x: str) -> str:
         axis, shape = self.axis(x), self.shape(x)
@@ -145,7 +143,7 @@ class FloatMotifs(Sketch):
             else:
                 part = self.pick(*fitting)
                 parts.append(self.activation(part) if self.chance(0.7) else part)
-        y = self.add(ops.Concat(axis), *self.random.sample(parts, len(parts)))
+        y = self.add(ops.Concat(axis), *self.dice.sample(parts, len(parts)))
         if self.chance(0.3):
             y = self.add(ops.Concat(self.axis(y)), y, self.factors(self.shape(y)))
         return y
@@ -153,7 +151,7 @@ class FloatMotifs(Sketch):
     def split(self, x: str) -> str:
         axis = self.axis(x)
         extent = self.shape(x)[axis]
-        cuts = sorted(self.random.sample(range(1, extent), min(extent - 1, self.pick(1, 2, 3))))
+        cuts = sorted(self.dice.sample(range(1, extent), min(extent - 1, self.pick(1, 2, 3))))
         sizes = tuple(b - a for a, b in zip([0, *cuts], [*cuts, extent]))
         parts = self.add_many(ops.Split(axis, sizes), x)
         if self.chance(0.4):
@@ -163,14 +161,14 @@ class FloatMotifs(Sketch):
     def reorders(self, x: str) -> str:
         rank, kind = len(self.shape(x)), self.pick(ops.Permute, ops.Transpose)
         last = (0, *range(2, rank), 1) if rank > 1 else (0,)
-        op = kind(self.pick(last, inverse(last), tuple(self.random.sample(range(rank), rank))))
+        op = kind(self.pick(last, inverse(last), tuple(self.dice.sample(range(rank), rank))))
         if self.chance(0.15):
             x = self.add(ops.Reduce(ops.Reduction.MEAN, tuple(range(2, rank)) or (0,)), x)
         if self.chance(0.4):
             x = self.binary(x) if self.chance(0.6) else self.activation(x)
         y = self.add(op, x)
         if self.chance(0.2):
-            y = self.apply(Function.ADD, self.activation(y), self.add(op, x))
+            y = self.f("add", self.activation(y), self.add(op, x))
         if self.chance(0.3):
             y = self.add(kind(inverse(op.perm)), y)
         return y
@@ -193,7 +191,7 @@ class FloatMotifs(Sketch):
 
     def slice(self, x: str) -> str:
         cuts = [
-            range(n)[self.random.randrange(n) // 2 :][:: self.pick(1, 1, 1, 2, -1, -2)]
+            range(n)[self.dice.randrange(n) // 2 :][:: self.pick(1, 1, 1, 2, -1, -2)]
             for n in self.shape(x)
         ]
         return self.add(ops.Slice(*zip(*((cut.start, cut.step, len(cut)) for cut in cuts))), x)
@@ -214,11 +212,11 @@ class FloatMotifs(Sketch):
         axes = axes or tuple(sorted({self.axis(x), self.axis(x)}))
         reduction = self.pick(*ops.Reduction)
         if reduction is ops.Reduction.PRODUCT:
-            x = self.apply(Function.CLAMP, x, parameters=(-1.0, 1.0))
+            x = self.f("clamp", x, parameters=(-1.0, 1.0))
         y = self.add(ops.Reduce(reduction, axes), x)
         if self.chance(0.5):
             y = self.add(ops.Broadcast(shape), y)
-        return self.apply(Function.MUL, x, self.activation(y)) if self.chance(0.5) else y
+        return self.f("mul", x, self.activation(y)) if self.chance(0.5) else y
 
     def softmax(self, x: str) -> str:
         return self.add(ops.Softmax(self.axis(x)), x)
@@ -229,19 +227,19 @@ class FloatMotifs(Sketch):
         *batch, _, depth = self.shape(x)
         shape = (*self.pick((), batch), depth, self.extent())
         if self.chance(0.25) and math.prod(shape) <= self.style.max_size:
-            return self.add(ops.MatMul(), x, self.input(shape))
-        y = self.add(ops.MatMul(), x, self.constant(self.rng.standard_normal(shape) / depth**0.5))
+            return self.add(ops.MatMul(), x, self.floats(shape))
+        y = self.add(ops.MatMul(), x, self.array(self.random.standard_normal(shape) / depth**0.5))
         return self.scale(y, shape[-1:]) if self.chance(0.5) else y
 
     def gather(self, x: str) -> str:
         axis = self.axis(x)
         extent = self.shape(x)[axis]
         shape: Shape = self.pick((3,), (5,), () if len(self.shape(x)) > 3 else (2, 2))
-        indices = self.constant(self.rng.integers(-extent, extent, shape), np.int32)
+        indices = self.array(self.random.integers(-extent, extent, shape), np.int32)
         if self.chance(0.7):
             return self.add(ops.Gather(axis), x, indices)
         shape = tuple(self.pick(n, n, (n + 1) // 2) for n in self.shape(x))
-        indices = self.constant(self.rng.integers(-extent, extent, shape), np.int64)
+        indices = self.array(self.random.integers(-extent, extent, shape), np.int64)
         return self.add(ops.GatherElements(axis), x, indices)
 
     def space(self, x: str) -> str:
@@ -259,7 +257,7 @@ class FloatMotifs(Sketch):
         size = math.prod(self.shape(x))
         rows = self.pick(*divisors(size))
         x = self.add(ops.Reshape((1, rows, size // rows, 1)), x)
-        x = self.apply(Function.SUB, x, self.factors(block**2))
+        x = self.f("sub", x, self.factors(block**2))
         x = self.add(self.pick(ops.Permute, ops.Transpose)((3, 1, 2, 0)), x)
         return self.add(ops.BatchToSpace((block, block)), x)
 

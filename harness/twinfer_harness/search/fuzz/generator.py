@@ -8,7 +8,7 @@ from twinfer.errors import ArgumentError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer_harness.search.fuzz.hostile_motifs import HostileMotifs
-from twinfer_harness.search.fuzz.sketch import Style
+from twinfer_harness.search.fuzz.random_network import Style
 from twinfer_harness.search.fuzz.values import hostile_inputs
 
 _EXTENTS = (*range(1, 10), *(n + d for n in (12, 16, 24, 32, 48, 64) for d in (-1, 0, 1)), 67)
@@ -52,18 +52,19 @@ class Generator(HostileMotifs):
             motifs = {list(motifs)[only_motif]: 1}
         extents = self.style.extents if self.style.hostile else self.style.extents[2:]
         spatial = self.some(extents, self.pick(1, 2, 2, 2, 2, 2, 2, 3))
-        x = self.input(self.layout.pack(self.pick(1, 1, 2), self.extent(), spatial))
-        while self.count < nodes:
+        x = self.floats(self.layout.pack(self.pick(1, 1, 2), self.extent(), spatial))
+        while len(self._nodes) < nodes:
             if self.chance(0.25):
                 x = self.pick(*self.tensors)
-            (motif,) = self.random.choices(list(motifs), list(motifs.values()))
+            (motif,) = self.dice.choices(list(motifs), list(motifs.values()))
             x = self.moderate(motif(x))
-        others = [t for t in self.tensors if self.chance(0.06 if t in self.read else 0.75)]
+        read = {name for node in self._nodes for name in node.inputs}
+        others = [t for t in self.tensors if self.chance(0.06 if t in read else 0.75)]
         for index, tensor in enumerate([x, *others]):
-            self.builder.output(tensor, f"y{index}")
+            self.output(tensor, f"y{index}")
         if self.chance(0.1):
-            self.input((3,))
-        return self.builder.build()
+            self.floats((3,))
+        return self.build()
 
     def motifs(self) -> dict[Callable[[str], str], float]:
         """Each with its weight."""

@@ -70,7 +70,8 @@ def literal(value: object) -> Source:
         case str():
             return _text(value)
         case float() if not math.isfinite(value):
-            return f"{'-' * (math.copysign(1, value) < 0)}np.{abs(value)}"
+            sign = "-" if math.copysign(1, value) < 0 else ""
+            return f"{sign}np.{abs(value)}"
         case None | int() | float() | Fraction():
             return repr(value)
         case tuple() | list():

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-from twinfer.errors import BindingError
 from twinfer.graph import ops
 from twinfer.graph.builder import NetworkBuilder
 from twinfer.graph.network import Derivation
@@ -126,14 +125,6 @@ def test_the_caller_may_reuse_its_arrays(judge, values):
     assert store(judge, b=values["b"]) == [AGREE]
     values["b"][...] = 0
     assert judge.returned("y", values["b"]).verdict is DISAGREE
-
-
-def test_wrong_names_and_shapes_are_refused(network, judge, values):
-    for inputs in ({}, {"x": values["c"]}, {"x": values["x"], "a": values["a"]}):
-        with pytest.raises(BindingError):
-            ValueJudge(network, inputs)
-    with pytest.raises(BindingError, match="flat"):
-        judge.returned("b", values["b"])
 
 
 def test_a_deep_piece_needs_no_recursion(chain):

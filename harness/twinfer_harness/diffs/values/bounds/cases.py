@@ -84,7 +84,7 @@ def either(nominal: Estimate, others: Sequence[Estimate], doubt: Array) -> Estim
     bound = nominal.bound
     for y in others:
         bound = np.maximum(bound, distance(y.value, nominal.value) + y.bound)
-    variance = np.where(doubt, np.square(bound), nominal.error.variance if nominal.error else 0)
+    variance = np.where(doubt, np.square(bound), nominal.variance)
     return Estimate(
         nominal.value,
         Error(bound, variance),
@@ -95,8 +95,8 @@ def either(nominal: Estimate, others: Sequence[Estimate], doubt: Array) -> Estim
 
 def aligned(operands: Sequence[Estimate]) -> list[tuple[Array, ...]]:
     """Sets of operands that cover all cases, for an operator that copies elements."""
-    options = [listed(x) for x in operands] if any(x.cases for x in operands) else [()]
-    if not all(options):
+    options = [listed(x) for x in operands] if any(x.cases for x in operands) else []
+    if not options or not all(options):
         return []
     count = max(map(len, options))
     return [tuple(cases[i % len(cases)] for cases in options) for i in range(count)]

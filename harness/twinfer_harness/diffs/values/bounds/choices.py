@@ -84,6 +84,5 @@ def _chosen(condition: Array, a: Estimate, b: Estimate) -> Estimate:
     )
     if not (a.error or b.error):
         return result
-    variances = (x.error.variance if x.error else 0 for x in (a, b))
-    error = Error(np.where(condition, a.bound, b.bound), np.where(condition, *variances))
-    return replace(result, error=error)
+    variance = np.where(condition, a.variance, b.variance)
+    return replace(result, error=Error(np.where(condition, a.bound, b.bound), variance))

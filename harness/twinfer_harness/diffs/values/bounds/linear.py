@@ -11,7 +11,7 @@ from twinfer.graph.types import Array
 from twinfer.numpy_backend.operators import exact
 from twinfer_harness.diffs.values.bounds import affine, sums
 from twinfer_harness.diffs.values.bounds.windows import under_window
-from twinfer_harness.diffs.values.estimate import Context, Estimate
+from twinfer_harness.diffs.values.estimate import Context, Error, Estimate
 from twinfer_harness.diffs.values.float32 import finite_part
 
 
@@ -33,14 +33,12 @@ def convolution(
 
     bias = bias.as_operand(context)
     shift = bias.value.astype(np.float64).reshape(along_channels)
-    total = affine.fold(total, affine.Affine(1, None, shift, np.abs(finite_part(shift))), context)
+    added = affine.Affine(1, shift=shift, shift_magnitude=np.abs(finite_part(shift)))
+    total = affine.fold(total, added, context)
     if bias.error is None:
         return total
-    bound, variance = (
-        np.broadcast_to(part, bias.value.shape).reshape(along_channels)
-        for part in (bias.error.bound, bias.error.variance)
-    )
-    return total.with_error(replace(bias.error, bound=bound, variance=variance))
+    bound, variance = (part.reshape(along_channels) for part in sums.in_full(bias))
+    return total.with_error(Error(bound, variance))
 
 
 def matmul(op: ops.MatMul, context: Context, a: Estimate, b: Estimate) -> Estimate:

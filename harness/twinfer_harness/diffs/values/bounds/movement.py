@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
 from twinfer.graph import ops
-from twinfer.graph.types import Array, DType
+from twinfer.graph.types import Array, DType, TensorType
 from twinfer.numpy_backend.operators import exact
 from twinfer_harness.diffs.values.bounds import cases
 from twinfer_harness.diffs.values.estimate import Error, Estimate, OpenSum
@@ -26,6 +27,15 @@ MOVES: frozenset[type[ops.Op]] = frozenset(
         ops.Transpose,
     }
 )
+
+Rearrangement: TypeAlias = ops.Reshape | ops.Reorder
+"""The moves that keep every element once, and so can be undone."""
+
+
+def undone(op: Rearrangement, array: Array, before: TensorType) -> Array:
+    if isinstance(op, ops.Reshape):
+        return array.reshape(before.shape)
+    return array.transpose(np.argsort(op.sources))
 
 
 def only_moves(op: ops.Op, dtype: DType) -> bool:
@@ -59,7 +69,7 @@ def move(op: ops.Op, *operands: Estimate) -> list[Estimate]:
         results = [replace(y, verbatim=m > 0 if m.any() else False) for y, m in zip(results, masks)]
     if any(x.error for x in parts):
         bounds = carried([x.bound for x in parts])
-        variances = carried([x.error.variance if x.error else 0.0 for x in parts])
+        variances = carried([x.variance for x in parts])
         results = [replace(y, error=e) for y, e in zip(results, map(Error, bounds, variances))]
     if any(x.open_sum for x in parts):
         sums = [x.open_sum or OpenSum(finite_part(x.reach), 0.0, 0.0) for x in parts]

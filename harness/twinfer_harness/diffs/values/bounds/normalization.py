@@ -35,27 +35,25 @@ def batch_norm(op: ops.BatchNorm, context: Context, x: Estimate, *vectors: Estim
     return affine.fold(x, folded, context, at_least=2)
 
 
+def _apply(context: Context, function: Function, *operands: Estimate) -> Estimate:
+    return continuous(ops.Elementwise(function), context, *operands)
+
+
 def _unfolded_batch_norm(op: ops.BatchNorm, context: Context, *operands: Estimate) -> Estimate:
     """The device works out s itself, then (x − mean) × s + β or x × s + t."""
-
-    def apply(function: Function, *arguments: Estimate) -> Estimate:
-        return continuous(ops.Elementwise(function), context, *arguments)
-
+    apply = functools.partial(_apply, context)
     x, gamma, beta, mean, variance = (operand.as_operand(context) for operand in operands)
     epsilon = Estimate(np.asarray(op.epsilon), Error.of(np.asarray(U * abs(op.epsilon))))
     root = apply(Function.SQRT, apply(Function.ADD, variance, epsilon))
     scale = apply(Function.DIV, gamma, root)
     y = apply(Function.ADD, apply(Function.MUL, apply(Function.SUB, x, mean), scale), beta)
     magnitude = finite_part((x.reach + mean.reach) * scale.reach + beta.reach)
-    return replace(y, open_sum=OpenSum(magnitude, 3, 3))
+    return replace(y, open_sum=OpenSum(magnitude, roundings=3, underflows=3))
 
 
 def normalize(op: ops.Normalize, context: Context, x: Estimate) -> Estimate:
     """The definition, step by step. A root and a division also cover a reciprocal root."""
-
-    def apply(function: Function, *arguments: Estimate) -> Estimate:
-        return continuous(ops.Elementwise(function), context, *arguments)
-
+    apply = functools.partial(_apply, context)
     x, mean = x.as_operand(context), ops.Reduce(ops.Reduction.MEAN, op.axes)
     centred = apply(Function.SUB, x, reduce(mean, context, x)).as_operand(context)
     variance = reduce(mean, context, apply(Function.MUL, centred, centred))

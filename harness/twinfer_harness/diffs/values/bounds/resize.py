@@ -56,9 +56,9 @@ def resize(op: ops.Resize, context: Context, x: Estimate) -> Estimate:
     count = math.prod(len(f.weights) for f in filters) + 2 * len(filters)
     if op.extrapolation is not None and error:
         inside = exact(replace(op, extrapolation=math.nan), [np.zeros(shape)])[0] == 0
-        error = Error(np.where(inside, error.bound, 0), np.where(inside, error.variance, 0))
+        error = error.zero_at(~inside)
         magnitude = np.where(inside, magnitude, finite_part(np.abs(value)))
-        return Estimate(value, error, OpenSum(magnitude, count * inside, 2 * count))
+        return Estimate(value, error, OpenSum(magnitude, np.where(inside, count, 0), 2 * count))
     return Estimate(value, error, OpenSum(magnitude, count, 2 * count))
 
 

@@ -21,7 +21,7 @@ def plain_sum(
 ) -> Estimate:
     """The sums `total(x)`, of `count` terms each. `terms(x, coordinates)` lists some of them."""
     x = _summand(x, count, context)
-    error = x.error and Error(*map(total, _in_full(x)))
+    error = x.error and Error(*map(total, in_full(x)))
     magnitude = total(finite_part(x.reach))
     whole = x.error is None and largest(magnitude) <= 1 / U and affine.is_whole(x.value)
     terms_of_sum = OpenSum(magnitude, max(count, 2), count, whole)
@@ -54,10 +54,10 @@ def sum_of_products(
 
     from_a = from_b = None
     if a.error:
-        bound, variance = _in_full(a)
+        bound, variance = in_full(a)
         from_a = Error(product(bound, reach_b), product(variance, np.square(reach_b)))
     if b.error:
-        bound, variance = _in_full(b)
+        bound, variance = in_full(b)
         from_b = Error(product(reach_a, bound), product(np.square(reach_a), variance))
 
     # A folded weight that is flushed loses up to the smallest normal times the other factor.
@@ -86,10 +86,9 @@ def _screened(
     return y.without_variance(repeats.repeating(listed, y.value.shape, count))
 
 
-def _in_full(x: Estimate) -> tuple[Array, Array]:
+def in_full(x: Estimate) -> tuple[Array, Array]:
     """The bound and the variance, in the tensor's shape."""
-    assert x.error
-    return np.broadcast_to(x.bound, x.value.shape), np.broadcast_to(x.error.variance, x.value.shape)
+    return np.broadcast_to(x.bound, x.value.shape), np.broadcast_to(x.variance, x.value.shape)
 
 
 def _infinite(x: Estimate) -> Array:

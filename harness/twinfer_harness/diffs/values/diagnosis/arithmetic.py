@@ -25,7 +25,7 @@ _FEWEST = 8
 
 def other_rounding(failure: Failure) -> str:
     rule = rule_behind(failure.piece, failure.known, failure.got)
-    return rule and f"{ANOTHER_RULE}: {rule}"
+    return f"{ANOTHER_RULE}: {rule}" if rule else ""
 
 
 def off_by_one(failure: Failure) -> str:

@@ -52,15 +52,12 @@ def axes_of(network: Network, tensor: str) -> tuple[Axis, ...]:
         name = pending.popleft()
         for node in filter(None, (network.producers.get(name), *network.readers[name])):
             op, is_result = node.op, name in node.outputs
-            if isinstance(op, ops.Filter | ops.MaxPool | ops.AveragePool):
+            if isinstance(op, ops.Filter | ops.Pool):
                 if is_result or name == node.inputs[0]:
                     return _of_image(op, rank)
             elif isinstance(op, ops.MatMul) and is_result:
-                return (
-                    *map(Axis, range(rank - 2)),
-                    Axis(rank - 2, "row"),
-                    Axis(rank - 1, "column"),
-                )
+                batch = map(Axis, range(rank - 2))
+                return (*batch, Axis(rank - 2, "row"), Axis(rank - 1, "column"))
             elif isinstance(op, _KEEP_AXES):
                 for other in (*node.inputs, *node.outputs):
                     is_alike = network.types[other].rank == rank and other not in network.constants
@@ -70,8 +67,8 @@ def axes_of(network: Network, tensor: str) -> tuple[Axis, ...]:
     return tuple(map(Axis, range(rank)))
 
 
-def _of_image(op: ops.Filter | ops.MaxPool | ops.AveragePool, rank: int) -> tuple[Axis, ...]:
+def _of_image(op: ops.Filter | ops.Pool, rank: int) -> tuple[Axis, ...]:
     spatial = op.layout.spatial_axes(rank)
     units = ("row", "column") if len(spatial) == 2 else ("",) * len(spatial)
-    extents = tuple(Axis(position, unit, True) for position, unit in zip(spatial, units))
+    extents = tuple(Axis(position, unit, is_spatial=True) for position, unit in zip(spatial, units))
     return op.layout.pack(Axis(0), Axis(op.layout.channel_axis(rank), "channel"), extents)

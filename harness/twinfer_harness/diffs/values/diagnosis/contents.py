@@ -74,7 +74,7 @@ def scaled_or_offset(failure: Failure) -> str:
     )
     if not (np.isfinite(got + value + bound).all() and _is_varied(got)):
         return ""
-    rounding = 2 * U * np.abs(got) * (failure.got.dtype.kind == "f")
+    rounding = 2 * U * np.abs(got) if failure.got.dtype.kind == "f" else 0
     offset = _common(got - value, bound + rounding)
     gain = max(1.0, float(np.abs(got).sum() / (np.abs(value).sum() or 1)))
     slack, zero = gain * bound + rounding, value == 0
@@ -96,7 +96,9 @@ def _common(centres: Array, radii: Array) -> float | None:
 def _displacements(failure: Failure) -> Iterator[dict[int, int]]:
     """Along one axis, then along all spatial axes at once, as wrong padding gives."""
     spatial = [axis.position for axis in failure.axes if axis.is_spatial]
-    groups = [[axis] for axis in range(failure.got.ndim)] + [spatial] * (len(spatial) > 1)
+    groups = [[axis] for axis in range(failure.got.ndim)]
+    if len(spatial) > 1:
+        groups.append(spatial)
     for size, group, sign in itertools.product(_SHIFTS, groups, (1, -1)):
         if all(2 * size <= failure.got.shape[axis] for axis in group):
             yield dict.fromkeys(group, sign * size)

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -10,11 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from twinfer.graph import ops
-from twinfer.graph.builder import NetworkBuilder
-from twinfer.graph.ops import Function
+from twinfer.graph.network import Node
 from twinfer.graph.ops.window import Pads
 from twinfer.graph.types import Array, DataLayout, Shape
 from twinfer.numpy_backend.operators import evaluate
+from twinfer_harness.inputs.sketch import Sketch
 
 T = TypeVar("T")
 
@@ -36,75 +37,64 @@ class Style:
     """Adds images of one row or column, views around kernels, and data of every type."""
 
 
-class Sketch:
+class RandomNetwork(Sketch):
     def __init__(self, seed: int, style: Style) -> None:
-        self.random = random.Random(seed)
-        self.rng = np.random.default_rng(seed)
+        super().__init__(seed)
+        self.dice = random.Random(seed)
+        """Decides the structure, while `random` draws the arrays."""
         self.style = style
-        self.builder = NetworkBuilder()
-        self.layout = self.random.choice(list(DataLayout))
-        self.probes: dict[str, Array] = {}
+        self.layout = self.dice.choice(list(DataLayout))
+        self.probes = ChainMap[str, Array]({}, self.constants)
         self.tensors: list[str] = []
         """The float32 tensors that a motif may build on."""
-        self.read: set[str] = set()
-        self.count = 0
 
     def chance(self, probability: float) -> bool:
-        return self.random.random() < probability
+        return self.dice.random() < probability
 
     def pick(self, *choices: T) -> T:
-        return self.random.choice(choices)
+        return self.dice.choice(choices)
 
     def some(self, choices: Sequence[T], count: int) -> tuple[T, ...]:
-        return tuple(self.random.choices(choices, k=count))
+        return tuple(self.dice.choices(choices, k=count))
 
     def extent(self) -> int:
         return self.pick(*self.style.extents)
 
     def shape(self, x: str) -> Shape:
-        return self.builder.types[x].shape
+        return self.types[x].shape
 
     def axis(self, x: str) -> int:
-        return self.random.randrange(len(self.shape(x)))
+        return self.dice.randrange(len(self.shape(x)))
 
     def pads(self, count: int, choices: Shape = (0, 0, 1, 1, 2)) -> Pads:
         return tuple((a, b) for a, b in (self.some(choices, 2) for _ in range(count)))
 
-    def input(self, shape: Shape) -> str:
-        name = self.builder.input(self.builder.fresh_name("x"), self.shrunk(shape))
-        self.probes[name] = self.rng.standard_normal(self.shape(name)).astype(np.float32)
+    def floats(self, shape: Shape) -> str:
+        """A new float32 input."""
+        name = self.x(*self.shrunk(shape))
+        self.probes[name] = self.random.standard_normal(self.shape(name)).astype(np.float32)
         self.tensors.append(name)
         return name
 
-    def constant(self, values: ArrayLike, dtype: DTypeLike = np.float32) -> str:
-        name = self.builder.constant(np.asarray(values, dtype))
-        self.probes[name] = self.builder.constants[name]
-        return name
+    def array(self, values: ArrayLike, dtype: DTypeLike = np.float32) -> str:
+        return self.constant(np.asarray(values, dtype))
 
     def factors(self, shape: Shape | int) -> str:
         """A constant that is safe to divide by."""
-        return self.constant(self.rng.uniform(0.5, 1.5, shape) * self.rng.choice([-1, 1], shape))
+        return self.array(self.random.uniform(0.5, 1.5, shape) * self.random.choice([-1, 1], shape))
 
-    def add_many(self, op: ops.Op, *operands: str) -> tuple[str, ...]:
-        results = self.builder.add_many(op, *operands)
-        self.probes.update(zip(results, evaluate(op, [self.probes[x] for x in operands])))
-        self.read.update(operands)
-        self.tensors += [name for name in results if self.probes[name].dtype == np.float32]
-        self.count += 1
-        return results
-
-    def add(self, op: ops.Op, *operands: str) -> str:
-        return self.add_many(op, *operands)[0]
-
-    def apply(self, function: Function, *operands: str, parameters: tuple[float, ...] = ()) -> str:
-        return self.add(ops.Elementwise(function, parameters), *operands)
+    def _append(self, node: Node) -> None:
+        super()._append(node)
+        results = evaluate(node.op, [self.probes[x] for x in node.inputs])
+        self.probes.update(zip(node.outputs, results))
+        self.tensors += [name for name in node.outputs if self.types[name].dtype == np.float32]
 
     def moderate(self, x: str) -> str:
         """Withdraw the tensors that are too large to build on, and tame `x` if it is one."""
         if self.shape(x) != (sizes := self.shrunk(self.shape(x))):
             x = self.add(ops.Slice((0,) * len(sizes), (1,) * len(sizes), sizes), x)
         if np.abs(self.probes[x]).max() > _MAX_VALUE:
-            x = self.apply(Function.CLAMP, x, parameters=(-4.0, 4.0))
+            x = self.f("clamp", x, parameters=(-4.0, 4.0))
         self.tensors = [
             name
             for name in self.tensors

@@ -11,11 +11,14 @@ from twinfer.graph.types import Shape
 
 
 class Sketch(NetworkBuilder):
-    """Weights are seeded. A `name` goes to both the node and its result."""
+    """A builder with short names: `x` is an input, `w` seeded weights, and `f` a function.
 
-    def __init__(self) -> None:
+    A `name` goes to both the node and its result.
+    """
+
+    def __init__(self, seed: int = 0) -> None:
         super().__init__()
-        self.random = np.random.default_rng(0)
+        self.random = np.random.default_rng(seed)
 
     def x(self, *shape: int, dtype: DTypeLike = "float32") -> str:
         return self.input(self.fresh_name("x"), shape, dtype)
@@ -35,6 +38,9 @@ class Sketch(NetworkBuilder):
     ) -> str:
         op = ops.Elementwise(ops.Function[function.upper()], parameters)
         return self.add(op, *operands, name=name, node=name)
+
+    def cast(self, x: str, dtype: DTypeLike) -> str:
+        return self.add(ops.Cast(np.dtype(dtype)), x)
 
     def relu(self, x: str, name: str | None = None) -> str:
         return self.f("clamp", x, parameters=(0, math.inf), name=name)
