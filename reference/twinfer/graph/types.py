@@ -15,6 +15,11 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
+DTYPE_NAMES = {"bool", "float16", "float32", "float64"} | {
+    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
+"""What a tensor may hold: booleans, integers of 8 to 64 bits, float16, float32 or float64."""
+
 
 class DataLayout(enum.Enum):
     """Where the channel axis lies. The names hold for any number of spatial axes."""
@@ -84,5 +89,5 @@ class TensorType:
 
 @cache
 def _name(dtype: DType) -> str:
-    """NumPy is slow to spell it, and type checks word their complaints in advance."""
+    """The type's name, cached: NumPy is slow to spell it, and every type check asks for it."""
     return dtype.name

@@ -42,7 +42,7 @@ def reading() -> Iterator[None]:
 
 
 def regular_size(path: Path) -> int:
-    """A device or a pipe may never end, so it is not opened."""
+    """The size of a regular file. A device or a pipe is refused, since it may never end."""
     with reading():
         status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):

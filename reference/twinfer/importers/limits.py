@@ -55,7 +55,7 @@ def default_limits() -> Limits:
 
 
 def enforce(limits: Limits, name: str, amount: int, what: str) -> None:
-    """`name` is a field of `limits`, and `what` is that which measures `amount`."""
+    """Refuse the model if `what` needs an `amount` beyond the limit called `name`."""
     if amount > getattr(limits, name):
         raise ModelError(
             f"{what} needs {name}={amount}, but the limit is {getattr(limits, name)}; if you "
@@ -64,7 +64,7 @@ def enforce(limits: Limits, name: str, amount: int, what: str) -> None:
 
 
 def admit_tensor(limits: Limits, shape: Sequence[int], dtype: DType, what: str) -> None:
-    """An empty axis counts as 1, since the others may still be walked or indexed."""
+    """Hold a tensor to the limits. An empty axis counts as 1: the others may still be walked."""
     enforce(limits, "max_rank", len(shape), what)
     size = math.prod(filter(None, shape)) * dtype.itemsize
     if size > limits.max_tensor_bytes:
@@ -72,7 +72,7 @@ def admit_tensor(limits: Limits, shape: Sequence[int], dtype: DType, what: str) 
 
 
 def admit_op(limits: Limits, op: ops.Op, x: TensorType, what: str) -> None:
-    """Windows and filters cost more than their results show. `x` is the first operand."""
+    """Hold a window or a filter to the limits, since its result hides its cost. It reads `x`."""
     if isinstance(op, ops.Filter | ops.Pool):
         window = op.window
         enforce(limits, "max_span", math.prod(window.kernel), f"the window of {what}")
@@ -89,7 +89,7 @@ def admit_op(limits: Limits, op: ops.Op, x: TensorType, what: str) -> None:
 
 
 def admit_memory(limits: Limits, network: Network) -> None:
-    """Counts the tensors that are live together when the nodes run in the model's order."""
+    """Hold to the limits the tensors that are live together in the model's order of nodes."""
     types, end = network.types, len(network.nodes)
     if sum(declared.nbytes for declared in types.values()) <= limits.max_total_bytes:
         return
@@ -104,7 +104,7 @@ def admit_memory(limits: Limits, network: Network) -> None:
 
 
 def admit_network(limits: Limits, network: Network) -> None:
-    """For a network that is built already. An import checks each part as it comes."""
+    """Hold a finished network to the limits. An import checks each part as it comes."""
     enforce(limits, "max_nodes", len(network.nodes), "the network")
     for name, declared in network.types.items():
         admit_tensor(limits, declared.shape, declared.dtype, f"tensor {name!r}")

@@ -106,8 +106,7 @@ def _checked(name: str, declared: DeclaredShape, given: Sequence[int]) -> Shape:
         raise ArgumentError(
             f"the shape of input {name!r} must be a sequence of whole numbers, not {given!r}"
         ) from None
-    fault = _fault(declared, shape)
-    if fault:
+    if fault := _fault(declared, shape):
         raise ArgumentError(
             f"input {name!r} is {declared} and cannot take the shape {list(shape)}: {fault}; "
             f"give {name}={declared.template}"

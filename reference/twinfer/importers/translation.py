@@ -27,6 +27,16 @@ UNFORESEEN = (ArithmeticError, AttributeError, LookupError, TypeError, ValueErro
 """What malformed content provokes where a check is missing. The fuzzer fails on any of these."""
 
 
+def as_list(lowered: Value | Sequence[Value]) -> list[Value]:
+    """The results of a lowering, which may return a single one bare."""
+    return [lowered] if isinstance(lowered, Value) else list(lowered)
+
+
+def with_omitted(operands: Sequence[Value | None], count: int) -> list[Value | None]:
+    """`count` optional operands, with None for those that the node leaves off its end."""
+    return [*operands] + [None] * (count - len(operands))
+
+
 @contextmanager
 def blaming(culprit: str) -> Iterator[None]:
     """Turn a fault in the model's content into a `ModelError` about `culprit`."""
@@ -62,6 +72,7 @@ class Translation:
         self._values: dict[str, Value] = {}
         self._lost: set[str] = set()
         self._refusals: dict[str, list[str]] = {}
+        self.refused_tensors: dict[str, str] = {}
 
     def add_input(self, name: str, shape: Shape, dtype: DType) -> None:
         with blaming(f"input {name!r} is invalid"):
@@ -78,6 +89,7 @@ class Translation:
     def refuse_tensor(self, name: str, what: str, *, is_input: bool) -> None:
         """Note an input or constant that the graph cannot hold."""
         self._lost.add(name)
+        self.refused_tensors[name] = what
         if is_input or name in self._read:
             self._refusals.setdefault(what, []).append(name)
 
@@ -93,14 +105,14 @@ class Translation:
         try:
             with blaming(f"{node.kind} node {node.name!r} is invalid"), np.errstate(all="ignore"):
                 results = lowering(node, *(self._value(x) if x else None for x in node.inputs))
-                self._bind(node, [results] if isinstance(results, Value) else results)
+                self._bind(node, as_list(results))
         except UnsupportedError as error:
             self.refuse(node, str(error))
         except UndeterminedError:
             self._lose(node)
 
     def finish(self, every_tensor: bool = False) -> Network:
-        """With `every_tensor`, each name of the model is an output."""
+        """The network. With `every_tensor`, each name of the model is one of its outputs."""
         if self._refusals:
             lines = (
                 f"  {what}: {', '.join(map(repr, names))}" for what, names in self._refusals.items()

@@ -23,7 +23,7 @@ _ON_NUMBERS = (ops.Filter, ops.MatMul, ops.MaxPool, ops.Reduce, ops.CumSum)
 
 @dataclass(frozen=True)
 class Value:
-    """A method that would change nothing adds no node."""
+    """A tensor of the builder's network. A method that would change nothing adds no node."""
 
     builder: FoldingBuilder
     name: str
@@ -49,7 +49,7 @@ class Value:
         return self.name in self.builder.constants
 
     @property
-    def origin(self) -> "tuple[ops.Op, list[Value]] | None":
+    def producer(self) -> "tuple[ops.Op, list[Value]] | None":
         """The primitive that computes this tensor at run time, and its operands."""
         node = self.builder.producer(self.name)
         if node is None:
@@ -95,8 +95,9 @@ class Value:
             raise GraphError(f"{dtype} cannot hold {value!r}") from None
         return Value(self.builder, self.builder.constant(array))
 
-    def apply(self, op: ops.Op, *others: "Value") -> "Value":
-        (result,) = self.apply_many(op, *others)
+    def apply(self, op: ops.Op, *others: "Value | None") -> "Value":
+        """The result of `op` on this tensor and `others`. None is an operand that is left out."""
+        (result,) = self.apply_many(op, *(x for x in others if x is not None))
         return result
 
     def apply_many(self, op: ops.Op, *others: "Value") -> list["Value"]:
@@ -187,7 +188,7 @@ def normalize_axis(axis: int, rank: int) -> int:
 
 
 def _kinds_taken(op: ops.Op) -> str:
-    """A format may allow more types than the primitive: such a model is unsupported, not wrong."""
+    """The NumPy kinds that `op` takes. A model that needs others is unsupported, not wrong."""
     if isinstance(op, ops.Elementwise):
         return op.function.kinds
     interpolates = isinstance(op, ops.Resize) and op.interpolation is not ops.Interpolation.NEAREST

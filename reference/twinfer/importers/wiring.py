@@ -53,4 +53,5 @@ def in_order(nodes: Sequence[_Node]) -> Sequence[_Node]:
 
 
 def describe_cycle(names: Sequence[str]) -> str:
-    return " -> ".join([*map(repr, names[:_LISTED]), *["..."] * (len(names) > _LISTED)])
+    start = " -> ".join(map(repr, names[:_LISTED]))
+    return f"{start} -> ..." if len(names) > _LISTED else start

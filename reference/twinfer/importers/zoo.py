@@ -4,6 +4,7 @@ Each filter has a fixed norm, and each batch norm a gain that makes up for what 
 take away, so values stay of order 1 at every depth.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -29,17 +30,14 @@ class _Layers:
     def __init__(self, graph: "onnx.GraphProto") -> None:
         self._graph = graph
         self._random = np.random.default_rng(0)
-        self._channels = {"input": 3}
+        self.channels = {"input": 3}
 
     def node(self, kind: str, name: str, x: str, *operands: str, **attributes: Any) -> str:
         from onnx import helper
 
         self._graph.node.append(helper.make_node(kind, [x, *operands], [name], name, **attributes))
-        self._channels[name] = self._channels[x]
+        self.channels[name] = self.channels[x]
         return name
-
-    def channels(self, x: str) -> int:
-        return self._channels[x]
 
     def conv_norm(
         self,
@@ -55,7 +53,7 @@ class _Layers:
         """A convolution and its batch norm, which together scale the signal by about `gain`."""
         conv, norm = names
         deviation = self._uniform(0.5, 2, outputs)
-        weights = self._filters(deviation, (self._channels[x] // groups, kernel, kernel))
+        weights = self._filters(deviation, (self.channels[x] // groups, kernel, kernel))
         self.node(
             "Conv",
             conv,
@@ -66,7 +64,7 @@ class _Layers:
             pads=[kernel // 2] * 4,
             group=groups,
         )
-        self._channels[conv] = outputs
+        self.channels[conv] = outputs
         statistics = {
             "weight": gain * self._uniform(0.7, 1.3, outputs),
             "bias": gain * self._uniform(-0.1, 0.1, outputs),
@@ -77,13 +75,12 @@ class _Layers:
         return self.node("BatchNormalization", norm, conv, *vectors)
 
     def relu6(self, name: str, x: str) -> str:
-        low, high = (
-            self._constant(f"{name}.{end}", np.array(n)) for end, n in [("min", 0), ("max", 6)]
-        )
+        low = self._constant(f"{name}.min", np.array(0))
+        high = self._constant(f"{name}.max", np.array(6))
         return self.node("Clip", name, x, low, high)
 
     def classifier(self, name: str, x: str) -> None:
-        weights = self._filters(np.ones(_CLASSES, np.float32), (self._channels[x],))
+        weights = self._filters(np.ones(_CLASSES, np.float32), (self.channels[x],))
         x = self.node("Flatten", "flatten", self.node("GlobalAveragePool", "avgpool", x))
         parameters = {"weight": weights, "bias": self._uniform(-0.1, 0.1, _CLASSES)}
         operands = (self._constant(f"{name}.{role}", v) for role, v in parameters.items())
@@ -112,14 +109,16 @@ def _mobilenet_v2(layers: _Layers) -> None:
         return layers.relu6(f"{name}.2", x)
 
     def inverted_residual(name: str, x: str, expansion: int, outputs: int, stride: int) -> str:
-        hidden, expands = layers.channels(x) * expansion, int(expansion > 1)
-        residual = stride == 1 and layers.channels(x) == outputs
-        y = unit(f"{name}.conv.0", x, hidden) if expands else x
-        y = unit(f"{name}.conv.{expands}", y, hidden, 3, stride, groups=hidden)
-        names = (f"{name}.conv.{expands + 1}", f"{name}.conv.{expands + 2}")
+        hidden = layers.channels[x] * expansion
+        residual = stride == 1 and layers.channels[x] == outputs
+        parts = (f"{name}.conv.{index}" for index in itertools.count())
+        y = unit(next(parts), x, hidden) if expansion > 1 else x
+        y = unit(next(parts), y, hidden, 3, stride, groups=hidden)
+        names = (next(parts), next(parts))
         y = layers.conv_norm(names, y, outputs, gain=0.5 if residual else 1)
         return layers.node("Add", f"{name}.add", x, y) if residual else y
 
+    # Each stage's expansion, output channels, repeats and first stride.
     stages = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2)]
     stages += [(6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)]
     blocks = [
@@ -141,7 +140,7 @@ def _resnet50(layers: _Layers) -> None:
         y = layers.node("Relu", f"{name}.relu1", layers.conv_norm(names(1), x, width))
         y = layers.node("Relu", f"{name}.relu2", layers.conv_norm(names(2), y, width, 3, stride))
         y = layers.conv_norm(names(3), y, 4 * width, gain=0.4)
-        if layers.channels(x) != 4 * width:
+        if layers.channels[x] != 4 * width:
             shortcut = (f"{name}.downsample.0", f"{name}.downsample.1")
             x = layers.conv_norm(shortcut, x, 4 * width, 1, stride, gain=1)
         return layers.node("Relu", f"{name}.relu3", layers.node("Add", f"{name}.add", y, x))
@@ -151,7 +150,7 @@ def _resnet50(layers: _Layers) -> None:
     for stage, repeats in enumerate((3, 4, 6, 3)):
         for repeat in range(repeats):
             stride = 2 if stage and not repeat else 1
-            x = bottleneck(f"layer{stage + 1}.{repeat}", x, 64 << stage, stride)
+            x = bottleneck(f"layer{stage + 1}.{repeat}", x, 64 * 2**stage, stride)
     layers.classifier("fc", x)
 
 

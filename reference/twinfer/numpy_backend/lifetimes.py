@@ -6,7 +6,7 @@ from twinfer.backends.plan import Home, Lifetime, PlannedTensor, Step
 
 
 def derive_lifetimes(steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]) -> list[Lifetime]:
-    """A root in the arena lives from the first to the last step that uses it or a window on it."""
+    """A root in the arena lives from the first to the last step that uses it or a part of it."""
     uses: dict[str, list[int]] = {}
     for position, step in enumerate(steps):
         for name in (*step.inputs, *step.outputs, *step.workspace):

@@ -8,7 +8,7 @@ from twinfer.placement.lifetimes import Span
 
 
 class BlockSets:
-    """Bit i stands for block i. Section 0 must be empty, and an empty one is added last."""
+    """The blocks of each section. Section 0 must be empty, and an empty one is added last."""
 
     def __init__(self, spans: Sequence[Span], sizes: Sequence[int]) -> None:
         sections = max(stop for _, stop in spans) + 1

@@ -34,7 +34,7 @@ def glue(bundles: list[Bundle]) -> list[Bundle]:
 
 
 def _stack(bundles: Sequence[Bundle]) -> list[Bundle]:
-    """Bundles with the same lifetime go on top of each other."""
+    """Put bundles with the same lifetime on top of each other."""
     stacks: dict[Span, Bundle] = {}
     for span, size, members in bundles:
         _, height, stacked = stacks.get(span, Bundle(span, 0, []))
@@ -44,7 +44,7 @@ def _stack(bundles: Sequence[Bundle]) -> list[Bundle]:
 
 
 def _chain(bundles: Sequence[Bundle]) -> list[Bundle]:
-    """A bundle takes over the bytes of one of its size that dies just as it is born."""
+    """Give each bundle the bytes of one of its size that dies just as it is born."""
     chains: defaultdict[tuple[int, int], list[Bundle]] = defaultdict(list)
     for (first, stop), size, members in sorted(bundles):
         dying = chains[first, size]

@@ -63,7 +63,8 @@ class _Occupancy:
 def _add_range(edges: list[int], low: int, high: int) -> None:
     """Unite [low, high) with a set of ranges, stored as its ascending edges."""
     left, right = bisect_left(edges, low), bisect_right(edges, high)
-    edges[left:right] = (low, high)[left % 2 : 2 - right % 2]
+    # An end that falls at an odd position lies within a range, and adds no edge.
+    edges[left:right] = [end for end, at in ((low, left), (high, right)) if at % 2 == 0]
 
 
 def _lowest_gap(taken: Sequence[list[int]], size: int) -> int:

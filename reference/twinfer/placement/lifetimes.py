@@ -32,7 +32,8 @@ def section_spans(blocks: Sequence[MemBlock]) -> list[Span]:
     closed, growing = 0, False
     for _, dies, i in sorted(births + deaths):
         if dies:
-            closed += growing
+            if growing:
+                closed += 1
             stop[i] = closed
         else:
             first[i] = closed

@@ -26,6 +26,14 @@ _REPAIRS = 3
 _HALVINGS = (0, 1, 0, 3, 2, 5, 4, 7)
 """Attempts take turns to aim at the goal, or at a half, a quarter... of the way down to it."""
 
+_JITTER = range(1024, 2048)
+"""Each priority is scaled by one of these at random, so by up to a factor of two."""
+
+_FIT_BONUSES = (0, 1, 32, 32)
+"""An exact fit counts for nothing, for a little, or in half the attempts for more than all else."""
+
+_KNUTH_MULTIPLIER = 6364136223846793005
+
 _T = TypeVar("_T")
 
 
@@ -49,7 +57,7 @@ class Packer:
 
     @property
     def lowest_top(self) -> int:
-        """The search has found that no placement ends below this byte."""
+        """The byte below which the search has found that no placement ends."""
         return self._base + self._exact.lowest * self._unit
 
     def offsets(self) -> list[int]:
@@ -72,7 +80,7 @@ class Packer:
         return problem.search.work - before
 
     def _pose_problems(self) -> list["_Problem"]:
-        """Glued blocks are much quicker to search, but only single ones can reach every plan."""
+        """The problems to search: glued blocks are quick, but only single ones reach every plan."""
         problems = [self._exact]
         bundles = glue(self._exact.bundles)
         if len(bundles) < len(self._sizes):
@@ -119,10 +127,10 @@ class _Problem:
         return self._unbundle(self.search.offsets) if fits else None
 
     def _draw_tactic(self, best: Sequence[int]) -> Tactic:
-        """Bundles go by lifetime or by area, each scaled at random by up to a factor of two."""
+        """A random tactic, in which bundles go by lifetime or by area."""
         weights = self._draw([self._sizes, [1] * len(self._sizes)])
         priorities = [
-            (stop - first) * weight * self._draw(range(1024, 2048))
+            (stop - first) * weight * self._draw(_JITTER)
             for (first, stop), weight in zip(self._spans, weights)
         ]
         as_best = [best[bundle.members[0][0]] for bundle in self.bundles]
@@ -131,13 +139,13 @@ class _Problem:
         return Tactic(
             lowest_first=self._draw([True, False]),
             priorities=priorities,
-            fit_bonus=self._draw([0, 1, 32, 32]),
+            fit_bonus=self._draw(_FIT_BONUSES),
             hint=as_best if repair else self._draw([None, None, as_best, as_last]),
         )
 
     def _draw(self, choices: Sequence[_T]) -> _T:
-        """Uses a linear congruential generator, which no Python or NumPy release can change."""
-        self._random_state = (self._random_state * 6364136223846793005 + 1) % 2**64
+        """A random choice, by a linear congruential generator that no library release changes."""
+        self._random_state = (self._random_state * _KNUTH_MULTIPLIER + 1) % 2**64
         return choices[self._random_state * len(choices) >> 64]
 
     def _unbundle(self, offsets: Sequence[int]) -> list[int]:

@@ -35,8 +35,10 @@ def split(spans: Sequence[Span], sizes: Sequence[int]) -> list[Part]:
                 if spans[i] == whole:
                     parts.append(Part([i], base))
                     base += sizes[i]
-            if rest:
-                (parts if len(rest) == len(run) else pending).append(Part(rest, base))
+            if len(rest) == len(run):
+                parts.append(Part(rest, base))
+            elif rest:
+                pending.append(Part(rest, base))
     return parts + pending
 
 

@@ -179,8 +179,11 @@ class SkylineSearch:
 
         def merit(block: int) -> tuple[bool, int]:
             (first, stop), top = self._spans[block], height + self._sizes[block]
-            fit = (first == valley.first) * (1 + (top == left))
-            fit += (stop == valley.stop) * (1 + (top == right))
+            fit = 0
+            if first == valley.first:
+                fit += 2 if top == left else 1
+            if stop == valley.stop:
+                fit += 2 if top == right else 1
             hinted = tactic.hint is not None and 2 * tactic.hint[block] == height
             return hinted, tactic.priorities[block] << fit * tactic.fit_bonus
 
@@ -244,11 +247,11 @@ class SkylineSearch:
         return found
 
     def _rate_valley(self, remaining: int, first: int, stop: int) -> _Valley:
-        """The pivot is the section with the fewest ways to go on, for each time it has failed."""
+        """The valley with its pivot: the section with the fewest ways to go on per failure."""
         height = self._floor[first]
         candidates = 0 if height % 2 else remaining & self._sets.inside(first, stop)
         if not candidates:
-            return _Valley((-1,), first, stop, first, 0)
+            return _Valley(rank=(-1,), first=first, stop=stop, pivot=first, candidates=0)
         live, slack, failures = self._sets.live, self._slack, self._failures
         self.work += stop - first
         ratings = [
@@ -277,7 +280,7 @@ class SkylineSearch:
         return 0
 
     def _overload(self, remaining: int, left: int, right: int) -> int:
-        """Blocks that live in either section lie above the lower floor: they must fit there."""
+        """A conflict, if the blocks that live in either section overfill the lower floor."""
         room = self._capacity - min(self._floor[left], self._floor[right])
         live, spans, sizes = self._sets.live, self._spans, self._sizes
         blocks = members(remaining & (live[left] | live[right]))

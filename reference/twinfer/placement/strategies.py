@@ -24,10 +24,10 @@ class SingleAxisPriorityList(MemoryStrategy):
         check_blocks(blocks)
         order = largest_first([block.mem_size for block in blocks])
         bin_numbers = first_fit(section_spans(blocks), [1] * len(blocks), order)
-        tenants: defaultdict[int, list[MemBlock]] = defaultdict(list)
+        bins: defaultdict[int, list[MemBlock]] = defaultdict(list)
         for i in order:
-            tenants[bin_numbers[i]].append(blocks[i])
-        return [make_bin(members, [0] * len(members)) for members in tenants.values()]
+            bins[bin_numbers[i]].append(blocks[i])
+        return [make_bin(members, [0] * len(members)) for members in bins.values()]
 
 
 class GreedyOffsetStrategy(MemoryStrategy):

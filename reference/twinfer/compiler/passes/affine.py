@@ -14,7 +14,7 @@ _AFFINE = frozenset({Function.ADD, Function.SUB, Function.MUL, Function.DIV})
 
 
 def fuse_batch_norm(draft: Draft, layer: Layer) -> bool:
-    """With s = γ / √(variance + ε): w′ = w × s and b′ = (b − mean) × s + β."""
+    """Fold a batch norm. With s = γ / √(variance + ε): w′ = w × s and b′ = (b − mean) × s + β."""
     if not isinstance(layer.op, BatchNorm):
         return False
     x, *statistics = layer.inputs
@@ -30,7 +30,7 @@ def fuse_batch_norm(draft: Draft, layer: Layer) -> bool:
 
 
 def fuse_affine(draft: Draft, layer: Layer) -> bool:
-    """Add, Sub, Mul or Div by a constant scalar, or by one constant for each channel."""
+    """Fold an Add, Sub, Mul or Div by a constant scalar, or by one constant for each channel."""
     if not isinstance(layer.op, Elementwise) or layer.op.function not in _AFFINE:
         return False
     function = layer.op.function
@@ -76,27 +76,19 @@ def _foldable_axis(draft: Draft, tensor: str) -> int | None:
     Half is left alone: rounding its folded weights would cost more than the model's own roundings.
     """
     conv, declared = draft.private_producer(tensor), draft.types[tensor]
-    if (
-        not conv
-        or not isinstance(conv.op, Filter)
-        or declared.dtype not in (np.float32, np.float64)
-    ):
+    if not conv or not isinstance(conv.op, Filter) or not _are_constant(draft, conv.inputs[1:]):
         return None
-    return (
-        conv.op.layout.channel_axis(declared.rank)
-        if _are_constant(draft, conv.inputs[1:])
-        else None
-    )
+    if declared.dtype not in (np.float32, np.float64):
+        return None
+    return conv.op.layout.channel_axis(declared.rank)
 
 
 def _unrounded(draft: Draft, conv: Layer) -> Fold:
     if conv.fold:
         return conv.fold
     weights, *bias = (draft.constants[name] for name in conv.inputs[1:])
-    outputs = len(weights)
-    return Fold(
-        weights, np.ones(outputs), bias[0].astype(np.float64) if bias else np.zeros(outputs)
-    )
+    shifts = bias[0].astype(np.float64) if bias else np.zeros(len(weights))
+    return Fold(weights, np.ones(len(weights)), shifts)
 
 
 def _fuse(draft: Draft, conv: Layer, layer: Layer, fold: Fold, *, may_underflow: bool) -> bool:
@@ -112,13 +104,11 @@ def _fuse(draft: Draft, conv: Layer, layer: Layer, fold: Fold, *, may_underflow:
             weights = np.multiply(fold.weights, scale, out=np.empty(former.shape, former.dtype))
     if not (np.isfinite(weights).all() and np.isfinite(bias).all()):
         return False
-    if (
-        rescaled
-        and not may_underflow
-        and (_underflows(former, weights) or _underflows(before.bias, bias, fold.bias != 0))
-    ):
-        return False
     if rescaled:
+        if not may_underflow and _underflows(former, weights):
+            return False
+        if not may_underflow and _underflows(before.bias, bias, fold.bias != 0):
+            return False
         weights_name = draft.constant(weights_name, weights)
     conv.origin |= layer.origin
     layer.origin, layer.fold = conv.origin, fold

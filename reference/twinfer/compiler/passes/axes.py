@@ -40,7 +40,7 @@ def is_reshape(shape: Shape, order: Order) -> bool:
 
 
 def quantized_per_axis(tensor: TensorType) -> bool:
-    """Such a tensor must keep its axes: a reshape would not renumber the quantized one."""
+    """Whether it has scales along an axis, which a reshape would not renumber."""
     return tensor.quantization is not None and tensor.quantization.axis is not None
 
 
@@ -57,12 +57,12 @@ def order_before_reshape(before: Shape, after: Shape, order: Order) -> Order | N
     covered = needed = 1
     for axis in long_axes(after, identity(len(after))):
         if covered == needed:
-            run = runs[axis] = ([], [])
-        run[1].append(axis)
+            operands, results = runs[axis] = ([], [])
+        results.append(axis)
         needed *= after[axis]
         while covered < needed:
-            run[0].append(next(unplaced))
-            covered *= before[run[0][-1]]
+            operands.append(next(unplaced))
+            covered *= before[operands[-1]]
     shuffled = [runs[axis] for axis in order if axis in runs]
     if tuple(axis for _, results in shuffled for axis in results) != long_axes(after, order):
         return None

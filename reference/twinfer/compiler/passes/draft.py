@@ -42,7 +42,7 @@ class Layer:
 
 
 class Draft:
-    """Starts with the tensors of a network but none of its nodes.
+    """A network under revision, which starts with its tensors but none of its nodes.
 
     Add layers, `close` it with the outputs, edit it, and take the `network`. An edit costs only
     as much as it touches, and removes the layers that it leaves unread.
@@ -140,17 +140,15 @@ class Draft:
     def derive(self, tensor: str, move: Move) -> str:
         """Declare a new tensor that is to hold `tensor` after `move`."""
         derivation = moves.extended(self._derivations.get(tensor) or Derivation(tensor), move)
-        name = self._declare(
-            derivation.source, _TENSOR_MARK, *move.result_types([self.types[tensor]])
-        )
+        (declared,) = move.result_types([self.types[tensor]])
+        name = self._declare(derivation.source, _TENSOR_MARK, declared)
         self._derivations[name] = derivation
         return name
 
     def constant(self, stem: str, array: Array, quantization: Quantization | None = None) -> str:
         """Declare a new constant, which takes `array` over."""
-        name = self._declare(
-            stem, _CONSTANT_MARK, TensorType(array.shape, array.dtype, quantization)
-        )
+        declared = TensorType(array.shape, array.dtype, quantization)
+        name = self._declare(stem, _CONSTANT_MARK, declared)
         self._store(name, array)
         return name
 

@@ -8,34 +8,31 @@ from twinfer.graph.ops import Elementwise, Function, Normalize, Reduce, Reductio
 
 def fuse_normalization(draft: Draft, layer: Layer) -> bool:
     """d / √(mean(d × d) + ε), with d = x − mean(x), where nothing else reads an intermediate."""
-    if not _applies(layer, Function.DIV):
+    if layer.op != Elementwise(Function.DIV):
         return False
     centred, divisor = layer.inputs
-    root = draft.private_producer(divisor)
-    if not root or not _applies(root, Function.SQRT):
+    root = _private(draft, divisor, Function.SQRT)
+    shift = root and _private(draft, root.inputs[0], Function.ADD)
+    if not root or not shift:
         return False
-    shift = draft.private_producer(root.inputs[0])
-    if not shift or not _applies(shift, Function.ADD):
-        return False
-    spread, constant = sorted(shift.inputs, key=draft.constants.__contains__)
+    spread, constant = shift.inputs
+    if spread in draft.constants:
+        spread, constant = constant, spread
     epsilon, variance = draft.constants.get(constant), draft.private_producer(spread)
-    if (
-        epsilon is None
-        or epsilon.size != 1
-        or not variance
-        or (axes := _mean_axes(variance)) is None
-    ):
+    if epsilon is None or epsilon.size != 1 or not variance:
         return False
-    square = draft.private_producer(variance.inputs[0])
-    if not square or not _applies(square, Function.MUL) or square.inputs != [centred, centred]:
+    axes, square = _mean_axes(variance), _private(draft, variance.inputs[0], Function.MUL)
+    if axes is None or not square or square.inputs != [centred, centred]:
         return False
     difference = draft.producers.get(centred)
-    if not difference or not _applies(difference, Function.SUB) or draft.use_count(centred) != 3:
+    if not difference or difference.op != Elementwise(Function.SUB):
         return False
     x, mean = difference.inputs[0], draft.private_producer(difference.inputs[1])
     if not mean or _mean_axes(mean) != axes or mean.inputs != [x]:
         return False
     declared = draft.types[x]
+    if draft.use_count(centred) != 3:  # Twice in the square, and once in the division.
+        return False
     if declared.dtype not in (np.float32, np.float64) or draft.types[layer.output] != declared:
         return False
 
@@ -45,8 +42,10 @@ def fuse_normalization(draft: Draft, layer: Layer) -> bool:
     return True
 
 
-def _applies(layer: Layer, function: Function) -> bool:
-    return isinstance(layer.op, Elementwise) and layer.op.function is function
+def _private(draft: Draft, tensor: str, function: Function) -> Layer | None:
+    """The producer of `tensor`, if that applies `function` and has a sole reader."""
+    layer = draft.private_producer(tensor)
+    return layer if layer and layer.op == Elementwise(function) else None
 
 
 def _mean_axes(layer: Layer) -> tuple[int, ...] | None:

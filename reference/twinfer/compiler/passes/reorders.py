@@ -15,29 +15,25 @@ from twinfer.graph.ops import (
 from twinfer.graph.ops.movement import inverse
 from twinfer.graph.types import DataLayout
 
-_ACTIVATIONS = frozenset(
-    {
-        Function.ABS,
-        Function.CLAMP,
-        Function.COS,
-        Function.ERF,
-        Function.EXPM1,
-        Function.LOG,
-        Function.LOG1P,
-        Function.PRELU,
-        Function.SIGMOID,
-        Function.SIN,
-        Function.SQRT,
-        Function.TANH,
-    }
-)
-_CROSSED = _ACTIVATIONS | {
+_CROSSED = {
+    Function.ABS,
     Function.ADD,
+    Function.CLAMP,
     Function.COPY,
+    Function.COS,
+    Function.ERF,
+    Function.EXPM1,
     Function.FAKE_QUANTIZE,
     Function.FLOOR,
+    Function.LOG,
+    Function.LOG1P,
     Function.MUL,
+    Function.PRELU,
     Function.ROUND,
+    Function.SIGMOID,
+    Function.SIN,
+    Function.SQRT,
+    Function.TANH,
 }
 """The functions across which a reorder moves up."""
 

@@ -1,18 +1,19 @@
 """The base of all primitives."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from twinfer.errors import GraphError
 from twinfer.graph.types import TensorType
 
 
-class Op(ABC):
+class Op:
     """A primitive with its attributes: a frozen value that knows its result types."""
 
     arity: ClassVar[tuple[int, int | None]] = (1, 1)
     """The fewest and the most operands."""
+    _infer: ClassVar[Callable[..., TensorType | tuple[TensorType, ...]]]
+    """The method that checks the operands, one a parameter, and gives the type of each result."""
 
     def result_types(self, operands: Sequence[TensorType]) -> tuple[TensorType, ...]:
         """The types of the results. Raises `GraphError` if the operands do not fit."""
@@ -23,9 +24,6 @@ class Op(ABC):
         )
         results = self._infer(*operands)
         return results if isinstance(results, tuple) else (results,)
-
-    @abstractmethod
-    def _infer(self, *operands: TensorType) -> TensorType | tuple[TensorType, ...]: ...
 
     @property
     def label(self) -> str:

@@ -1,6 +1,6 @@
 """Sums of products."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from twinfer.graph.types import DataLayout, DType, Shape, TensorType
 
 
 def _sum_dtype(x: TensorType, w: TensorType, zero_point: int) -> DType:
-    """Integers of up to 16 bits, in any mix, sum exactly in int32. Integer sums wrap."""
+    """The type of the sums: int32 for any mix of integers of up to 16 bits. Integer sums wrap."""
     if all(factor.dtype.kind in "iu" and factor.dtype.itemsize <= 2 for factor in (x, w)):
         limits = np.iinfo(x.dtype)
         require(limits.min <= zero_point <= limits.max, f"{x} cannot hold {zero_point}")
@@ -23,8 +23,8 @@ def _sum_dtype(x: TensorType, w: TensorType, zero_point: int) -> DType:
 
 
 @dataclass(frozen=True)
-class Filter(Op):
-    """Operands: x, weights and an optional bias.
+class Filter(Op, ABC):
+    """A convolution of either direction. Operands: x, weights and an optional bias.
 
     In either layout, weights are [outputs, inputs / groups, *kernel] and the bias is [outputs].
     `zero_point` is taken from an integer x before it is padded.
@@ -36,8 +36,7 @@ class Filter(Op):
     zero_point: int = 0
     arity = (2, 3)
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        x, weights, *bias = operands
+    def _infer(self, x: TensorType, weights: TensorType, *bias: TensorType) -> TensorType:
         dtype = _sum_dtype(x, weights, self.zero_point)
         require(all(b.dtype == dtype for b in bias), f"the bias must be {dtype}")
         require(x.rank == weights.rank == len(self.window.kernel) + 2, f"{weights} against {x}")
@@ -71,9 +70,8 @@ class ConvTranspose(Filter):
     """
 
     def _extents(self, extents: Shape) -> Shape:
-        result = tuple(
-            n - sum(pad) for n, pad in zip(self.window.spread(extents), self.window.pads)
-        )
+        full = self.window.spread(extents)
+        result = tuple(n - sum(pad) for n, pad in zip(full, self.window.pads))
         require(min(extents) > 0, "a spatial axis is empty")
         require(min(result) > 0, "the pads leave no output")
         return result
@@ -89,11 +87,9 @@ class MatMul(Op):
     zero_point: int = 0
     arity = (2, 2)
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        a, b = operands
+    def _infer(self, a: TensorType, b: TensorType) -> TensorType:
         dtype = _sum_dtype(a, b, self.zero_point)
-        require(
-            min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2], f"cannot multiply {a} by {b}"
-        )
+        fits = min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2]
+        require(fits, f"cannot multiply {a} by {b}")
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
         return TensorType((*batch, a.shape[-2], b.shape[-1]), dtype)

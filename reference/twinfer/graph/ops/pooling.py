@@ -9,13 +9,12 @@ from twinfer.graph.types import DataLayout, TensorType
 
 @dataclass(frozen=True)
 class Pool(Op):
-    """Ceil mode is extra padding at the end of an axis."""
+    """One result for each position of a window. Ceil mode is extra padding at the end."""
 
     window: Window
     layout: DataLayout = DataLayout.NCHW
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def _infer(self, x: TensorType) -> TensorType:
         require(x.rank == len(self.window.kernel) + 2, f"the window does not fit {x}")
         batch, channels, extents = self.layout.unpack(x.shape)
         return x.with_shape(self.layout.pack(batch, channels, self.window.positions(extents)))
@@ -23,19 +22,19 @@ class Pool(Op):
 
 @dataclass(frozen=True)
 class MaxPool(Pool):
-    """Padding reads as the type's lowest value, −∞ for floats. NaN propagates."""
+    """The maximum. Padding reads as the type's lowest value, −∞ for floats. NaN propagates."""
 
 
 @dataclass(frozen=True)
 class AveragePool(Pool):
-    """The divisor counts the taps on the input and on `counted` padding, and is at least 1."""
+    """The sum over a divisor: the taps on the input and on `counted` padding, or at least 1."""
 
     counted: Pads = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "counted", self.counted or ((0, 0),) * len(self.window.kernel))
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        require_float(operands[0])
+    def _infer(self, x: TensorType) -> TensorType:
+        require_float(x)
         require(len(self.counted) == len(self.window.kernel), "counted pads differ in rank")
-        return super()._infer(*operands)
+        return super()._infer(x)

@@ -25,13 +25,12 @@ class Reduction(enum.Enum):
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """Reduced axes stay, with extent 1. NaN propagates and integers wrap. A mean needs floats."""
+    """Reduces `axes` to extent 1. NaN propagates and integers wrap. A mean needs floats."""
 
     reduction: Reduction
     axes: tuple[int, ...]
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def _infer(self, x: TensorType) -> TensorType:
         kinds = "f" if self.reduction is Reduction.MEAN else "fiu"
         require(x.dtype.kind in kinds, f"cannot take {x}")
         _require_axes(self.axes, x)
@@ -46,10 +45,10 @@ class Reduce(Op):
 class Softmax(Op):
     axis: int
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        require_float(operands[0])
-        require_axis(self.axis, operands[0])
-        return operands[0]
+    def _infer(self, x: TensorType) -> TensorType:
+        require_float(x)
+        require_axis(self.axis, x)
+        return x
 
 
 @dataclass(frozen=True)
@@ -59,10 +58,10 @@ class Normalize(Op):
     axes: tuple[int, ...]
     epsilon: float
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        require_float(operands[0])
-        _require_axes(self.axes, operands[0])
-        return operands[0]
+    def _infer(self, x: TensorType) -> TensorType:
+        require_float(x)
+        _require_axes(self.axes, x)
+        return x
 
 
 @dataclass(frozen=True)
@@ -71,10 +70,10 @@ class CumSum(Op):
 
     axis: int
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        require(operands[0].dtype.kind != "b", "cannot sum booleans")
-        require_axis(self.axis, operands[0])
-        return operands[0]
+    def _infer(self, x: TensorType) -> TensorType:
+        require(x.dtype.kind != "b", "cannot sum booleans")
+        require_axis(self.axis, x)
+        return x
 
 
 @dataclass(frozen=True)
@@ -88,8 +87,7 @@ class TopIndices(Op):
     count: int = 1
     largest: bool = True
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def _infer(self, x: TensorType) -> TensorType:
         require_axis(self.axis, x)
         require(0 <= self.count <= x.shape[self.axis], f"cannot pick {self.count} from {x}")
         shape = (*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :])

@@ -53,8 +53,7 @@ class Resize(Op):
     exclude_outside: bool = False
     extrapolation: float | None = None
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def _infer(self, x: TensorType) -> TensorType:
         require(len(self.axes) == x.rank, f"{len(self.axes)} axes do not fit {x}")
         if self.interpolation is not Interpolation.NEAREST:
             require_float(x)

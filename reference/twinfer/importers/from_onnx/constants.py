@@ -13,20 +13,16 @@ from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
 
-def literal(builder: FoldingBuilder) -> Lowering:
-    """The lowering of Constant, which has no operand to lead it to the builder."""
-
-    def constant(node: OnnxNode) -> Value:
-        require(len(node.attributes) == 1, "it needs exactly one value")
-        ((form, content),) = node.attributes.items()
-        if form.startswith("value_string"):
-            raise UnsupportedError("of type string")
-        if form in ("value", "sparse_value"):
-            return Value(builder, builder.constant(to_array(content, builder.limits)))
-        dtype = np.float32 if form.startswith("value_float") else np.int64
-        return Value(builder, builder.constant(np.array(content, dtype)))
-
-    return constant
+def constant(builder: FoldingBuilder, node: OnnxNode) -> Value:
+    """The value of a Constant, which has no operand to lead it to the builder."""
+    require(len(node.attributes) == 1, "it needs exactly one value")
+    ((form, content),) = node.attributes.items()
+    if form.startswith("value_string"):
+        raise UnsupportedError("of type string")
+    if form in ("value", "sparse_value"):
+        return Value(builder, builder.constant(to_array(content, builder.limits)))
+    dtype = np.float32 if form.startswith("value_float") else np.int64
+    return Value(builder, builder.constant(np.array(content, dtype)))
 
 
 def shape(node: OnnxNode, x: Value) -> Value:
@@ -51,9 +47,8 @@ def range_(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
     start.builder.admit([count], np.dtype(np.int64))
     if start.dtype.kind == "f":
         return start.constant(first + np.arange(count) * step)
-    return start.constant(
-        np.arange(count, dtype=start.dtype) * delta.array("delta").ravel() + first
-    )
+    offsets = np.arange(count, dtype=start.dtype) * delta.array("delta").ravel()
+    return start.constant(offsets + first)
 
 
 LOWERINGS: dict[str, Lowering] = {

@@ -17,7 +17,7 @@ from twinfer.importers.value import Value
 
 
 def clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
-    """A bound that is left out is the type's lowest or largest number, so infinities are cut."""
+    """Holds `x` between two bounds, which default to the type's lowest and largest numbers."""
     largest = float(np.finfo(x.dtype).max) if x.dtype.kind == "f" else math.inf
     floor, ceiling = node.get("min", -largest), node.get("max", largest)
     if all(end is None or end.is_constant for end in (low, high)):
@@ -45,8 +45,7 @@ def mean(node: OnnxNode, *operands: Value) -> Value:
 
 
 def celu(node: OnnxNode, x: Value) -> Value:
-    alpha = node.get("alpha", 1)
-    return formulas.elu(x, alpha, width=alpha)
+    return formulas.elu(x, node.get("alpha"), width=node.get("alpha"))
 
 
 def selu(node: OnnxNode, x: Value) -> Value:
@@ -63,7 +62,7 @@ def hard_sigmoid(node: OnnxNode, x: Value) -> Value:
 
 
 def mod(node: OnnxNode, a: Value, b: Value) -> Value:
-    """Without `fmod`, the remainder has the sign of the divisor, even if it is zero."""
+    """The remainder. Without `fmod` it has the sign of the divisor, even if it is zero."""
     if node.get("fmod"):
         return a.map(Function.FMOD, b)
     rest = formulas.floor_mod(a, b)
@@ -77,23 +76,25 @@ def prelu(node: OnnxNode, x: Value, slope: Value) -> Value:
 
 
 def erf(node: OnnxNode, x: Value) -> Value:
-    """Early opsets allow integers."""
+    """The error function, also of integers, which early opsets allow."""
     return (x if x.dtype.kind == "f" else x.as_float()).map(Function.ERF).cast(x.dtype)
 
 
 def swish(node: OnnxNode, x: Value) -> Value:
-    alpha: float = node.get("alpha", 1)
+    alpha: float = node.get("alpha")
     return x * (x * alpha).map(Function.SIGMOID)
 
 
 def is_inf(node: OnnxNode, x: Value) -> Value:
-    """PyTorch casts the operand to float64 first, which not every device has."""
-    match x.origin:
+    """Finds infinities. It skips the cast to float64 that PyTorch adds, which a device may lack."""
+    match x.producer:
         case ops.Cast(), [narrow] if narrow.dtype.kind == "f" and x.dtype == np.float64:
             x = narrow
     ends = {"detect_negative": -math.inf, "detect_positive": math.inf}
-    found = [x.map(Function.EQUAL, end) for flag, end in ends.items() if node.get(flag, 1)]
-    return chained(Function.MAX)(node, *found or [x < -math.inf])
+    found = [x.map(Function.EQUAL, end) for flag, end in ends.items() if node.get(flag)]
+    if not found:
+        return x < -math.inf  # False everywhere.
+    return chained(Function.MAX)(node, *found)
 
 
 LOWERINGS: dict[str, Lowering] = {
@@ -108,7 +109,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Cos": plain(Function.COS),
     "Div": plain(Function.DIV),
     "Dropout": dropout,
-    "Elu": rounded_once(lambda node, x: formulas.elu(x, node.get("alpha", 1))),
+    "Elu": rounded_once(lambda node, x: formulas.elu(x, node.get("alpha"))),
     "Equal": plain(Function.EQUAL),
     "Erf": erf,
     "Exp": plain(Function.EXP),
@@ -137,7 +138,7 @@ LOWERINGS: dict[str, Lowering] = {
     "Pow": plain(formulas.power),
     "Reciprocal": lambda node, x: 1 / x,
     "Relu": plain(formulas.relu),
-    "Round": plain(formulas.round_half_even),
+    "Round": plain(Function.ROUND),
     "Selu": rounded_once(selu),
     "Sigmoid": plain(Function.SIGMOID),
     "Sign": plain(formulas.sign),

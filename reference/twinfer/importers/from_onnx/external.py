@@ -1,14 +1,14 @@
 """Parses an ONNX file, and brings in the tensors whose data lies in other files."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from twinfer.errors import ModelError, UnsupportedError
 from twinfer.importers.files import not_a_model, read_external
-from twinfer.importers.from_onnx.tensors import declared_type
+from twinfer.importers.from_onnx.tensors import admitted_type
 from twinfer.importers.limits import Limits, enforce
 from twinfer.importers.translation import blaming
 
@@ -33,16 +33,15 @@ def _parsed(content: bytes) -> onnx.ModelProto:
 
 def _load_external_data(model: onnx.ModelProto, path: Path, limits: Limits) -> None:
     """Bring all external data into `model`, which was read from `path`."""
-    sizes, total = [], 0
-    for tensor in _tensors(model):
+    sizes = []
+    for tensor in _tensors(model.graph, *model.functions):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             try:
                 with blaming(f"constant {tensor.name!r} is invalid"):
-                    sizes.append((tensor, declared_type(tensor, limits).nbytes))
+                    sizes.append((tensor, admitted_type(tensor.dims, tensor, limits).nbytes))
             except UnsupportedError:
                 continue  # The walk refuses it if it is read.
-            total += sizes[-1][1]
-    enforce(limits, "max_total_bytes", total, "the external data")
+    enforce(limits, "max_total_bytes", sum(size for _, size in sizes), "the external data")
     for tensor, size in sizes:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
@@ -69,29 +68,15 @@ def external_locations(content: bytes) -> list[str]:
     ]
 
 
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    nodes = [node for function in model.functions for node in function.node]
-    attributes = [attribute for node in nodes for attribute in node.attribute]
-    attributes += [default for function in model.functions for default in function.attribute_proto]
-    yield from _of_graph(model.graph)
-    yield from _of_attributes(attributes)
-
-
-def _of_graph(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for sparse in graph.sparse_initializer:
-        yield from (sparse.values, sparse.indices)
-    yield from _of_attributes(attribute for node in graph.node for attribute in node.attribute)
-
-
-def _of_attributes(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
-    for attribute in attributes:
-        if attribute.HasField("t"):
-            yield attribute.t
-        if attribute.HasField("sparse_tensor"):
-            yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
-        if attribute.HasField("g"):
-            yield from _of_graph(attribute.g)
+def _tensors(*messages: Message) -> Iterator[onnx.TensorProto]:
+    """Every tensor in `messages`, at any depth."""
+    for message in messages:
+        if isinstance(message, onnx.TensorProto):
+            yield message
+            continue
+        for field, content in message.ListFields():
+            if field.message_type:
+                yield from _tensors(content) if isinstance(content, Message) else _tensors(*content)
 
 
 def _count(entries: dict[str, str], key: str, default: int) -> int:

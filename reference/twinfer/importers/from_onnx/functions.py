@@ -1,6 +1,7 @@
 """Standard operators without a lowering of their own, through the bodies that define them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,8 +9,9 @@ import onnx
 from onnx import helper
 
 from twinfer.errors import GraphError, UnsupportedError
+from twinfer.graph.ops.base import require
 from twinfer.importers.from_onnx.node import OnnxNode, with_attributes
-from twinfer.importers.translation import Lowering
+from twinfer.importers.translation import Lowering, as_list
 from twinfer.importers.value import Value
 
 Finder: TypeAlias = Callable[[OnnxNode], Lowering | None]
@@ -38,20 +40,32 @@ def inlined(node: OnnxNode, find: Finder) -> Lowering | None:
         attributes = {name: a.default_value for name, a in schema.attributes.items()}
         attributes |= {attribute.name: attribute for attribute in node.proto.attribute}
         opset = next(entry.version for entry in body.opset_import if not entry.domain)
-        values = dict(zip(body.input, operands))
-        for proto in body.node:
-            inner = OnnxNode.of(with_attributes(proto, attributes), opset)
-            lowering = find(inner)
-            if lowering is None:
-                raise UnsupportedError(f"(its definition needs {inner.kind})")
-            results = lowering(inner, *map(values.get, inner.inputs))
-            values.update(zip(inner.outputs, [results] if isinstance(results, Value) else results))
+        values = dict(zip_longest(body.input, operands))
+        nodes = (OnnxNode.of(with_attributes(proto, attributes), opset) for proto in body.node)
+        lower_inner_nodes(nodes, values, find, "definition")
         return [
             y.cast(np.float16) if _type_variable(schema.outputs, at) in halves else y
             for at, y in enumerate(_results(node, [values.get(name) for name in body.output]))
         ]
 
     return lower
+
+
+def lower_inner_nodes(
+    nodes: Iterable[OnnxNode], values: dict[str, Value | None], find: Finder, part: str
+) -> None:
+    """Add the results of `nodes` to `values`. A refusal calls the nodes their owner's `part`."""
+    for node in nodes:
+        lowering = find(node)
+        if lowering is None:
+            raise UnsupportedError(f"(its {part} needs {node.kind})")
+        for name in filter(None, node.inputs):
+            require(name in values, f"no input, constant or earlier node gives {name!r}")
+        try:
+            results = lowering(node, *(values[name] if name else None for name in node.inputs))
+        except UnsupportedError as error:
+            raise UnsupportedError(f"(its {part} needs {node.kind} {error})") from None
+        values.update(zip(node.outputs, as_list(results)))
 
 
 def _type_variable(parameters: Sequence[Any], position: int) -> str:
@@ -83,7 +97,7 @@ def _body(schema: Any, node: OnnxNode, operands: Sequence[Value | None]) -> byte
 
 
 def _results(node: OnnxNode, computed: Sequence[Value | None]) -> list[Value]:
-    """A body skips the outputs that `node` leaves unnamed. Any value may stand in for those."""
+    """A value for each output. Any stands in for one that is unnamed, which a body skips."""
     stand_in = next(filter(None, computed))
     if any(name and value is None for name, value in zip(node.outputs, computed)):
         raise UnsupportedError("with an output that its definition lacks")

@@ -31,12 +31,12 @@ def grid_sample(node: OnnxNode, x: Value, grid: Value) -> Value:
         raise UnsupportedError(f"over {len(extents)} axes")
     if x.dtype.kind != "f" and _mode(node) != "nearest":
         raise UnsupportedError(f"on {x.dtype} tensors")
-    margin = int(_padding(node) == "zeros")
+    margin = 1 if _padding(node) == "zeros" else 0
     framed = pad(x, ((0, 0), (0, 0), *[(margin, margin)] * len(extents)))
     pixels = framed.transpose((0, *range(2, x.rank), 1))
     rows = pixels.reshape((math.prod(pixels.shape[:-1]), channels)).widened()
     points = grid.widened().reshape((batch, math.prod(grid.shape[1:-1]), len(extents)))
-    coordinates = split(points, 2, [1] * len(extents))[::-1]
+    coordinates = reversed(split(points, 2, [1] * len(extents)))  # The grid has x first.
 
     terms = []
     for taps in itertools.product(*map(functools.partial(_taps, node), coordinates, extents)):
@@ -100,7 +100,7 @@ def _brought_in(node: OnnxNode, at: Value, extent: int) -> Value:
 
 
 def _index(node: OnnxNode, whole: Value, extent: int) -> Value:
-    """With zeros for padding, the axis has a zero at either end."""
+    """A whole coordinate as an index. With zeros for padding, the axis has one at each end."""
     if _padding(node) == "zeros":
         return (whole.cast(np.int64) + 1).clamp(0, extent + 1)
     return whole.cast(np.int64).clamp(0, extent - 1)

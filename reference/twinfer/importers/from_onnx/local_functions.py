@@ -52,7 +52,7 @@ def expanded_nodes(model: onnx.ModelProto, opset: int, limits: Limits) -> list[O
 
 
 def _count(graph: Iterable[onnx.NodeProto], functions: Mapping[_Key, onnx.FunctionProto]) -> int:
-    """Nodes and calls. A few functions that each call the next twice make billions."""
+    """How many nodes and calls there are. Functions that each call the next twice make billions."""
     callees = {key: [*map(_callee, function.node)] for key, function in functions.items()}
     counts: dict[_Key, int] = {}
     try:
@@ -65,7 +65,7 @@ def _count(graph: Iterable[onnx.NodeProto], functions: Mapping[_Key, onnx.Functi
 
 
 def _suffixes(model: onnx.ModelProto) -> Iterator[str]:
-    """One for each call, which makes its inner names unlike any others."""
+    """A suffix for each call, which makes its inner names unlike any others."""
     graph = model.graph
     names = [entry.name for entry in (*graph.input, *graph.initializer)]
     names += [name for node in graph.node for name in node.output]

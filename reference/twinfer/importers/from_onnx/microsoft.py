@@ -5,6 +5,7 @@ Each is a standard operator between dequantised operands and a quantised result.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 import onnx
@@ -20,7 +21,7 @@ from twinfer.importers.from_onnx import (
     softmax,
 )
 from twinfer.importers.from_onnx.node import OnnxNode
-from twinfer.importers.translation import Lowering
+from twinfer.importers.translation import Lowering, as_list, with_omitted
 from twinfer.importers.value import Value
 
 DOMAIN = "com.microsoft"
@@ -48,12 +49,12 @@ class _Operator:
 
 
 def require_valid(node: OnnxNode) -> None:
-    operands, _, repeated = _OPERATORS[node.kind].operands.rstrip(")").partition("(")
+    operands, _, repeated = _OPERATORS[node.proto.op_type].operands.rstrip(")").partition("(")
     if repeated:
         operands += repeated * max((len(node.inputs) - len(operands)) // len(repeated), 1)
     require(len(node.inputs) <= len(operands), f"it cannot take {len(node.inputs)} operands")
-    for at, letter in enumerate(operands):
-        require(letter.islower() or any(node.inputs[at : at + 1]), f"operand {at} is missing")
+    for at, (letter, name) in enumerate(zip_longest(operands, node.inputs)):
+        require(name or letter.islower(), f"operand {at} is missing")
     require(len(node.outputs) == 1, "it has one result")
     for name in _OWN_ATTRIBUTES:
         require(isinstance(node.get(name, 0), int), f"{name} must be an integer")
@@ -62,7 +63,7 @@ def require_valid(node: OnnxNode) -> None:
 
 
 def _standard_node(node: OnnxNode) -> OnnxNode:
-    operator = _OPERATORS[node.kind]
+    operator = _OPERATORS[node.proto.op_type]
     proto = onnx.helper.make_node(operator.standard, ["x"] * operator.arity, ["y"])
     proto.attribute.extend(a for a in node.proto.attribute if a.name not in _OWN_ATTRIBUTES)
     if operator.standard == "Softmax" and "axis" not in node.attributes:
@@ -73,8 +74,7 @@ def _standard_node(node: OnnxNode) -> OnnxNode:
 
 def _as_standard(node: OnnxNode, *operands: Value | None) -> Value:
     standard = _standard_node(node)
-    y = _STANDARD[standard.kind](standard, *operands)
-    assert isinstance(y, Value)
+    (y,) = as_list(_STANDARD[standard.kind](standard, *operands))
     return y
 
 
@@ -98,7 +98,7 @@ def _unary(node: OnnxNode, *operands: Value) -> Value:
 
 
 def _average(node: OnnxNode, *operands: Value) -> Value:
-    """Unlike AveragePool's, its `count_include_pad` also counts what ceil mode adds."""
+    """An average pool. Unlike in AveragePool, `count_include_pad` counts what ceil mode adds."""
     standard, x = _standard_node(node), _real(*operands[:3])
     if node.get("channels_last"):
         x = x.transpose((0, x.rank - 1, *range(1, x.rank - 1)))
@@ -127,9 +127,9 @@ def _where(node: OnnxNode, condition: Value, *operands: Value) -> Value:
 
 
 def _gemm(node: OnnxNode, *operands: Value) -> Value:
-    """The bias joins the integer sums. Without a scale for it, the result is a float."""
+    """Gemm with the bias added to the integer sums. Without a scale, the result is a float."""
     a, a_scale, a_zero, b, b_scale, b_zero = operands[:6]
-    bias, scale, zero = (*operands[6:], None, None, None)[:3]
+    bias, scale, zero = with_omitted(operands[6:], 3)
     require(a.rank == b.rank == 2, f"{list(a.shape)} and {list(b.shape)} must be matrices")
     a = a.swap_axes(0, 1) if node.get("transA") else a
     b = b.swap_axes(0, 1) if node.get("transB") else b
@@ -142,20 +142,17 @@ def _gemm(node: OnnxNode, *operands: Value) -> Value:
 
 
 _OPERATORS = {
-    f"{DOMAIN}.{kind}": operator
-    for kind, operator in {
-        "DequantizeLinear": _Operator("DequantizeLinear", 2, "XSz", _as_standard),
-        "QGemm": _Operator("Gemm", 2, "XSZXSZbsz", _gemm),
-        "QLinearAdd": _Operator("Add", 2, "XSzXSzSz", _binary),
-        "QLinearAveragePool": _Operator("AveragePool", 1, "XSzSz", _average),
-        "QLinearConcat": _Operator("Concat", 1, "SZ(XSZ)", _concat),
-        "QLinearGlobalAveragePool": _Operator("GlobalAveragePool", 1, "XSZSZ", _average),
-        "QLinearLeakyRelu": _Operator("LeakyRelu", 1, "XSzSz", _unary),
-        "QLinearMul": _Operator("Mul", 2, "XSzXSzSz", _binary),
-        "QLinearSigmoid": _Operator("Sigmoid", 1, "XSzSz", _unary),
-        "QLinearSoftmax": _Operator("Softmax", 1, "XSzSZ", _unary),
-        "QLinearWhere": _Operator("Where", 3, "CXSZXSZSZ", _where),
-        "QuantizeLinear": _Operator("QuantizeLinear", 2, "XSz", _as_standard),
-    }.items()
+    "DequantizeLinear": _Operator("DequantizeLinear", 2, "XSz", _as_standard),
+    "QGemm": _Operator("Gemm", 2, "XSZXSZbsz", _gemm),
+    "QLinearAdd": _Operator("Add", 2, "XSzXSzSz", _binary),
+    "QLinearAveragePool": _Operator("AveragePool", 1, "XSzSz", _average),
+    "QLinearConcat": _Operator("Concat", 1, "SZ(XSZ)", _concat),
+    "QLinearGlobalAveragePool": _Operator("GlobalAveragePool", 1, "XSZSZ", _average),
+    "QLinearLeakyRelu": _Operator("LeakyRelu", 1, "XSzSz", _unary),
+    "QLinearMul": _Operator("Mul", 2, "XSzXSzSz", _binary),
+    "QLinearSigmoid": _Operator("Sigmoid", 1, "XSzSz", _unary),
+    "QLinearSoftmax": _Operator("Softmax", 1, "XSzSZ", _unary),
+    "QLinearWhere": _Operator("Where", 3, "CXSZXSZSZ", _where),
+    "QuantizeLinear": _Operator("QuantizeLinear", 2, "XSz", _as_standard),
 }
-LOWERINGS: dict[str, Lowering] = {kind: operator.lower for kind, operator in _OPERATORS.items()}
+LOWERINGS: dict[str, Lowering] = {f"{DOMAIN}.{kind}": op.lower for kind, op in _OPERATORS.items()}

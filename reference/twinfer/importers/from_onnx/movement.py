@@ -15,15 +15,14 @@ def reshape(node: OnnxNode, x: Value, shape: Value) -> Value:
     if node.get("allowzero"):
         require(not {0, -1} <= {*extents}, f"with allowzero, {list(extents)} cannot hold 0 and -1")
     else:
-        require(
-            0 not in extents[x.rank :], f"{list(extents)} copies an axis beyond {list(x.shape)}"
-        )
+        fits = 0 not in extents[x.rank :]
+        require(fits, f"{list(extents)} copies an axis beyond {list(x.shape)}")
         extents = tuple(extent or x.shape[axis] for axis, extent in enumerate(extents))
     return movement.reshape(x, extents)
 
 
 def flatten(node: OnnxNode, x: Value) -> Value:
-    axis = node.get("axis", 1)
+    axis = node.get("axis")
     return movement.flatten(x, axis if axis == x.rank else x.axis(axis))
 
 
@@ -64,7 +63,7 @@ def slice_(
 
 
 def split(node: OnnxNode, x: Value, sizes: Value | None = None) -> list[Value]:
-    axis, count = x.axis(node.get("axis", 0)), len(node.outputs)
+    axis, count = x.axis(node.get("axis")), len(node.outputs)
     extent = x.shape[axis]
     part = -(-extent // count)
     parts = node.integers("split", sizes) or (*[part] * (count - 1), extent - part * (count - 1))
@@ -90,14 +89,14 @@ def pad(
 
 
 def gather_elements(node: OnnxNode, x: Value, indices: Value) -> Value:
-    return indexing.gather_elements(x, indices, node.get("axis", 0))
+    return indexing.gather_elements(x, indices, node.get("axis"))
 
 
 def trilu(node: OnnxNode, x: Value, k: Value | None = None) -> Value:
     matrix = x.shape[x.axis(-2) :]
     row, column = (indexing.counting(x, matrix, axis) for axis in (0, 1))
     edge = row if k is None else row + k.reshape(()).clamp(-matrix[0], matrix[1])
-    return (edge <= column if node.get("upper", 1) else column <= edge).where(x, 0)
+    return (edge <= column if node.get("upper") else column <= edge).where(x, 0)
 
 
 def depth_to_space(node: OnnxNode, x: Value) -> Value:
@@ -125,7 +124,7 @@ LOWERINGS: dict[str, Lowering] = {
     "DepthToSpace": depth_to_space,
     "Expand": expand,
     "Flatten": flatten,
-    "Gather": lambda node, x, indices: indexing.gather(x, indices, node.get("axis", 0)),
+    "Gather": lambda node, x, indices: indexing.gather(x, indices, node.get("axis")),
     "GatherElements": gather_elements,
     "GatherND": lambda node, x, indices: indexing.gather_nd(x, indices, node.get("batch_dims", 0)),
     "Pad": pad,

@@ -19,7 +19,7 @@ FIRST_OPSET = 7
 
 @dataclass(frozen=True)
 class OnnxNode(SourceNode):
-    """After its operands, the inputs of an `If` list what its branches read from outside."""
+    """A node with its opset. The inputs of an `If` also list what its branches read outside."""
 
     proto: onnx.NodeProto
     opset: int
@@ -38,7 +38,7 @@ class OnnxNode(SourceNode):
         return _defaults(self.kind, self.opset) | given
 
     def get(self, attribute: str, default: Any = None) -> Any:
-        """`default` serves where the node's opset lacks the attribute, or gives it no default."""
+        """An attribute's value. `default` serves where the node's opset gives it none."""
         return self.attributes.get(attribute, default)
 
     def choice(self, attribute: str, default: str, *others: str) -> str:

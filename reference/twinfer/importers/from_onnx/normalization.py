@@ -65,7 +65,7 @@ def rms_normalization(node: OnnxNode, x: Value, scale: Value) -> Value:
 
 
 def lrn(node: OnnxNode, x: Value) -> Value:
-    """The mean of the squares of nearby channels is a pooling along them, once they are last."""
+    """Divides by a power of the mean square of nearby channels, which a pooling computes."""
     x.require_rank(2)
     size = node.get("size")
     window = ops.Window((size,), pads=(halves(size - 1),))
@@ -79,7 +79,7 @@ def lrn(node: OnnxNode, x: Value) -> Value:
 
 
 def _trailing_axes(node: OnnxNode, x: Value) -> range:
-    return range(x.axis(node.get("axis", -1)), x.rank)
+    return range(x.axis(node.get("axis")), x.rank)
 
 
 def _root_mean_square(node: OnnxNode, x: Value, axes: Sequence[int]) -> Value:

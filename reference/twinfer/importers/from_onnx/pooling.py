@@ -25,7 +25,7 @@ def max_pool(node: OnnxNode, x: Value) -> list[Value]:
 
 
 def average_pool(node: OnnxNode, x: Value, *, counts_overhang: bool = False) -> Value:
-    """What ceil mode adds beyond the declared pads counts only with `counts_overhang`.
+    """The average. What ceil mode adds beyond the pads counts only with `counts_overhang`.
 
     The standard defers to PyTorch, which leaves it out but has no dilated average. There ONNX
     Runtime leaves it out while the standard's own test counts it, so no answer is safe.
@@ -59,7 +59,7 @@ def _indices_of_maxima(x: Value, window: ops.Window, *, column_major: bool) -> V
 
 
 def _tap_coordinates(window: ops.Window, extents: Shape) -> tuple[Array, ...]:
-    """For each axis, [windows, taps]. A tap on padding repeats one that is on the input."""
+    """Coordinates on each axis, as [windows, taps]. A tap on padding repeats one on the input."""
     outputs = np.indices(window.positions(extents)).reshape(len(extents), -1, 1)
     taps = np.indices(window.kernel).reshape(len(extents), 1, -1)
     strides, dilations, befores, limits = (

@@ -22,7 +22,8 @@ _UINT8_STEPS = 255
 def quantize_linear(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) -> Value:
     dtype = _chosen_dtype(node, "output_dtype", np.uint8 if zero is None else zero.dtype)
     precision = _chosen_dtype(node, "precision", scale.dtype)
-    precision = precision if precision.kind == "f" else np.dtype(np.float64)
+    if precision.kind != "f":
+        precision = np.dtype(np.float64)
     steps = x.cast(precision) / _spread(node, scale.cast(precision), x)
     return stored(steps, zero and _spread(node, zero, x), dtype)
 
@@ -36,7 +37,7 @@ def dequantize_linear(node: OnnxNode, x: Value, scale: Value, zero: Value | None
 
 
 def dynamic_quantize_linear(node: OnnxNode, x: Value) -> list[Value]:
-    """A tensor of zeros gets the scale 1, as in ONNX Runtime."""
+    """`x` as uint8, its scale and its zero point. Zeros get the scale 1, as in ONNX Runtime."""
     low = reduce(x, range(x.rank), Reduction.MIN).reshape(()).clamp(high=0.0)
     high = reduce(x, range(x.rank), Reduction.MAX).reshape(()).clamp(0.0)
     scale = (low < high).where((high - low) / _UINT8_STEPS, 1)
@@ -91,7 +92,9 @@ def _chosen_dtype(node: OnnxNode, attribute: str, default: DTypeLike) -> DType:
 def stored(steps: Value, zero: Value | None, dtype: DTypeLike) -> Value:
     """`steps` rounded and moved by the zero point. The cast saturates."""
     whole = steps.widened().map(Function.ROUND)
-    return (whole if zero is None or _is_zero(zero) else whole + zero.cast(whole.dtype)).cast(dtype)
+    if zero is not None and not _is_zero(zero):
+        whole = whole + zero.cast(whole.dtype)
+    return whole.cast(dtype)
 
 
 def _is_zero(zero: Value) -> bool:

@@ -71,9 +71,9 @@ def read_onnx(
     arguments: Arguments | None = None,
     every_tensor: bool = False,
 ) -> Network:
-    """With `arguments`, inputs may carry attributes, and their shapes may be left open.
+    """Import `model`. With `arguments`, inputs may carry attributes and have open shapes.
 
-    Then `UndeterminedError` means that nothing is amiss so far, but more must be known of them.
+    `UndeterminedError` then means that nothing is amiss so far, but more must be known of them.
     """
     opset = _opset(model)
     with blaming("the model is invalid"):
@@ -100,10 +100,10 @@ def read_onnx(
     signature = Signature(optional_inputs=optional)
     settled = resolve_shapes(declared, shapes, signature)
     fed = {name: kind for name, kind in inputs.items() if name in settled or name not in optional}
-    refused = _add_inputs(translation, fed, settled)
-    refused |= _add_constants(translation, {x: w for x, w in weights.items() if x not in fed})
+    _add_inputs(translation, fed, settled)
+    _add_constants(translation, {x: w for x, w in weights.items() if x not in fed})
     for node in nodes:
-        _add_node(translation, node, refused)
+        _add_node(translation, node)
     return replace(translation.finish(every_tensor), signature=signature)
 
 
@@ -134,7 +134,7 @@ def _default_extents(model: onnx.ModelProto) -> dict[str, int]:
 
 
 def _require_text(names: list[str], nodes: Sequence[OnnxNode]) -> None:
-    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    """Refuse names that are missing or not UTF-8, which protobuf hands over as bytes."""
     for name in [*names, *(text for node in nodes for text in (node.name, *node.outputs))]:
         if not isinstance(name, str):
             raise ModelError(f"the name {name!r} is not text; the model is damaged")
@@ -144,9 +144,7 @@ def _require_text(names: list[str], nodes: Sequence[OnnxNode]) -> None:
 
 def _add_inputs(
     translation: Translation, inputs: Mapping[str, onnx.TypeProto], shapes: Mapping[str, Shape]
-) -> dict[str, str]:
-    """Returns what is amiss with each input that is refused."""
-    refused = {}
+) -> None:
     for name, kind in inputs.items():
         try:
             if kind.WhichOneof("value") not in ("tensor_type", None):
@@ -158,28 +156,22 @@ def _add_inputs(
             else:
                 translation.postpone_input(name)
         except UnsupportedError as error:
-            refused[name] = f"inputs {error}"
-            translation.refuse_tensor(name, refused[name], is_input=True)
-    return refused
+            translation.refuse_tensor(name, f"inputs {error}", is_input=True)
 
 
 def _add_constants(
     translation: Translation, weights: Mapping[str, onnx.TensorProto | onnx.SparseTensorProto]
-) -> dict[str, str]:
-    """Returns what is amiss with each constant that is refused."""
-    refused = {}
+) -> None:
     for name, tensor in weights.items():
         try:
             with blaming(f"constant {name!r} is invalid"):
                 translation.add_constant(name, to_array(tensor, translation.builder.limits))
         except UnsupportedError as error:
-            refused[name] = f"constants {error}"
-            translation.refuse_tensor(name, refused[name], is_input=False)
-    return refused
+            translation.refuse_tensor(name, f"constants {error}", is_input=False)
 
 
 def _declared_shape(kind: onnx.TypeProto, defaults: Mapping[str, int]) -> DeclaredShape:
-    """Exporters spell an open dimension as a name, a negative number or nothing at all."""
+    """An input's shape. An open dimension may be a name, a negative number or nothing at all."""
     if kind.HasField("tensor_type") and not kind.tensor_type.HasField("shape"):
         return DeclaredShape(None)
     return DeclaredShape(
@@ -192,7 +184,8 @@ def _declared_shape(kind: onnx.TypeProto, defaults: Mapping[str, int]) -> Declar
     )
 
 
-def _add_node(translation: Translation, node: OnnxNode, refused: Mapping[str, str]) -> None:
+def _add_node(translation: Translation, node: OnnxNode) -> None:
+    refused = translation.refused_tensors
     lowering = _lowering(translation.builder, node)
     if lowering is None:
         translation.refuse(node)
@@ -207,14 +200,23 @@ def _add_node(translation: Translation, node: OnnxNode, refused: Mapping[str, st
 
 
 def _require_valid(node: OnnxNode) -> None:
-    (microsoft.require_valid if node.kind in microsoft.LOWERINGS else require_valid)(node)
+    if node.kind in microsoft.LOWERINGS:
+        microsoft.require_valid(node)
+    else:
+        require_valid(node)
+
+
+def _lowering_if_valid(builder: FoldingBuilder, node: OnnxNode) -> Lowering | None:
+    if lowering := _lowering(builder, node):
+        _require_valid(node)
+    return lowering
 
 
 def _lowering(builder: FoldingBuilder, node: OnnxNode) -> Lowering | None:
     if node.kind == "Constant":
-        return constants.literal(builder)
+        return partial(constants.constant, builder)
     if node.kind == "If":
-        return partial(branches.chosen_branch, partial(_lowering, builder), _require_valid)
+        return partial(branches.chosen_branch, partial(_lowering_if_valid, builder))
     own = LOWERINGS.get(node.kind) or microsoft.LOWERINGS.get(node.kind)
     return own or functions.inlined(node, partial(_lowering, builder))
 

@@ -17,7 +17,7 @@ from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.limits import enforce
 from twinfer.importers.recipes.linear import matmul
 from twinfer.importers.recipes.movement import cut, split, split_evenly, squeeze, stack, unsqueeze
-from twinfer.importers.translation import Lowering
+from twinfer.importers.translation import Lowering, with_omitted
 from twinfer.importers.value import Value
 
 Activation: TypeAlias = Callable[[Value], Value]
@@ -95,7 +95,7 @@ class _Cell:
     def lower(
         self, node: OnnxNode, x: Value, w: Value, r: Value, *others: Value | None
     ) -> list[Value]:
-        """A half-precision layer keeps its states as float32, and rounds each result once."""
+        """The outputs and the last states. Half precision is computed as float32 throughout."""
         optional = (y and y.widened() for y in others)
         results = self._layer(node, x.widened(), w.widened(), r.widened(), *optional)
         return [y.cast(x.dtype) for y in results]
@@ -103,7 +103,7 @@ class _Cell:
     def _layer(
         self, node: OnnxNode, x: Value, w: Value, r: Value, *optional: Value | None
     ) -> list[Value]:
-        bias, lengths, *given_states, peepholes = [*optional, *[None] * 5][:5]
+        bias, lengths, *given_states, peepholes = with_omitted(optional, 5)
         x.require_rank(3, 3)
         r.require_rank(3, 3)
         direction = node.choice("direction", "forward", "reverse", "bidirectional")
@@ -137,10 +137,8 @@ class _Cell:
                 first, second = split_evenly(_part(bias, at), 0, 2)
                 own_bias = second if node.get("linear_before_reset") else None
                 shares = shares + first if own_bias else shares + first + second
-            weights, own_peepholes = (
-                _part(r, at).swap_axes(0, 1),
-                peepholes and _part(peepholes, at),
-            )
+            weights = _part(r, at).swap_axes(0, 1)
+            own_peepholes = peepholes and _part(peepholes, at)
             functions = [next(activations) for _ in self.activations]
             layer = _Direction(node, weights, own_bias, own_peepholes, functions)
             states = [_part(state, at) for state in initial]
@@ -159,17 +157,17 @@ class _Cell:
         is_backward: bool,
     ) -> list[Value]:
         """All outputs, and the last states. Past its length, a row gives 0 and keeps its state."""
-        order, outputs = -1 if is_backward else 1, []
-        for time in range(shares.shape[0])[::order]:
+        times, outputs = range(shares.shape[0]), {}
+        for time in reversed(times) if is_backward else times:
             fresh = self.step(layer, _part(shares, time), *states)
             output = fresh[0]
             if lengths:
                 running = lengths.constant(time) < unsqueeze(lengths, [1])
                 output = running.where(output, 0)
                 fresh = [running.where(new, old) for new, old in zip(fresh, states)]
-            outputs.append(output)
+            outputs[time] = output
             states = fresh
-        return [stack(outputs[::order]), *states]
+        return [stack([outputs[time] for time in times]), *states]
 
     def _activations(self, node: OnnxNode, directions: int) -> Iterator[Activation]:
         given = node.get("activations", ())
@@ -212,7 +210,7 @@ def _part(x: Value, index: int) -> Value:
 
 
 LOWERINGS: dict[str, Lowering] = {
-    "GRU": _Cell(_gru_step, 3, 1, ("Sigmoid", "Tanh")).lower,
-    "LSTM": _Cell(_lstm_step, 4, 2, ("Sigmoid", "Tanh", "Tanh")).lower,
-    "RNN": _Cell(_rnn_step, 1, 1, ("Tanh",)).lower,
+    "GRU": _Cell(_gru_step, gates=3, states=1, activations=("Sigmoid", "Tanh")).lower,
+    "LSTM": _Cell(_lstm_step, gates=4, states=2, activations=("Sigmoid", "Tanh", "Tanh")).lower,
+    "RNN": _Cell(_rnn_step, gates=1, states=1, activations=("Tanh",)).lower,
 }

@@ -116,7 +116,7 @@ def resize(
 
 
 def upsample(node: OnnxNode, x: Value, scales: Value | None = None) -> Value:
-    """Also Resize at opset 10, whose nearest neighbour rounds up on an axis that shrinks."""
+    """Upsample, and Resize at opset 10. The nearest neighbour rounds up on an axis that shrinks."""
     factors = node.get("scales") if scales is None else scales.array("scales").ravel().tolist()
     axes = list(enumerate(_from_scales(x.shape, factors)))
     if _interpolation(node) is Interpolation.NEAREST:

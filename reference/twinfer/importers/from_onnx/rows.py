@@ -16,21 +16,21 @@ def cumulative_sum(node: OnnxNode, x: Value, axis: Value) -> Value:
 
 
 def top_k(node: OnnxNode, x: Value, k: Value | None = None) -> list[Value]:
-    axis = x.axis(node.get("axis", -1))
+    axis = x.axis(node.get("axis"))
     count = node.get("k") if k is None else k.integer("k")
     indices = x.apply(ops.TopIndices(axis, count, bool(node.get("largest", 1))))
     return [gather_elements(x, indices, axis), indices]
 
 
 def arg_best(node: OnnxNode, x: Value, *, largest: bool) -> Value:
-    axis = x.axis(node.get("axis", 0))
+    axis = x.axis(node.get("axis"))
     op = ops.TopIndices(axis, largest=largest)
     if node.get("select_last_index"):
         from_end = flip(x, axis).apply(op)
         indices = from_end.constant(x.shape[axis] - 1) - from_end
     else:
         indices = x.apply(op)
-    return indices if node.get("keepdims", 1) else squeeze(indices, [axis])
+    return indices if node.get("keepdims") else squeeze(indices, [axis])
 
 
 LOWERINGS: dict[str, Lowering] = {

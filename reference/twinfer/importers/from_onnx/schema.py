@@ -12,7 +12,7 @@ _VARIADIC = ("Concat", "Einsum", "Max", "Mean", "Min", "Sum")
 
 
 def require_valid(node: OnnxNode) -> None:
-    """The standard's checker, and what it lets pass."""
+    """Hold `node` to the standard's checker, and to the rules that the checker leaves out."""
     if node.kind == "If":
         _require_branches(node)
         return
@@ -39,7 +39,7 @@ def require_valid(node: OnnxNode) -> None:
 
 
 def _require_branches(node: OnnxNode) -> None:
-    """The checker would need the names that the branches read from outside."""
+    """Check an `If` by hand: the checker would need the names that its branches read outside."""
     require(len(node.proto.input) == 1 and all(node.inputs), "it takes one condition")
     for name in ("then_branch", "else_branch"):
         require(isinstance(node.get(name), onnx.GraphProto), f"{name} must be a graph")

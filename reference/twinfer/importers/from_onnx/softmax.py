@@ -14,17 +14,13 @@ from twinfer.importers.value import Value
 
 
 def log(node: OnnxNode, x: Value) -> Value:
-    """Where a model spells LogSoftmax out, it gets the same precision as the operator."""
-    match x.origin:
+    """The logarithm. In a spelled-out LogSoftmax it is as precise as in that operator."""
+    match x.producer:
         case ops.Reduce(Reduction.SUM, axes), [powers]:
-            match powers.origin:
+            match powers.producer:
                 case ops.Elementwise(Function.EXP), [shifted] if _peaks_at_zero(shifted, axes):
                     return _log_of_total(shifted.widened(), axes).cast(x.dtype)
     return x.map(Function.LOG)
-
-
-def _softmax(x: Value, axis: int) -> Value:
-    return x.apply(ops.Softmax(axis))
 
 
 def _log_softmax(x: Value, axis: int) -> Value:
@@ -36,26 +32,25 @@ def _log_of_total(shifted: Value, axes: Shape) -> Value:
     """log Σ eˣ for rows that peak at 0. The peaks count apart, or their 1 would swamp the rest."""
     is_peak = shifted.map(Function.EQUAL, 0)
     peaks = reduce(is_peak.cast(shifted.dtype), axes, Reduction.SUM)
-    rest = reduce(
-        is_peak.where(shifted.constant(0), shifted.map(Function.EXP)), axes, Reduction.SUM
-    )
+    others = is_peak.where(shifted.constant(0), shifted.map(Function.EXP))
+    rest = reduce(others, axes, Reduction.SUM)
     return (peaks - 1 + rest).map(Function.LOG1P)
 
 
 def _peaks_at_zero(shifted: Value, axes: Shape) -> bool:
-    match shifted.origin:
+    match shifted.producer:
         case ops.Elementwise(Function.SUB), [x, peak]:
-            return peak.origin == (ops.Reduce(Reduction.MAX, axes), [x])
+            return peak.producer == (ops.Reduce(Reduction.MAX, axes), [x])
     return False
 
 
 def _over_rows(formula: Callable[[Value, int], Value]) -> Callable[[OnnxNode, Value], Value]:
-    """Before opset 13, all the axes from `axis` on count as one."""
+    """The lowering that applies `formula` to rows. Before opset 13, a row has all later axes."""
 
     def lower(node: OnnxNode, x: Value) -> Value:
+        first = x.axis(node.get("axis"))
         if node.opset >= 13:
-            return formula(x, x.axis(node.get("axis", -1)))
-        first = x.axis(node.get("axis", 1))
+            return formula(x, first)
         spread = [axis for axis in range(first, x.rank) if x.shape[axis] != 1] or [first]
         if len(spread) == 1:
             return formula(x, spread[0])
@@ -67,5 +62,5 @@ def _over_rows(formula: Callable[[Value, int], Value]) -> Callable[[OnnxNode, Va
 LOWERINGS: dict[str, Lowering] = {
     "Log": log,
     "LogSoftmax": rounded_once(_over_rows(_log_softmax)),
-    "Softmax": _over_rows(_softmax),
+    "Softmax": _over_rows(lambda x, axis: x.apply(ops.Softmax(axis))),
 }

@@ -8,26 +8,17 @@ from onnx import helper, numpy_helper
 
 from twinfer.errors import UnsupportedError
 from twinfer.graph.ops.base import require
-from twinfer.graph.types import Array, DType, TensorType
+from twinfer.graph.types import DTYPE_NAMES, Array, DType, TensorType
 from twinfer.importers.limits import Limits, admit_tensor
-
-_DTYPES = {"FLOAT": "float32", "DOUBLE": "float64", "FLOAT16": "float16", "BOOL": "bool"} | {
-    f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)
-}
-_TYPE_NAMES = {code: name for name, code in onnx.TensorProto.DataType.items()}
 
 
 def to_dtype(code: int) -> DType:
     require(code != onnx.TensorProto.UNDEFINED, "the element type is missing")
-    require(code in _TYPE_NAMES, f"there is no element type {code}")
-    name = _TYPE_NAMES[code]
-    if name not in _DTYPES:
-        raise UnsupportedError(f"of type {name.lower()}")
-    return np.dtype(_DTYPES[name])
-
-
-def declared_type(tensor: onnx.TensorProto, limits: Limits) -> TensorType:
-    return _admitted(tensor.dims, tensor, limits)
+    require(code in onnx.TensorProto.DataType.values(), f"there is no element type {code}")
+    dtype = helper.tensor_dtype_to_np_dtype(code)
+    if dtype.name not in DTYPE_NAMES:
+        raise UnsupportedError(f"of type {onnx.TensorProto.DataType.Name(code).lower()}")
+    return dtype
 
 
 def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, limits: Limits) -> Array:
@@ -40,7 +31,8 @@ def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, limits: Limits) 
     return array
 
 
-def _admitted(dims: Sequence[int], holder: onnx.TensorProto, limits: Limits) -> TensorType:
+def admitted_type(dims: Sequence[int], holder: onnx.TensorProto, limits: Limits) -> TensorType:
+    """The type of a constant with the elements of `holder`, if it keeps to the limits."""
     declared = TensorType(tuple(dims), to_dtype(holder.data_type))
     require(min(declared.shape, default=0) >= 0, "an extent is negative")
     admit_tensor(limits, declared.shape, declared.dtype, f"constant {holder.name!r}")
@@ -48,7 +40,7 @@ def _admitted(dims: Sequence[int], holder: onnx.TensorProto, limits: Limits) -> 
 
 
 def _dense(tensor: onnx.TensorProto, limits: Limits) -> Array:
-    declared = declared_type(tensor, limits)
+    declared = admitted_type(tensor.dims, tensor, limits)
     is_here = tensor.data_location != onnx.TensorProto.EXTERNAL
     require(is_here, "its data lies in another file; give the model's path instead")
     require(not tensor.HasField("segment"), "it is only a segment of a tensor")
@@ -61,8 +53,8 @@ def _dense(tensor: onnx.TensorProto, limits: Limits) -> Array:
 
 
 def _scattered(tensor: onnx.SparseTensorProto, limits: Limits) -> Array:
-    """Each index is a position in the flattened tensor, or a row of coordinates."""
-    declared = _admitted(tensor.dims, tensor.values, limits)
+    """A sparse tensor made dense. Each index is a flat position or a row of coordinates."""
+    declared = admitted_type(tensor.dims, tensor.values, limits)
     values, indices = _dense(tensor.values, limits), _dense(tensor.indices, limits)
     extents = declared.shape if indices.ndim == 2 else (declared.size,)
     require(

@@ -53,7 +53,7 @@ def transposed_window(node: OnnxNode, x: Value, kernel: Shape) -> ops.Window:
 
 
 def _auto_pad(node: OnnxNode) -> str:
-    """Some exporters write an empty string for the default."""
+    """The padding mode. Some exporters write an empty string for the default."""
     return node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
 
 

@@ -72,7 +72,7 @@ LOWERINGS: dict[str, Lowering] = {
     "RELU6": lambda node, x: x.clamp(0.0, 6.0),
     "RELU_0_TO_1": lambda node, x: x.clamp(0.0, 1.0),
     "RELU_N1_TO_1": lambda node, x: x.clamp(-1.0, 1.0),
-    "ROUND": plain(formulas.round_half_even),
+    "ROUND": plain(Function.ROUND),
     "RSQRT": rounded_once(plain(formulas.rsqrt)),
     "SIGN": plain(formulas.sign),
     "SIN": plain(Function.SIN),

@@ -14,7 +14,7 @@ from flatbuffers.number_types import Int32Flags
 from twinfer.errors import ArgumentError, GraphError, ModelError
 from twinfer.graph.network import Signature
 from twinfer.graph.ops.base import require
-from twinfer.graph.types import Array, Quantization, Shape, TensorType
+from twinfer.graph.types import DTYPE_NAMES, Array, Quantization, Shape, TensorType
 from twinfer.importers.files import read_external
 from twinfer.importers.from_tflite.external import ExternalBuffer, external_buffers, external_id
 from twinfer.importers.from_tflite.node import TfliteNode
@@ -24,9 +24,6 @@ from twinfer.importers.shapes import DeclaredShape, Open
 
 _TYPE_NAMES = {
     code: name.lower() for name, code in vars(tflite.TensorType).items() if name.isupper()
-}
-_SUPPORTED_TYPES = {"bool", "float16", "float32", "float64"} | {
-    f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
 _OMITTED = -1
 _SCHEMA_VERSION = 3
@@ -59,7 +56,7 @@ class Subgraph:
 
 
 def parse(content: bytes, path: Path, limits: Limits, signature: str | None) -> Subgraph:
-    """`content` is that of the file at `path`. A file without signatures has a main subgraph."""
+    """The signature's subgraph, or the first of a file without any. `path` holds `content`."""
     with _inside_file():
         model = tflite.Model.GetRootAs(content)
         require(model.Version() == _SCHEMA_VERSION, f"its schema version is {model.Version()}")
@@ -103,7 +100,7 @@ def external_locations(content: bytes) -> list[str]:
 
 
 def vector(accessor: Callable[[], Array | int]) -> Shape:
-    """The generated accessors give 0 for a vector that is absent."""
+    """A vector of numbers as a tuple. The generated accessors give 0 for one that is absent."""
     with _inside_file():
         stored = accessor()
     return () if isinstance(stored, int) else tuple(stored.tolist())
@@ -111,7 +108,7 @@ def vector(accessor: Callable[[], Array | int]) -> Shape:
 
 @contextmanager
 def _inside_file() -> Iterator[None]:
-    """The generated accessors verify nothing, and fail in these ways at a stray offset."""
+    """Report a stray offset, at which the generated accessors fail in these ways."""
     try:
         yield
     except (struct.error, TypeError, ValueError) as error:
@@ -189,7 +186,7 @@ def _admitted_names(
         size = len(place) if isinstance(place, memoryview) else place.length
         rank = max(tensor.ShapeLength(), tensor.ShapeSignatureLength())
         enforce(limits, "max_rank", rank, f"tensor {name!r}")
-        if tensor.Sparsity() is not None and _type_name(tensor) in _SUPPORTED_TYPES:
+        if tensor.Sparsity() is not None and _type_name(tensor) in DTYPE_NAMES:
             dense = TensorType(vector(tensor.ShapeAsNumpy), np.dtype(_type_name(tensor)))
             admit_tensor(limits, dense.shape, dense.dtype, f"tensor {name!r}")
             size = abs(dense.nbytes)
@@ -217,7 +214,7 @@ def _node(
 
 
 def _kind(code: Any) -> str:
-    """The larger of two fields counts, but `BuiltinCode` skips the newer if that is small."""
+    """The operator's name, from the larger of two fields. `BuiltinCode` may skip the newer."""
     newer = code._tab.GetSlot(_BUILTIN_CODE_SLOT, 0, Int32Flags)
     number = max(newer, code.DeprecatedBuiltinCode())
     if number == tflite.BuiltinOperator.CUSTOM:
@@ -230,7 +227,7 @@ def _text(stored: bytes | None) -> str:
 
 
 def _unique_names(given: Sequence[str], favoured: Shape) -> list[str]:
-    """An empty or repeated name gains the tensor's index. Inputs and outputs choose first."""
+    """The names, with its index added to each empty or repeated one. `favoured` choose first."""
     owners: dict[str, int] = {}
     for index in (*favoured, *range(len(given))):
         owners.setdefault(_entry(given, index, "tensor"), index)
@@ -243,7 +240,7 @@ def _unique_names(given: Sequence[str], favoured: Shape) -> list[str]:
 
 
 def _buffer(buffer: Any, content: bytes) -> memoryview:
-    """A large model keeps its weights behind the flatbuffer, at an offset above 1."""
+    """A buffer's bytes. A large model keeps them behind the flatbuffer, at an offset above 1."""
     if buffer.Offset() > 1:
         end = buffer.Offset() + buffer.Size()
         require(end <= len(content), f"a buffer ends at byte {end} of {len(content)}")
@@ -290,7 +287,7 @@ def _data(raw: memoryview, declared: TensorType, sparsity: Any) -> Array | None:
 
 
 def _quantization(tensor: Any, shape: Shape) -> Quantization | None:
-    """Early converters gave a bias the quantised axis of its weights."""
+    """The tensor's scales. A vector's run along it, though early converters named another axis."""
     stored = tensor.Quantization()
     if stored is None or not stored.ScaleLength():
         return None
@@ -298,7 +295,9 @@ def _quantization(tensor: Any, shape: Shape) -> Quantization | None:
     zero_points = vector(stored.ZeroPointAsNumpy)
     if len(zero_points) == 1:
         zero_points *= len(scales)
-    axis = None if len(scales) == 1 else 0 if len(shape) == 1 else stored.QuantizedDimension()
+    axis = None
+    if len(scales) > 1:
+        axis = 0 if len(shape) == 1 else stored.QuantizedDimension()
     fits = axis is None or (axis >= 0 and shape[axis : axis + 1] == (len(scales),))
     require(fits and len(zero_points) == len(scales), "its scales and zero points do not fit it")
     return Quantization(scales, zero_points, axis)
@@ -308,7 +307,7 @@ def _obstacle(tensor: Any, type_name: str) -> str | None:
     quantization = tensor.Quantization()
     if quantization is not None and quantization.DetailsType():
         return "blockwise or custom quantised"
-    if type_name not in _SUPPORTED_TYPES:
+    if type_name not in DTYPE_NAMES:
         return type_name
     if quantization is not None and tensor.Sparsity() is not None and quantization.ScaleLength():
         return "sparse quantised"

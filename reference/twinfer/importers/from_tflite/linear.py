@@ -1,6 +1,7 @@
 """Convolution, pooling and matrix products. Images are channels last."""
 
 import struct
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,35 +18,38 @@ from twinfer.importers.recipes.movement import reshape
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
-FILTER_AXES = (0, 3, 1, 2)
-DEPTHWISE_AXES = (3, 0, 1, 2)
+_FILTER_AXES = (0, 3, 1, 2)
+_DEPTHWISE_AXES = (3, 0, 1, 2)
 """The permutations from the file's weights to the graph's."""
 _MEDIAPIPE_OPTIONS = struct.Struct("<3i")
 _MEDIAPIPE_SAME = 1
 
 
-def conv_2d(node: TfliteNode, x: Value, weights: Value, bias: Value | None = None) -> Value:
-    return _convolve(node.options(tflite.Conv2DOptions), x, weights.transpose(FILTER_AXES), bias)
+def filter_lowerings(apply: Callable[..., Value]) -> dict[str, Lowering]:
+    """The convolutions, which `apply(node, options, op, x, weights, bias)` computes."""
 
+    def conv(node: TfliteNode, x: Value, weights: Value, bias: Value | None = None) -> Value:
+        if node.kind == "CONV_2D":
+            options, weights = node.options(tflite.Conv2DOptions), weights.transpose(_FILTER_AXES)
+        else:
+            options = node.options(tflite.DepthwiseConv2DOptions)
+            weights = weights.transpose(_DEPTHWISE_AXES)
+        return apply(node, options, _convolution(options, x, weights), x, weights, bias)
 
-def depthwise_conv_2d(
-    node: TfliteNode, x: Value, weights: Value, bias: Value | None = None
-) -> Value:
-    options = node.options(tflite.DepthwiseConv2DOptions)
-    return _convolve(options, x, weights.transpose(DEPTHWISE_AXES), bias)
+    def transposed(
+        node: TfliteNode, shape: Value, weights: Value, x: Value, bias: Value | None = None
+    ) -> Value:
+        options = node.options(tflite.TransposeConvOptions)
+        weights = weights.transpose(_FILTER_AXES)
+        op = _transposed_convolution(options, x, weights, shape)
+        return apply(node, options, op, x, weights, bias)
 
-
-def transpose_conv(
-    node: TfliteNode, shape: Value, weights: Value, x: Value, bias: Value | None = None
-) -> Value:
-    options, weights = node.options(tflite.TransposeConvOptions), weights.transpose(FILTER_AXES)
-    op = transposed_convolution(options, x, weights, shape)
-    return activated(_floats(x).apply(op, weights, *filter(None, [bias])), options)
+    return {"CONV_2D": conv, "DEPTHWISE_CONV_2D": conv, "TRANSPOSE_CONV": transposed}
 
 
 def transpose_conv_with_bias(node: TfliteNode, x: Value, weights: Value, bias: Value) -> Value:
     """MediaPipe's operator. Its options are three int32: the padding, and the strides, W first."""
-    options, weights = node.custom_options, weights.transpose(FILTER_AXES)
+    options, weights = node.custom_options, weights.transpose(_FILTER_AXES)
     require(len(options) >= _MEDIAPIPE_OPTIONS.size, "its options are missing")
     padding, columns, rows = _MEDIAPIPE_OPTIONS.unpack_from(options)
     window = ops.Window(weights.shape[2:], (rows, columns))
@@ -65,7 +69,7 @@ def batch_matmul(node: TfliteNode, a: Value, b: Value) -> Value:
     return matmul(*matrices(node, _floats(a), b))
 
 
-def convolution(options: Any, x: Value, weights: Value) -> ops.Conv:
+def _convolution(options: Any, x: Value, weights: Value) -> ops.Conv:
     x.require_rank(4, 4)
     require(weights.shape[1] > 0, "the weights have no input channel")
     dilations = (options.DilationHFactor(), options.DilationWFactor())
@@ -75,10 +79,10 @@ def convolution(options: Any, x: Value, weights: Value) -> ops.Conv:
     return ops.Conv(window, x.shape[-1] // weights.shape[1], DataLayout.NHWC)
 
 
-def transposed_convolution(
+def _transposed_convolution(
     options: Any, x: Value, weights: Value, shape: Value
 ) -> ops.ConvTranspose:
-    """The padding is that of the convolution which leads from the output to the input."""
+    """The primitive, padded like the convolution that leads from its output to its input."""
     x.require_rank(4, 4)
     extents = shape.integers("an output shape")
     fits = len(extents) == 4 and (extents[0], extents[3]) == (x.shape[0], weights.shape[0])
@@ -128,9 +132,8 @@ def _window(options: Any, extents: Shape, kernel: Shape, dilations: Shape = ()) 
     return padded_same(window, extents) if padding == tflite.Padding.SAME else window
 
 
-def _convolve(options: Any, x: Value, weights: Value, bias: Value | None) -> Value:
-    op = convolution(options, x, weights)
-    return activated(_floats(x).apply(op, weights, *filter(None, [bias])), options)
+def _filter(node: TfliteNode, options: Any, op: ops.Filter, x: Value, *others: Value) -> Value:
+    return activated(_floats(x).apply(op, *others), options)
 
 
 def _pool(primitive: type[ops.Pool]) -> Lowering:
@@ -142,12 +145,10 @@ def _pool(primitive: type[ops.Pool]) -> Lowering:
 
 
 LOWERINGS: dict[str, Lowering] = {
+    **filter_lowerings(_filter),
     "AVERAGE_POOL_2D": _pool(ops.AveragePool),
     "BATCH_MATMUL": batch_matmul,
-    "CONV_2D": conv_2d,
-    "DEPTHWISE_CONV_2D": depthwise_conv_2d,
     "FULLY_CONNECTED": rounded_once(fully_connected),
     "MAX_POOL_2D": _pool(ops.MaxPool),
-    "TRANSPOSE_CONV": transpose_conv,
     "custom operator Convolution2DTransposeBias": transpose_conv_with_bias,
 }

@@ -22,7 +22,7 @@ COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
 
 
 def select(node: TfliteNode, condition: Value, a: Value, b: Value) -> Value:
-    """A vector of conditions runs along the first axis."""
+    """`a` where `condition` holds, else `b`. A vector of conditions runs along the first axis."""
     if condition.rank == 1:
         condition = unsqueeze(condition, range(1, a.rank))
     return condition.where(a, b)

@@ -12,11 +12,11 @@ from twinfer.importers.from_tflite.flatbuffer import vector
 from twinfer.importers.from_tflite.node import TfliteNode, activated
 from twinfer.importers.recipes import indexing, movement
 from twinfer.importers.translation import Lowering
-from twinfer.importers.value import Value, normalize_axis
+from twinfer.importers.value import Value
 
 
 def reshape(node: TfliteNode, x: Value, shape: Value | None = None) -> Value:
-    """Old files give the shape as an option, and spell a scalar's as [0]."""
+    """Reshape to the operand's shape. Old files give it as an option, and a scalar's as [0]."""
     if shape is not None and shape.rank == 1:
         return movement.reshape(x, shape.integers("a shape"))
     extents = vector(node.options(tflite.ReshapeOptions).NewShapeAsNumpy)
@@ -63,7 +63,7 @@ def slice_(node: TfliteNode, x: Value, begin: Value, size: Value) -> Value:
 
 
 def strided_slice(node: TfliteNode, x: Value, begin: Value, end: Value, strides: Value) -> Value:
-    """Each entry is one subscript of NumPy indexing: a slice, an index, None or an ellipsis."""
+    """Index as NumPy does. Each entry is one subscript: a slice, an index, None or an ellipsis."""
     options = node.options(tflite.StridedSliceOptions)
     require(begin.size == end.size == strides.size, "begin, end and strides differ in length")
     entries = list(zip(*(v.integers("bounds") for v in (begin, end, strides))))
@@ -88,7 +88,8 @@ def strided_slice(node: TfliteNode, x: Value, begin: Value, end: Value, strides:
         if options.ShrinkAxisMask() & bit:
             slices[axis] = slice(first, (first or 0) + 1 or None)
         else:
-            stop += slice(first, None, step).indices(x.shape[axis])[0] if options.Offset() else 0
+            if options.Offset():  # The end counts from the start.
+                stop += slice(first, None, step).indices(x.shape[axis])[0]
             slices[axis] = slice(first, None if options.EndMask() & bit else stop, step)
             sources.append(axis)
         axis += 1
@@ -111,7 +112,8 @@ def gather(node: TfliteNode, x: Value, indices: Value) -> Value:
     axis, batch_axes = x.axis(options.Axis()), options.BatchDims()
     if not batch_axes:
         return indexing.gather(x, indices, axis)
-    batch_axes = normalize_axis(batch_axes, indices.rank + (batch_axes > 0))
+    if batch_axes != indices.rank:  # Every axis of the indices may be a batch axis.
+        batch_axes = indices.axis(batch_axes)
     require(batch_axes <= axis, f"{batch_axes} batch axes reach past axis {axis}")
     spread = movement.unsqueeze(indices, range(batch_axes, axis))
     shape = x.shape[:axis] + indices.shape[batch_axes:]
@@ -141,10 +143,9 @@ def space_to_depth(node: TfliteNode, x: Value) -> Value:
 def batch_to_space_nd(node: TfliteNode, x: Value, block: Value, crops: Value) -> Value:
     cell, ends = block.integers("a block"), _pairs(crops, "crops")
     _require_cell(x, cell, ends)
-    rows, columns = (*cell, 1)[:2]
     if x.rank == 4:
-        return x.apply(ops.BatchToSpace((rows, columns), ends))
-    y = movement.unsqueeze(x, [2]).apply(ops.BatchToSpace((rows, columns), (*ends, (0, 0))))
+        return x.apply(ops.BatchToSpace((cell[0], cell[1]), ends))
+    y = movement.unsqueeze(x, [2]).apply(ops.BatchToSpace((cell[0], 1), (*ends, (0, 0))))
     return movement.squeeze(y, [2])
 
 

@@ -23,7 +23,7 @@ from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.from_tflite.operands import require_operands
 from twinfer.importers.limits import DEFAULTS, Limits
 from twinfer.importers.shapes import ShapeSource, resolve_shapes
-from twinfer.importers.translation import Lowering, Translation, blaming
+from twinfer.importers.translation import Lowering, Translation, as_list, blaming
 from twinfer.importers.value import Value
 from twinfer.importers.wiring import in_order
 
@@ -46,7 +46,7 @@ def read_tflite(
     signature: str | None = None,
     every_tensor: bool = False,
 ) -> Network:
-    """`path` is the model's file, beside which its external buffers lie."""
+    """Import `content`, that of the file at `path`, beside which its external buffers lie."""
     with blaming("the TFLite model is truncated or damaged"):
         graph = parse(content, path, limits, signature)
     tensors = graph.tensors
@@ -80,7 +80,7 @@ def read_tflite(
 
 
 def _is_quantized(tensor: Tensor) -> bool:
-    """LiteRT computes on wider integers as they are, whatever scale they carry."""
+    """Whether its scale counts. LiteRT computes on integers wider than 16 bits as they are."""
     return tensor.quantization is not None and np.dtype(tensor.type_name).itemsize <= 2
 
 
@@ -93,10 +93,11 @@ def _labelled(lowering: Lowering) -> Lowering:
             lowered = lowering(node, *operands)
         except struct.error:
             raise GraphError("its options lie outside the file") from None
-        results = [lowered] if isinstance(lowered, Value) else list(lowered)
+        results = as_list(lowered)
         for position, (y, declared) in enumerate(zip(results, node.result_quantizations)):
             if y.builder.types[y.name].quantization != declared:
-                results[position] = y = y.map(Function.COPY) if y in operands else y
+                if y in operands:  # An operand keeps its own quantisation.
+                    y = results[position] = y.map(Function.COPY)
                 y.builder.set_quantization(y.name, declared)
         return results
 

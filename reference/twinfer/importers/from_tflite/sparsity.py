@@ -17,7 +17,7 @@ _UNDESCRIBED = "its sparsity does not describe each of its axes"
 
 
 def densified(values: Array, shape: Shape, sparsity: Any) -> Array:
-    """The values are the leaves of a tree, with a dense or a compressed level for each axis.
+    """The dense tensor. `values` are the leaves of a tree with one level for each axis.
 
     An axis that is cut into blocks has two levels: its blocks, and the positions in a block.
     """

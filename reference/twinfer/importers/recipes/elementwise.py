@@ -55,10 +55,6 @@ def ceil(x: Value) -> Value:
     return -(-x).map(Function.FLOOR)
 
 
-def round_half_even(x: Value) -> Value:
-    return x.map(Function.ROUND)
-
-
 def sign(x: Value) -> Value:
     if x.dtype.kind != "f":
         return x.clamp(-1 if x.dtype.kind == "i" else 0, 1)
@@ -75,7 +71,7 @@ def floor_mod(a: Value, b: Value) -> Value:
 
 
 def leaky_relu(x: Value, slope: float) -> Value:
-    """The slope is a float32, whatever the type of `x`."""
+    """`x`, or its product with the float32 `slope` where it is negative."""
     return x.widened().map(Function.PRELU, slope).cast(x.dtype)
 
 
@@ -96,7 +92,7 @@ def softplus(x: Value) -> Value:
 
 
 def softsign(x: Value) -> Value:
-    """The clamp changes no finite result, and keeps ∞ / ∞ out of the division."""
+    """x / (|x| + 1). The clamp changes no finite result, and keeps ∞ / ∞ out of it."""
     x = x.clamp(-_SOFTSIGN_SATURATED, _SOFTSIGN_SATURATED)
     return x / (abs(x) + 1)
 
@@ -106,7 +102,7 @@ def mish(x: Value) -> Value:
 
 
 def gelu(x: Value, *, approximate: bool) -> Value:
-    """(1 + tanh(z)) / 2 is σ(2z)."""
+    """x Φ(x). In the approximate form, (1 + tanh(z)) / 2 is computed as σ(2z)."""
     if not approximate:
         return x * 0.5 * ((x * math.sqrt(0.5)).map(Function.ERF) + 1)
     gain = 2 * math.sqrt(2 / math.pi)
@@ -114,7 +110,7 @@ def gelu(x: Value, *, approximate: bool) -> Value:
 
 
 def power(x: Value, exponent: Value) -> Value:
-    """The result has the type of `x`, whatever that of the exponent."""
+    """`x` to a power, in the type of `x` whatever that of the exponent."""
     if exponent.is_constant and exponent.size == 1:
         count = exponent.scalar("an exponent")
         if count in (1, 2, 3):
@@ -132,7 +128,7 @@ def power(x: Value, exponent: Value) -> Value:
 
 
 def _real_power_of_integer(x: Value, exponent: Value) -> Value:
-    """A whole exponent takes the exact route: a float power one ULP low would truncate down."""
+    """The truncated power. Whole exponents use integers: a float one ULP low would lose 1."""
     whole = exponent.map(Function.FLOOR).map(Function.EQUAL, exponent)
     inexact = x.cast(np.float64).map(Function.POW, exponent.cast(np.float64))
     return whole.where(x.map(Function.POW, exponent.cast(x.dtype)), inexact.cast(x.dtype))

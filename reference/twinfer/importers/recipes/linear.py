@@ -23,7 +23,7 @@ def matmul(a: Value, b: Value, zero_point: int = 0) -> Value:
 
 
 def reduce(x: Value, axes: Iterable[int], reduction: Reduction) -> Value:
-    """Reduced axes stay."""
+    """Reduce `x` over `axes`, which stay with extent 1."""
     axes = tuple(sorted({x.axis(axis) for axis in axes}))
     if not axes:
         return x
@@ -33,7 +33,7 @@ def reduce(x: Value, axes: Iterable[int], reduction: Reduction) -> Value:
 
 
 def mean(x: Value, axes: Sequence[int]) -> Value:
-    """Reduced axes stay. Integers are summed in 64 bits, and their mean truncates."""
+    """The mean over `axes`, which stay. Integers are summed in 64 bits, and truncate."""
     if x.dtype.kind not in "iu":
         return reduce(x, axes, Reduction.MEAN)
     count = math.prod(x.shape[axis] for axis in set(map(x.axis, axes)))

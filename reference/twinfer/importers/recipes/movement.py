@@ -12,7 +12,7 @@ from twinfer.importers.value import Value, normalize_axis
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
-    """One extent may be −1, for whatever is left. Beside a 0, that is what the other axes leave."""
+    """`x` in `shape`, where one extent may be −1. Beside a 0, only the other axes settle it."""
     known = math.prod(extent for extent in shape if extent not in (-1, 0))
     size = math.prod(filter(None, x.shape)) if 0 in shape else x.size
     if -1 in shape and (shape.count(-1) > 1 or known < 0 or (x.size and size % known)):
@@ -77,7 +77,7 @@ def split_evenly(x: Value, axis: int, count: int) -> list[Value]:
 def pad(
     x: Value, pads: Pads, mode: ops.PadMode = ops.PadMode.CONSTANT, fill: Value | None = None
 ) -> Value:
-    """Negative pads crop. The modes that repeat elements see only what the crop leaves."""
+    """Pad `x`, or crop it where pads are negative. A mode repeats only what the crop leaves."""
     require(len(pads) == x.rank, f"{len(pads)} pairs of pads do not fit {list(x.shape)}")
     require(min((n + sum(p) for n, p in zip(x.shape, pads)), default=0) >= 0, "pads crop too much")
     added = tuple((max(before, 0), max(after, 0)) for before, after in pads)
@@ -114,7 +114,7 @@ def checked_block(x: Value, block: int) -> int:
 
 
 def space_to_depth(x: Value, block: int, layout: DataLayout) -> Value:
-    """The new channels read as [block rows, block columns, channels]."""
+    """Move cells into channels, which then read as [block rows, block columns, channels]."""
     batch, channels, (height, width) = layout.unpack(x.shape)
     rows, columns = height // block, width // block
     cells = x.reshape(layout.pack(batch, channels, (rows, block, columns, block)))

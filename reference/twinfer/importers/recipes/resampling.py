@@ -24,7 +24,7 @@ def intended_ratio(number: float) -> Fraction:
 
 
 def admit_axis(x: Value, axis: int, size: int) -> None:
-    """Call this before making a table with an entry for each element of a resized axis."""
+    """Hold a resized axis to the limits, before a table is made with an entry per element."""
     require(x.shape[axis] > 0, f"cannot resize an empty axis to {size}")
     what = f"a resized axis of node {x.builder.origin!r}"
     enforce(x.builder.limits, "max_span", max(x.shape[axis], size), what)

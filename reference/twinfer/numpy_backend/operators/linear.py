@@ -8,6 +8,9 @@ from twinfer.graph import ops
 from twinfer.graph.types import Array, Shape
 from twinfer.numpy_backend.operators.windows import channels_last, in_layout, reach, taps
 
+_EXACT_TERMS = 2**20
+"""So many products of 17-bit and 16-bit integers have a sum that float64 holds exactly."""
+
 
 def _mix_channels(x: Array, weights: Array, groups: int) -> Array:
     """One tap: [..., inputs] by [outputs, inputs / groups] gives [..., outputs]."""
@@ -25,11 +28,11 @@ def _at(weights: Array, tap: Shape) -> Array:
 
 
 def _factors(x: Array, weights: Array, zero_point: int) -> tuple[Array, Array]:
-    """Small integers go through float64, where their sums are exact and BLAS is quick."""
+    """Both factors in the type that sums them. For small integers, float64 is exact and quick."""
     if x.dtype.itemsize > 2:
         return x, weights
     terms = max(math.prod(weights.shape[1:]), x.shape[-1])
-    wide = np.float64 if terms < 2**20 else np.int64
+    wide = np.float64 if terms < _EXACT_TERMS else np.int64
     return x.astype(wide) - zero_point, weights.astype(wide)
 
 

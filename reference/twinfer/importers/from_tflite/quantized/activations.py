@@ -40,7 +40,7 @@ def abs_(node: TfliteNode, x: Value) -> Value:
 
 
 def neg(node: TfliteNode, x: Value) -> Value:
-    """LiteRT negates the stored value, whatever the scales and zero points, and wraps."""
+    """Negates the stored value and wraps, whatever the scales and zero points, as LiteRT does."""
     return -x
 
 
@@ -56,7 +56,7 @@ def prelu(node: TfliteNode, x: Value, slope: Value) -> Value:
 
 
 def sqrt(node: TfliteNode, x: Value) -> Value:
-    """Unlike the other functions, this one truncates. Negative values give 0."""
+    """The square root, which LiteRT truncates. Negative values give 0."""
     target = result_encoding(node)
 
     def entries(every: Value) -> Value:
@@ -67,7 +67,7 @@ def sqrt(node: TfliteNode, x: Value) -> Value:
 
 
 def rsqrt(node: TfliteNode, x: Value) -> Value:
-    """Zero gives the largest value, and so do negative values, at which LiteRT stops."""
+    """1 / √x. Zero gives the largest value, and so do negative values, at which LiteRT stops."""
     target = result_encoding(node)
     multiplier, shift = split_ratio(1 / float(np.sqrt(encoding_of(x).scale) * target.scale))
 
@@ -82,7 +82,7 @@ def rsqrt(node: TfliteNode, x: Value) -> Value:
 
 
 def hard_swish(node: TfliteNode, x: Value) -> Value:
-    """In 16-bit fixed point, on inputs with seven more bits. The gate spans [−3, 3]."""
+    """Hard swish in 16-bit fixed point, on inputs with seven more bits. The gate spans [−3, 3]."""
     target, fine_scale = result_encoding(node), encoding_of(x).scale / 128
     multiplier, shift = _short_ratio(fine_scale / target.scale)
     gate_multiplier, gate_shift = _short_ratio(fine_scale / np.float32(3 / 2**15))
@@ -134,7 +134,7 @@ def _short_ratio(ratio: np.float32) -> tuple[int, int]:
 
 
 def _in_float32(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """Rounded correctly, which NumPy's own float32 functions are not."""
+    """`function` rounded correctly to float32, which NumPy's own float32 functions are not."""
     return lambda x: function(x.astype(np.float64)).astype(np.float32)
 
 

@@ -25,7 +25,8 @@ def split_ratio(ratio: ArrayLike) -> tuple[Array, Array]:
     fraction, shift = np.frexp(np.asarray(ratio, np.float64))
     multiplier = round_away(fraction * 2**31)
     carry = multiplier > LARGEST
-    multiplier, shift = multiplier / (1 + carry), shift + carry
+    multiplier = np.where(carry, multiplier / 2, multiplier)
+    shift = np.where(carry, shift + 1, shift)
     kept = (shift >= -31) & np.isfinite(multiplier)
     return np.where(kept, multiplier, 0).astype(np.int32), np.where(kept, shift, 0).astype(np.int32)
 
@@ -36,7 +37,7 @@ def rescale(
     shift: Value | Array | int = 0,
     rounding: Rounding = Rounding.DOUBLE,
 ) -> Value:
-    """With no shift, this is the product of a Qm and a Qn, in Q(m + n)."""
+    """x × multiplier × 2^(shift − 31). With no shift, a Qm times a Qn gives a Q(m + n)."""
     operands = (v if isinstance(v, Value) else x.constant(v) for v in (multiplier, shift))
     return x.apply(ops.Rescale(rounding), *operands)
 
@@ -47,12 +48,12 @@ def scaled(x: Value, ratio: ArrayLike) -> Value:
 
 
 def shift_left(x: Value, bits: Value | int) -> Value:
-    """By 0 to 29 bits, saturating."""
+    """x × 2^bits, for 0 to 29 bits, saturating."""
     return rescale(x, 2**30, bits + 1, Rounding.SINGLE)
 
 
 def shift_right(x: Value, bits: int) -> Value:
-    """Rounds halves away from zero. |x| must be below 2^30."""
+    """x / 2^bits, with halves rounded away from zero. |x| must be below 2^30."""
     return rescale(x, LARGEST, -bits)
 
 

@@ -31,28 +31,6 @@ from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
 
-def conv_2d(node: TfliteNode, x: Value, weights: Value, bias: Value | None = None) -> Value:
-    options, weights = node.options(tflite.Conv2DOptions), weights.transpose(linear.FILTER_AXES)
-    return _filter(node, options, linear.convolution(options, x, weights), x, weights, bias)
-
-
-def depthwise_conv_2d(
-    node: TfliteNode, x: Value, weights: Value, bias: Value | None = None
-) -> Value:
-    options = node.options(tflite.DepthwiseConv2DOptions)
-    weights = weights.transpose(linear.DEPTHWISE_AXES)
-    return _filter(node, options, linear.convolution(options, x, weights), x, weights, bias)
-
-
-def transpose_conv(
-    node: TfliteNode, shape: Value, weights: Value, x: Value, bias: Value | None = None
-) -> Value:
-    options = node.options(tflite.TransposeConvOptions)
-    weights = weights.transpose(linear.FILTER_AXES)
-    op = linear.transposed_convolution(options, x, weights, shape)
-    return _filter(node, options, op, x, weights, bias)
-
-
 def fully_connected(node: TfliteNode, x: Value, weights: Value, bias: Value | None = None) -> Value:
     options, source = node.options(tflite.FullyConnectedOptions), encoding_of(x)
     target, rows = result_encoding(node), linear.dense_rows(options, x, weights)
@@ -93,7 +71,7 @@ def _filter(
     if x.dtype == np.int8 and any(encoding_of(weights).quantization.zero_points):
         raise UnsupportedError("on int8 tensors with a zero point in the weights")
     op = replace(op, zero_point=source.zero_point)
-    sums = x.apply(op, _centred_weights(weights), *filter(None, [bias]))
+    sums = x.apply(op, _centred_weights(weights), bias)
     return target.store(scaled(sums, _ratios(source, weights, target)), *activation_range(options))
 
 
@@ -148,11 +126,9 @@ def _window_sums(x: Value, window: ops.Window) -> Value:
 
 
 LOWERINGS: dict[str, Lowering] = {
+    **linear.filter_lowerings(_filter),
     "AVERAGE_POOL_2D": average_pool_2d,
     "BATCH_MATMUL": batch_matmul,
-    "CONV_2D": conv_2d,
-    "DEPTHWISE_CONV_2D": depthwise_conv_2d,
     "FULLY_CONNECTED": fully_connected,
     "MAX_POOL_2D": max_pool_2d,
-    "TRANSPOSE_CONV": transpose_conv,
 }

@@ -36,7 +36,7 @@ def _zero(node: TfliteNode, x: Value) -> Value:
 
 
 def _converted(x: Value, target: Encoding) -> Value:
-    """A part of a concatenation changes scale in float32."""
+    """`x` in the encoding of `target`, converted in float32 as LiteRT's concatenation does."""
     source = encoding_of(x)
     if source == target:
         return x

@@ -34,7 +34,7 @@ _NEGLIGIBLE = fixed(-20, 5)
 
 
 def sum_or_mean(node: TfliteNode, x: Value, axes: Value, *, averages: bool) -> Value:
-    """A mean divides the multiplier, not the sum."""
+    """The sum, rescaled. A mean divides the multiplier, not the sum."""
     target = result_encoding(node)
     sums = reduced(node, centred(x), axes, Reduction.SUM)
     multiplier, shift = map(int, split_ratio(float(encoding_of(x).scale) / float(target.scale)))
@@ -46,7 +46,7 @@ def sum_or_mean(node: TfliteNode, x: Value, axes: Value, *, averages: bool) -> V
 
 
 def softmax(node: TfliteNode, x: Value) -> Value:
-    """The result counts 256ths from the lowest value, whatever scale it declares."""
+    """Softmax in 256ths above the lowest value, whatever scale the result declares."""
     target = result_encoding(node)
     distances = _below_maximum(x)
     _, powers = _exponentials(x, node.options(tflite.SoftmaxOptions).Beta())
@@ -58,7 +58,7 @@ def softmax(node: TfliteNode, x: Value) -> Value:
 
 
 def log_softmax(node: TfliteNode, x: Value) -> Value:
-    """The result counts 16ths from the highest value."""
+    """Log-softmax in 16ths below the highest value."""
     target = result_encoding(node)
     distances = _below_maximum(x)
     exponents, powers = _exponentials(x, 1)
@@ -67,7 +67,7 @@ def log_softmax(node: TfliteNode, x: Value) -> Value:
 
 
 def l2_normalization(node: TfliteNode, x: Value) -> Value:
-    """The result counts 128ths. For uint8 that factor joins the value, for int8 the shift."""
+    """x / ‖x‖ in 128ths. For uint8 that factor joins the value, for int8 the shift."""
     if node.options(tflite.L2NormOptions).FusedActivationFunction():
         raise UnsupportedError("on quantised tensors with a fused activation")
     steps = centred(x)
@@ -94,7 +94,7 @@ def _exponentials(x: Value, beta: float) -> tuple[Value, Value]:
 
 
 def _sum_of(powers: Value, distances: Value) -> Value:
-    """Saturates on rows so long that LiteRT's sum overflows."""
+    """Each row's sum of powers, in Q12. It saturates on rows so long that LiteRT's overflows."""
     terms = rescale(powers, 2**30, 1 - _SUM_BITS, Rounding.SINGLE).apply(ops.Gather(0), distances)
     if distances.shape[-1] < 2**_SUM_BITS:
         return reduce(terms, [-1], Reduction.SUM)

@@ -73,7 +73,7 @@ def _fixed_coordinates(count: int, step: Fraction, centred: bool) -> Array:
 
 
 def _in_float32(x: Value, rows: _Line, columns: _Line) -> Value:
-    """Each product and sum rounds, so their order matters."""
+    """The interpolation in float32. Each product and sum rounds, so their order is LiteRT's."""
     weighted = [x.apply(ops.Gather(1), index).cast(np.float32) * w for index, w in rows.taps(x)]
     first, *others = (
         row.apply(ops.Gather(2), index) * weight
