@@ -1,5 +1,8 @@
 """Every error that twinfer raises on purpose. A refused call changes nothing."""
 
+from collections.abc import Sequence
+from typing import Self
+
 
 class TwinferError(Exception):
     """Base of all twinfer errors."""
@@ -46,3 +49,25 @@ class GraphError(TwinferError):
 
 class ExecutionError(TwinferError):
     """A workload failed while it ran."""
+
+
+class OperandError(ExecutionError):
+    """These inputs have no result: an index is out of range, or an integer is divided by zero.
+
+    The model still works afterwards.
+    """
+
+    def at(self, nodes: Sequence[str]) -> Self:
+        """The same error, told of these nodes of the model."""
+        return type(self)(f"node {', '.join(map(repr, nodes))}: {self}") if nodes else self
+
+
+class HalfOverflowError(OperandError):
+    """A finite value is too large for the half precision in which its float32 tensor is stored."""
+
+    @classmethod
+    def of(cls, tensor: str) -> Self:
+        return cls(
+            f"tensor {tensor!r} overflows half precision: a value is beyond 65,504, "
+            "so these inputs need the precision float32"
+        )

@@ -14,6 +14,7 @@ from twinfer.tensors.storage import Storage
 from twinfer_accel.execution.cpu.launcher import TeamLauncher
 from twinfer_accel.execution.cpu.queue import TeamQueue
 from twinfer_accel.execution.launcher import Launcher
+from twinfer_accel.execution.status import Status
 from twinfer_accel.execution.watch import Watch
 from twinfer_accel.memory.queue import Queue
 from twinfer_accel.memory.storage import OpenCLStorage, buffer_of, storage_of
@@ -39,6 +40,7 @@ class Repeatable(ABC):
 def record(
     stream: Stream,
     queue: Queue,
+    status: Status,
     launches: Sequence[Callable[[], None]],
     inputs: Sequence[TensorHandle],
     outputs: Sequence[TensorHandle],
@@ -51,7 +53,7 @@ def record(
     operands = [storage for kernel in kernels for storage in kernel.operands]
     watch = Watch(queue, [*operands, *map(storage_of, (*inputs, *outputs))])
     if isinstance(queue, TeamQueue):
-        return _HostReplay(watch, queue, kernels, inputs, outputs)
+        return _HostReplay(watch, queue, status, kernels, inputs, outputs)
     return _DeviceReplay(watch, stream, kernels, inputs, outputs)
 
 
@@ -125,6 +127,7 @@ class _HostReplay(Replay):
         self,
         watch: Watch,
         queue: TeamQueue,
+        status: Status,
         kernels: Sequence[BoundKernel],
         inputs: Sequence[TensorHandle],
         outputs: Sequence[TensorHandle],
@@ -140,7 +143,7 @@ class _HostReplay(Replay):
         for storage, bindings in Counter(map(storage_of, (*inputs, *outputs))).items():
             if bindings > 1:
                 words[storage].clear()
-        self._watch, self._job = watch, queue.job(steps)
+        self._watch, self._status, self._job = watch, status, queue.job(steps)
         self._inputs, self._outputs = (
             [_Port(handle, self._job.table, words[storage_of(handle)]) for handle in side]
             for side in (inputs, outputs)
@@ -157,7 +160,10 @@ class _HostReplay(Replay):
         for port, array in zip(self._outputs, outputs):
             if not (port.may_borrow and port.borrow(array, borrowed)):
                 copies.append((port, array))
-        self._job.run()
+        try:
+            self._job.run()
+        finally:
+            self._status.require_clear()
         for port, array in copies:
             array[...] = port.elements
         return True

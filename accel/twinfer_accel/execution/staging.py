@@ -4,15 +4,14 @@ import contextlib
 import functools
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
 from twinfer.graph.types import Array
 from twinfer.tensors.handles import TensorHandle
 from twinfer_accel.devices.device import Device
 from twinfer_accel.execution.stream import OpenCLStream
+from twinfer_accel.memory.pinned import pinned_array
 
 _LARGEST = 256 * 2**20
 """Pinned pages cannot be swapped out, so a larger array is left to the driver."""
@@ -77,17 +76,10 @@ class StagedStream(OpenCLStream):
             return held
         if not 0 < like.nbytes <= _LARGEST:
             return None
-        device = self.queue.device
-        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
-        try:
-            buffer = cl.Buffer(device.context, cl.mem_flags.ALLOC_HOST_PTR, like.nbytes)
-            mapping: Any = cl.enqueue_map_buffer(
-                device.queue, buffer, access, 0, (like.size,), like.dtype
-            )[0]
-        except cl.Error:
-            return None
-        self._pinned[self._used] = mapping.reshape(like.shape)
-        return self._pinned[self._used]
+        pinned = pinned_array(self.queue.device, like)
+        if pinned is not None:
+            self._pinned[self._used] = pinned
+        return pinned
 
 
 def create_stream(device: Device, threads: int | None) -> OpenCLStream:

@@ -13,6 +13,7 @@ from twinfer.tensors.handles import TensorHandle
 from twinfer_accel.devices.device import Device
 from twinfer_accel.execution import replay
 from twinfer_accel.execution.cpu.queue import TeamQueue
+from twinfer_accel.execution.status import Status
 from twinfer_accel.memory.queue import Queue
 from twinfer_accel.memory.storage import buffer_of
 
@@ -20,6 +21,7 @@ from twinfer_accel.memory.storage import buffer_of
 class OpenCLStream(Stream):
     def __init__(self, device: Device, threads: int | None = None) -> None:
         self.queue = TeamQueue(device, threads) if device.target.is_cpu else Queue(device)
+        self.status = Status(self.queue)
         self._copies: list[cl.Event] = []
         """Dropping the event of a copy would wait for it."""
 
@@ -33,9 +35,11 @@ class OpenCLStream(Stream):
 
     def finish(self) -> None:
         try:
+            self._copies += self.status.fetch()
             self.queue.finish()
         finally:
             self._copies.clear()
+        self.status.require_clear()
 
     def record(
         self,
@@ -43,7 +47,7 @@ class OpenCLStream(Stream):
         inputs: Sequence[TensorHandle],
         outputs: Sequence[TensorHandle],
     ) -> Replay | None:
-        return replay.record(self, self.queue, launches, inputs, outputs)
+        return replay.record(self, self.queue, self.status, launches, inputs, outputs)
 
     def _copy(self, handle: TensorHandle, array: Array, to_device: bool) -> bool:
         """Queue a copy of the tensor's bytes, if they hold its elements and nothing else."""

@@ -24,7 +24,6 @@ from twinfer_accel.execution.watch import Watch
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.generate import generate
 from twinfer_accel.kernels.target import Target
-from twinfer_accel.memory.queue import Queue
 from twinfer_accel.memory.storage import buffer_of, storage_of
 
 
@@ -84,18 +83,20 @@ class OpenCLWorkload(Workload):
 
     def bind(self, descriptor: WorkingMemDescriptor, stream: Stream) -> Callable[[], None]:
         assert isinstance(stream, OpenCLStream)
-        return Launch(self, descriptor, stream.queue)
+        return Launch(self, descriptor, stream)
 
 
 class Launch(Repeatable):
     """A workload's kernels with their arguments set, for one working memory."""
 
     def __init__(
-        self, workload: OpenCLWorkload, descriptor: WorkingMemDescriptor, queue: Queue
+        self, workload: OpenCLWorkload, descriptor: WorkingMemDescriptor, stream: OpenCLStream
     ) -> None:
+        queue = stream.queue
         self._workload, self._descriptor, self._queue = workload, descriptor, queue
         self._device, self._backend = workload.device, workload.group.context.backend
         self._launchers = [part.launcher(program, queue) for part, program in workload.parts]
+        self._flags = [stream.status.reserve(part.kernel.errors) for part, _ in workload.parts]
         self._checked = WorkingMemDescriptor()
         self._watch: Watch | None = None
         self._is_steady = False
@@ -133,10 +134,14 @@ class Launch(Repeatable):
         tensors = (*workload.inputs, *workload.outputs)
         handles = (*descriptor.inputs, *descriptor.outputs)
         places = dict(zip(tensors, map(self._place, handles)))
-        for (part, _), launcher in zip(workload.parts, self._launchers):
-            launcher.set_places([places[tensor] for tensor in part.kernel.tensors])
-        written = {places[tensor].buffer for tensor in workload.outputs}
         buffers = {place.buffer for place in places.values()}
+        for (part, _), launcher, flags in zip(workload.parts, self._launchers, self._flags):
+            own = [places[tensor] for tensor in part.kernel.tensors]
+            if flags:
+                own.insert(0, flags)
+                buffers.add(flags.buffer)
+            launcher.set_places(own)
+        written = {places[tensor].buffer for tensor in workload.outputs}
         with ExitStack() as accesses:
             for buffer in sorted(buffers, key=lambda buffer: buffer.serial):
                 accesses.enter_context(buffer.device_access(self._queue, buffer in written))

@@ -12,11 +12,12 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from twinfer.errors import OperandError
 from twinfer.graph.types import Array, DType
 from twinfer_accel.host_memory import aligned_bytes
 from twinfer_accel.kernels.gpu import vectors
 from twinfer_accel.kernels.index import Index, Variable, ceil_div
-from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type, in_registers, swizzle
+from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type, in_registers, literal, swizzle
 from twinfer_accel.kernels.target import Target
 
 _CONSTANT_ALIGNMENT = 64
@@ -59,9 +60,11 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its arguments are the packed constants, scratch and workspace, if any, and then `tensors`.
+    """One kernel's source, and what a launch must know.
 
-    On a GPU a tensor is a buffer and an offset in elements. On a CPU each is an address.
+    Its arguments are the packed constants, scratch, workspace and status, if it has them, and then
+    `tensors`. On a GPU the status and each tensor are a buffer and an offset in elements. On a CPU
+    each argument is an address.
     """
 
     title: str
@@ -76,9 +79,11 @@ class Kernel:
     workspace_bytes: int = 0
     """Device memory that keeps its contents only until the step ends."""
     aligned: tuple[int, ...] = ()
-    """For each tensor, the bytes of which its address is taken to be a multiple."""
+    """For the status and each tensor, the bytes of which its address is taken to be a multiple."""
     choice: Choice | None = None
     first_item: int = 0
+    errors: tuple[OperandError, ...] = ()
+    """What each byte of its status means when the kernel has set it."""
 
     def unaligned(self) -> "Kernel":
         """A slower kernel with the same results, for tensors that start anywhere."""
@@ -105,6 +110,9 @@ class Code:
         self._depth = 1
         self._numbers = itertools.count()
         self._prologue: list[str] = []
+        self._closing: list[str] = []
+        self._errors: dict[str, OperandError] = {}
+        self._accumulators: dict[object, str] = {}
         self._helpers: dict[str, None] = {}
         self._parameters: dict[int, tuple[str, str]] = {}
         self._constants: list[tuple[int, Array]] = []
@@ -120,28 +128,50 @@ class Code:
         packed = aligned_bytes(self._constant_bytes)
         for start, array in self._constants:
             packed[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-        pointers = [("__global const uchar *", "constants")] * bool(self._constants)
-        pointers += [("__global uint *", "scratch")] * bool(self._scratch_bytes)
-        pointers += [("__global uchar *", "workspace")] * bool(self._workspace_bytes)
-        pointers += self._parameters.values()
+        placed = list(self._parameters.values())
+        if self._errors:
+            placed.insert(0, ("__global uchar *", "status"))
+        signature, unpacking = self._arguments(placed)
+        lines = [f"    {line}" for line in (*unpacking, *self._prologue)]
+        lines += self._lines
+        lines += [f"    {line}" for line in self._closing]
+        body = "\n".join(lines)
+        kernel = Kernel(
+            title=title,
+            signature_and_body=f"(\n    {signature})\n{{\n{body}\n}}",
+            helpers=tuple(self._helpers),
+            tensors=tuple(self._parameters),
+            items=self.items,
+            group_size=self.group_size,
+            local_bytes=self._local_bytes,
+            scratch_bytes=self._scratch_bytes,
+            workspace_bytes=self._workspace_bytes,
+            aligned=tuple(self._multiples.get(name, 1) for _, name in placed),
+            choice=self._choice,
+            errors=tuple(self._errors.values()),
+        )
+        return kernel, packed
+
+    def _arguments(self, placed: Sequence[tuple[str, str]]) -> tuple[str, list[str]]:
+        """The signature, and the statements that turn its arguments into named pointers.
+
+        `placed` has the type and name of each pointer that may start anywhere in its buffer.
+        """
+        own = []
+        if self._constants:
+            own.append(("__global const uchar *", "constants"))
+        if self._scratch_bytes:
+            own.append(("__global uint *", "scratch"))
+        if self._workspace_bytes:
+            own.append(("__global uchar *", "workspace"))
         if self.target.is_cpu:
-            signature = "__global const ulong *addresses, const int item"
-            head = [f"{c}{name} = ({c})addresses[{i}];" for i, (c, name) in enumerate(pointers)]
-        else:
-            tensors = [name for _, name in self._parameters.values()]
-            offsets = {name: f", ulong {name}_at" for name in tensors}
-            sole = "" if self.may_alias else "restrict "
-            signature = ",\n    ".join(
-                f"{c}{sole * (name not in ('scratch', 'workspace'))}{name}{offsets.get(name, '')}"
-                for c, name in pointers
-            )
-            head = [f"{name} += {name}_at;" for name in tensors]
-        body = "\n".join([*(f"    {line}" for line in (*head, *self._prologue)), *self._lines])
-        aligned = tuple(self._multiples[name] for _, name in self._parameters.values())
-        sizes = (self.items, self.group_size, self._local_bytes)
-        launch = (*sizes, self._scratch_bytes, self._workspace_bytes, aligned, self._choice)
-        text = f"(\n    {signature})\n{{\n{body}\n}}"
-        return Kernel(title, text, tuple(self._helpers), tuple(self._parameters), *launch), packed
+            pointers = enumerate([*own, *placed])
+            unpacking = [f"{c}{name} = ({c})addresses[{i}];" for i, (c, name) in pointers]
+            return "__global const ulong *addresses, const int item", unpacking
+        restrict = "" if self.may_alias else "restrict "
+        declared = [f"{c}{restrict if name == 'constants' else ''}{name}" for c, name in own]
+        declared += [f"{c}{restrict}{name}, ulong {name}_at" for c, name in placed]
+        return ",\n    ".join(declared), [f"{name} += {name}_at;" for _, name in placed]
 
     def parameter(self, tensor: int, dtype: DType, written: bool, offset: int = 0) -> Address:
         """The address of a tensor's first element, which lies `offset` bytes into its storage."""
@@ -185,6 +215,22 @@ class Code:
         self._multiples[name] = vectors.WIDEST
         self._workspace_bytes += ceil_div(count * dtype.itemsize, _LINE) * _LINE
         return Address(name, Index(), dtype)
+
+    def flag(self, error: OperandError) -> str:
+        """The byte of the status that the kernel sets to have its stream raise `error`."""
+        self._errors.setdefault(str(error), error)
+        return f"status[{list(self._errors).index(str(error))}]"
+
+    def accumulator(self, key: str, dtype: DType, width: int, close: Callable[[str], str]) -> str:
+        """The name of a variable that starts as zero, and lasts for the whole work-item.
+
+        There is one for each `key` and width. `close` gives the last statement that uses it.
+        """
+        if (key, width) not in self._accumulators:
+            name = self._accumulators[key, width] = self.name("held")
+            self._prologue.append(f"{c_type(dtype, width)} {name} = {literal(0, dtype, width)};")
+            self._closing.append(close(name))
+        return self._accumulators[key, width]
 
     def choose(
         self,
@@ -363,6 +409,11 @@ class Code:
 
 def splat(value: str, dtype: DType, width: int) -> str:
     return value if width == 1 else f"({c_type(dtype, width)})({value})"
+
+
+def lanes_of(vector: str, width: int) -> list[str]:
+    """An expression for each lane of a named value."""
+    return [vector + swizzle(lane, 1) for lane in range(width)] if width > 1 else [vector]
 
 
 def _suffix(width: int) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from twinfer.graph.ops import Function
 from twinfer.graph.types import DType
-from twinfer_accel.kernels.code import Code, splat
+from twinfer_accel.kernels.code import Code, lanes_of, splat
 from twinfer_accel.kernels.cpu import functions
 from twinfer_accel.kernels.scalars import (
     BOOL,
@@ -91,7 +91,7 @@ class Math:
 
     def call_by_lanes(self, function: str, x: str) -> str:
         """PoCL's vector sin and cos get small lanes wrong when another lane is huge."""
-        lanes = [x + swizzle(lane, 1) for lane in range(self.width)] if self.width > 1 else [x]
+        lanes = lanes_of(x, self.width)
         return splat(", ".join(f"{function}({lane})" for lane in lanes), self.dtype, self.width)
 
     def truth(self, test: str) -> str:

@@ -9,9 +9,10 @@ import numpy as np
 
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.stream import KernelComponentGroup
+from twinfer.errors import HalfOverflowError
 from twinfer.graph import ops
 from twinfer.graph.types import Array, DType, Shape
-from twinfer_accel.kernels import elementwise
+from twinfer_accel.kernels import checks, elementwise
 from twinfer_accel.kernels.addressing import ADDRESS_MAPS, after_view
 from twinfer_accel.kernels.code import Address, Code, splat
 from twinfer_accel.kernels.elementwise import Math
@@ -169,11 +170,21 @@ class Fused:
 
     def store(self, tensor: int, point: Point, value: str) -> None:
         address = self._argument(tensor, point.coords, written=True)
+        self.check_overflow(tensor, value, point.width)
         if point.width == 1 or address.offset.step(point.lane) == 1:
             self.code.store(address, point.width, value)
             return
         for lane, place in enumerate(self._lanes(address, point)):
             self.code.store(place, 1, value + swizzle(lane, 1))
+
+    def check_overflow(self, tensor: int, value: str, width: int) -> None:
+        """Have the run fail if `value` is finite, but too large for how `tensor` is stored."""
+        if checks.may_overflow(self.group.policy.graph, tensor):
+            name, origin = self.group.context.model_name(tensor), self._makers[tensor].origin
+            checks.check_half(self.code, HalfOverflowError.of(name).at(origin), value, width)
+
+    def may_fail(self, component: KernelComponent) -> bool:
+        return checks.may_fail(self.group.policy.graph, component)
 
     def _rounded(self, tensor: int, point: Point, value: str) -> str:
         """A fused operator still rounds to the type of its result."""
@@ -215,6 +226,8 @@ class Fused:
                 coords = (c if n > 1 else Index() for c, n in zip(point.coords[first:], shape))
                 values[tensor] = self.value(tensor, point.at(coords))
         m, operands = self.math(sources[-1], point), [values[tensor] for tensor in sources]
+        if self.may_fail(component):
+            checks.check_divisor(m, component, operands[1])
         if cheaper := self._shortcut(component, m, operands[0]):
             expression = cheaper
         elif isinstance(op, ops.Elementwise):

@@ -3,6 +3,7 @@
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.graph import ops
 from twinfer.graph.ops import PadMode
+from twinfer_accel.kernels.checks import check_index
 from twinfer_accel.kernels.code import Code
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Index, Point
@@ -75,9 +76,11 @@ def gather_elements(
 
 
 def _picked(kernel: Fused, component: KernelComponent, axis: int, point: Point) -> Index:
-    """The index at `point`, brought into range whatever it holds."""
+    """The index at `point`, checked, and then brought into range whatever it holds."""
     x, indices = component.sources
     extent, i = kernel.shape(x)[axis], kernel.value(indices, point)
+    if kernel.may_fail(component):
+        check_index(kernel.code, component, i, extent)
     above = f"{i} < {extent} ? {i} : {extent - 1}"
     return kernel.code.index(
         "picked", f"{i} < {-extent} ? 0 : {i} < 0 ? {i} + {extent} : {above}", extent

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.markup import escape
 from rich.text import Text
 
-from twinfer.errors import ArgumentError, DeviceError, ExecutionError, TwinferError
+from twinfer.errors import ArgumentError, DeviceError, ExecutionError, OperandError, TwinferError
 from twinfer_harness.system.text import plain
 
 
@@ -60,7 +60,9 @@ def complain(error: TwinferError, about: str = "") -> Exit:
     subject = "" if about in str(error) else f"{about}: "
     for line in f"twinfer: {subject}{error}".split("\n"):
         say(line, stderr=True)
-    return Exit.NO_DEVICE if isinstance(error, DeviceError | ExecutionError) else Exit.BAD_INPUT
+    if isinstance(error, DeviceError | ExecutionError) and not isinstance(error, OperandError):
+        return Exit.NO_DEVICE
+    return Exit.BAD_INPUT
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], numbers: range) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from twinfer.api.compiled import CompiledModel
 from twinfer.backends.plan import Plan
-from twinfer.errors import StateError
+from twinfer.errors import OperandError, StateError
 from twinfer.graph.types import Array
 from twinfer.runtime.execution import Observer
 from twinfer.runtime.working_memory import WorkingMemHandle
@@ -54,7 +54,13 @@ class Path(ABC):
         for guarded in self.outputs.values():
             guarded.fill(None)
         recording = self.memory.recording
-        self._execute(observer)
+        try:
+            self._execute(observer)
+        except OperandError:
+            # What this run left in its outputs must not count as the next one's damage.
+            for guarded in self.outputs.values():
+                guarded.collect()
+            raise
         self.has_replayed = recording is not None and self.memory.recording is recording
         results = {name: guarded.collect() for name, guarded in self.outputs.items()}
         if not self.findings:

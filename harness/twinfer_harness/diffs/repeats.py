@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from twinfer.api.compiled import CompiledModel
 from twinfer.backends.plan import Home, StepKind
-from twinfer.errors import TwinferError
+from twinfer.errors import OperandError, TwinferError
 from twinfer.graph.types import Array
 from twinfer.placement.strategies import ConstantMemoryStrategy
 from twinfer_harness.diffs.paths import Copying, Resident
@@ -68,7 +70,13 @@ class Repeats:
         if turn.is_poisoned:
             path.arena.poison()
         inputs = self._other_inputs if turn.takes_others else self._trace.inputs
-        return path.run(inputs, shift=turn.shift, spacing=turn.spacing)
+        try:
+            return path.run(inputs, shift=turn.shift, spacing=turn.spacing)
+        except OperandError:
+            if not turn.takes_others:
+                raise
+            # The other inputs are only drawn, so they may have no result. Then no run may give one.
+            return {name: np.empty(0) for name in self._trace.outputs}
 
     def _locate(self, failed: Copying | Resident, message: str) -> list[Finding]:
         """Repeat the runs with no memory reused, so that every tensor can be seen afterwards.

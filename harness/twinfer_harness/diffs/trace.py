@@ -9,9 +9,17 @@ from dataclasses import replace
 import numpy as np
 
 from twinfer.backends.plan import Step, StepKind
-from twinfer.errors import DeviceError, PlanError, StateError, TwinferError
+from twinfer.errors import (
+    DeviceError,
+    HalfOverflowError,
+    OperandError,
+    PlanError,
+    StateError,
+    TwinferError,
+)
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
+from twinfer.numpy_backend.operators import evaluate_network
 from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.log import Call
 from twinfer_harness.diffs.paths import Path
@@ -42,7 +50,7 @@ class Trace:
         self._path, self._plan, self._naming = path, path.plan, path.naming
         self.inputs, self._on_step = inputs, on_step
         self._log, self._is_logged = [] if log is None else log, log is not None
-        self._judge = ValueJudge(network, inputs)
+        self._network, self._judge = network, ValueJudge(network, inputs)
         self._period = 1 + len(path.plan.steps) // _MOST_SWEEPS
         self._strays: list[Finding] = []
         self._log_ends: list[int] = []
@@ -57,7 +65,10 @@ class Trace:
         """Whether the run reached its end."""
 
     def run(self) -> None:
-        """Run over poisoned memory. An error that ends the run becomes a finding."""
+        """Run over poisoned memory. An error that ends the run becomes a finding.
+
+        Inputs that have no result on the reference either are no finding: its error is raised.
+        """
         try:
             self._path.arena.poison()
             self._on_step(0)
@@ -74,8 +85,24 @@ class Trace:
             if not self.is_complete:
                 self._replay_states(error)
             position = min(len(self._log_ends), len(self._plan.steps) - 1)
-            self._report(kind_of(error), position, None, str(error))
+            if isinstance(error, OperandError):
+                self._judge_refusal(error, position)
+            else:
+                self._report(kind_of(error), position, None, str(error))
         self.findings += self._strays
+
+    def _judge_refusal(self, error: OperandError, position: int) -> None:
+        """The backend says that the inputs have no result, which the reference must confirm."""
+        values = evaluate_network(self._network, dict(self.inputs))
+        if not isinstance(error, HalfOverflowError):
+            message = f"the backend refuses inputs that have a result on the reference: {error}"
+        elif any(finding.verdict is Verdict.DISAGREE for finding in self.findings):
+            return  # The step that stored the infinity has been found already.
+        elif any(map(_nears_the_end_of_half, values.values())):
+            message = str(error)
+        else:
+            message = "the backend reports a value beyond half's range, but the reference has none"
+        self._report(Kind.VALUE, position, None, message)
 
     def _report(self, kind: Kind, position: int, stored: str | None, message: str) -> None:
         self.findings.append(self._naming.finding(kind, position, stored, message))
@@ -166,6 +193,11 @@ def kind_of(error: TwinferError) -> Kind:
         return Kind.PLAN
     is_state = isinstance(error, StateError) or isinstance(error.__cause__, StateError)
     return Kind.STATE if is_state else Kind.VALUE
+
+
+def _nears_the_end_of_half(array: Array) -> bool:
+    """Roundings on the way may carry a value that is a little smaller over the end."""
+    return array.dtype.kind == "f" and bool((abs(array[np.isfinite(array)]) > 2**15).any())
 
 
 def checksum(array: Array) -> int:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from twinfer.backends.base import Backend
-from twinfer.backends.fusion.components import KernelComponent
+from twinfer.backends.fusion.components import KernelComponent, Stage
 from twinfer.backends.fusion.context import MemoryType, WorkloadContext
 from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.backends.plan import Step, StepKind
@@ -57,6 +57,7 @@ def _context(optimized: OptimizedNetwork, backend: Backend, private: set[str]) -
     """Every backend's context holds all the tensors, so each has the same id in all of them."""
     network = optimized.network
     context = WorkloadContext(backend, optimized.weights)
+    context.derivations = network.derivations
     context.allows_winograd = optimized.options.winograd
     used = dict.fromkeys(name for node in network.nodes for name in (*node.inputs, *node.outputs))
     # Fusion's walk starts from the lowest ids. With the constants first, it follows the data.
@@ -74,7 +75,7 @@ def _fuse(network: Network, context: WorkloadContext, nodes: Sequence[Node]) -> 
     for node in nodes:
         sources = [context.ids[name] for name in node.inputs]
         results = [context.ids[name] for name in node.outputs]
-        graph.add_new_component(KernelComponent, node.op, sources, results)
+        graph.add_new_component(KernelComponent, node.op, sources, results, Stage.RUN, node.origin)
     for fused in graph.fuse({tensor: context.mem_map[tensor] for tensor in graph.readers}).groups:
         members = tuple(nodes[component.id] for component in fused.components)
         inputs, outputs = context.names_of(fused.inputs), context.names_of(fused.outputs)

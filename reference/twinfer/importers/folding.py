@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from twinfer.errors import GraphError, OperandError
 from twinfer.graph import ops
 from twinfer.graph.builder import NetworkBuilder
 from twinfer.graph.network import Network, Node
@@ -116,7 +117,11 @@ class FoldingBuilder(NetworkBuilder):
             return None
         values = self.constants | given
         for node in reversed(ancestors):
-            values.update(zip(node.outputs, evaluate(node.op, [values[x] for x in node.inputs])))
+            try:
+                results = evaluate(node.op, [values[name] for name in node.inputs])
+            except OperandError as error:
+                raise error.at(node.origin) from None
+            values.update(zip(node.outputs, results))
         return values[tensor]
 
     def fresh_name(self, stem: str) -> str:
@@ -180,7 +185,10 @@ class FoldingBuilder(NetworkBuilder):
         if not folds:
             return
         self._hold(node.outputs)
-        results = evaluate(node.op, [self.constants[name] for name in node.inputs])
+        try:
+            results = evaluate(node.op, [self.constants[name] for name in node.inputs])
+        except OperandError as error:
+            raise GraphError(str(error)) from None
         for name, result in zip(node.outputs, results):
             self.constants[name] = np.asarray(result, order="C")
             self.constants[name].flags.writeable = False

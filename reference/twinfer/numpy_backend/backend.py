@@ -9,6 +9,7 @@ from twinfer.backends.base import Backend
 from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.backends.plan import Lifetime, PlannedTensor, Step
 from twinfer.backends.workload import Stream, WorkingMemDescriptor, Workload
+from twinfer.errors import HalfOverflowError, OperandError
 from twinfer.graph.ops import Op
 from twinfer.graph.types import Array
 from twinfer.numpy_backend.lifetimes import derive_lifetimes
@@ -18,16 +19,29 @@ from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.storage import DeviceBuffer, Storage
 
 
+class NumpyStream(Stream):
+    """An overflow of half waits for `finish`, so that an observer still sees every step."""
+
+    def __init__(self) -> None:
+        self.overflows: list[HalfOverflowError] = []
+
+    def finish(self) -> None:
+        overflows, self.overflows = self.overflows, []
+        if overflows:
+            raise overflows[0]
+
+
 class NumpyWorkload(Workload):
     """Evaluates a group's components one by one, each rounded to its destination's type."""
 
     def bind(self, descriptor: WorkingMemDescriptor, stream: Stream) -> Callable[[], None]:
-        return partial(self._run, descriptor)
+        assert isinstance(stream, NumpyStream)
+        return partial(self._run, descriptor, stream)
 
     def evaluate(self, op: Op, operands: Sequence[Array]) -> Sequence[Array]:
         return evaluate(op, operands)
 
-    def _run(self, descriptor: WorkingMemDescriptor) -> None:
+    def _run(self, descriptor: WorkingMemDescriptor, stream: NumpyStream) -> None:
         self.require_layouts(descriptor)
         types = self.group.context.types
         values = {
@@ -37,10 +51,24 @@ class NumpyWorkload(Workload):
         targets = dict(zip(self.outputs, map(_elements, descriptor.outputs)))
         for component in self.group.components:
             operands = [values[tensor] for tensor in component.sources]
-            values.update(zip(component.destinations, self.evaluate(component.op, operands)))
+            try:
+                results = self.evaluate(component.op, operands)
+            except OperandError as error:
+                raise error.at(component.origin) from None
+            values.update(zip(component.destinations, results))
+        for tensor, target in targets.items():
+            self._store(tensor, values[tensor], target, stream)
+
+    def _store(self, tensor: int, value: Array, target: Array, stream: NumpyStream) -> None:
+        context = self.group.context
+        is_narrowed = target.dtype != context.types[tensor].dtype
+        # The value may be a view of the target's bytes, so look at it first.
+        was_finite = is_narrowed and np.isfinite(value)
         with np.errstate(over="ignore"):
-            for tensor, target in targets.items():
-                np.copyto(target, values[tensor])
+            np.copyto(target, value)
+        if is_narrowed and (was_finite & np.isinf(target)).any():
+            origin = self.group.policy.graph.producers[tensor].origin
+            stream.overflows.append(HalfOverflowError.of(context.model_name(tensor)).at(origin))
 
 
 def _elements(handle: TensorHandle) -> Array:
@@ -73,6 +101,9 @@ class NumpyBackend(Backend):
 
     def create_storage(self) -> Storage:
         return HostStorage()
+
+    def create_stream(self) -> Stream:
+        return NumpyStream()
 
     def lifetimes(
         self, steps: Sequence[Step], tensors: Mapping[str, PlannedTensor], in_place: bool

@@ -1,13 +1,14 @@
 """The workloads of a network, bound to the handles of one working memory."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 
 from twinfer.backends.plan import Step, StepKind
 from twinfer.backends.workload import Replay, Stream, WorkingMemDescriptor
-from twinfer.errors import ExecutionError, TwinferError
+from twinfer.errors import ExecutionError, OperandError, TwinferError
 from twinfer.graph.ops import Transfer
 from twinfer.graph.types import Array
 from twinfer.runtime.loaded import LoadedNetwork
@@ -67,8 +68,10 @@ class Execution:
         return self._streams[handle.get_tensor().backend]
 
     def finish(self) -> None:
-        for stream in self._streams.values():
-            stream.finish()
+        """Wait for every stream, even if one of them raises."""
+        with ExitStack() as streams:
+            for stream in self._streams.values():
+                streams.callback(stream.finish)
 
     def run(self, observer: Observer | None) -> None:
         """Queue every step."""
@@ -82,6 +85,8 @@ class Execution:
                 if owners[step.outputs[0]].uses_shifting:
                     for handle in descriptor.outputs:
                         handle.get_tensor().shift()
+            except OperandError:
+                raise
             except Exception as error:
                 nodes = ", ".join(map(repr, step.origin))
                 raise ExecutionError(f"{step.label} ({nodes}) failed: {error}") from error

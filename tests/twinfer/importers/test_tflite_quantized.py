@@ -111,10 +111,13 @@ def test_softmax_of_a_long_flat_row_is_zero(length):
     assert not outputs_of(read_tflite(content, {}), inputs)["y0"].any()
 
 
-def test_tiny_quotients_and_zero_divisors_give_zero():
-    a, b = (Scaled(Input(np.int8(values)), 1.0) for values in ([0, 1, -1, 9], [127, 127, 99, 0]))
+def test_tiny_quotients_give_zero_and_a_zero_divisor_an_error():
+    a, b = (Scaled(Input(np.int8(values)), 1.0) for values in ([0, 1, -1], [127, 127, 99]))
     content, inputs = single_operator("DIV", a, b, table=options("Div"), dtype=Scaled("int8", 1.0))
     assert not outputs_of(read_tflite(content, {}), inputs)["y0"].any()
+    inputs["x1"][1] = 0
+    with pytest.raises(twinfer.OperandError, match="divided by zero"):
+        outputs_of(read_tflite(content, {}), inputs)
 
 
 BYTES = Input(np.zeros((2, 2), np.int8))

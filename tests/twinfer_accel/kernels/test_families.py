@@ -110,19 +110,23 @@ def test_integer_division_never_traps(dtype, device):
     )
     inputs = {
         "a": np.array([7, lowest, -7, 0, lowest], dtype),
-        "b": np.array([0, -1, 2, 0, -1], dtype),
+        "b": np.array([9, -1, 2, 5, -1], dtype),
     }
     results = model.run(inputs)
     assert results["q"].tolist() == [0, lowest, -3, 0, lowest]
-    assert results["r"].tolist() == [0, 0, -1, 0, 0]
+    assert results["r"].tolist() == [7, 0, -1, 0, 0]
+    inputs["b"][3] = 0
+    with pytest.raises(twinfer.OperandError, match="divided by zero"):
+        model.run(inputs)
 
 
-def test_an_index_out_of_range_is_clamped(device):
+def test_an_index_far_out_of_range_is_an_error_and_no_crash(device):
     s = Sketch()
     table = s.constant(np.arange(4, dtype="float32"))
     network = s.done(s.add(ops.Gather(0), table, s.input("i", [5], "int64"), name="y"))
     indices = np.array([2**40, -(2**63), 4, -4, -1])
-    assert twinfer.load(network, device=device).run({"i": indices})["y"].tolist() == [3, 0, 3, 0, 3]
+    with pytest.raises(twinfer.OperandError, match="'y'"):
+        twinfer.load(network, device=device).run({"i": indices})
 
 
 def test_steps_share_the_weights_that_they_pack_alike(device):

@@ -39,12 +39,15 @@ class KernelComponent:
         sources: Iterable[int],
         destinations: Iterable[int],
         stage: Stage = Stage.RUN,
+        origin: Iterable[str] = (),
     ) -> None:
         self.id = id
         self.op = op
         self.sources = tuple(sources)
         self.destinations = tuple(destinations)
         self.stage = stage
+        self.origin = tuple(origin)
+        """The model's nodes that it stands for, which its errors name."""
 
     @property
     def type(self) -> ComponentType:

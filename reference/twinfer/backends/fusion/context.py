@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from twinfer.backends.registry import default_backend
 from twinfer.backends.weights import Weights
+from twinfer.graph.network import Derivation
 from twinfer.graph.types import Array, TensorType
 from twinfer.placement.blocks import ALIGNMENT
 from twinfer.tensors.info import TensorInfo
@@ -40,6 +41,8 @@ class WorkloadContext:
         self.weights = weights or Weights()
         """Where a backend keeps what it packs, so that the model has one copy."""
         self.names: list[str] = []
+        self.derivations: Mapping[str, Derivation] = {}
+        """Which of the model's tensors each one that a rewrite introduced stands for."""
         self.ids: dict[str, int] = {}
         self.types: list[TensorType] = []
         self.infos: list[TensorInfo] = []
@@ -67,6 +70,11 @@ class WorkloadContext:
 
     def names_of(self, tensors: Iterable[int]) -> tuple[str, ...]:
         return tuple(self.names[tensor] for tensor in tensors)
+
+    def model_name(self, tensor: int) -> str:
+        """What the model calls a tensor."""
+        name = self.names[tensor]
+        return self.derivations.get(name, Derivation(name)).source
 
     def stored_as(self, infos: Mapping[str, TensorInfo]) -> Self:
         """A copy in which the named tensors have these infos."""

@@ -158,7 +158,10 @@ class Split(Op):
 
 @dataclass(frozen=True)
 class Gather(Op):
-    """Operands: x and indices. Negative indices count from the end; the rest are clamped."""
+    """Operands: x and indices. Negative indices count from the end.
+
+    An index outside the axis is an `OperandError`, unless the result is empty.
+    """
 
     axis: int
     arity = (2, 2)

@@ -35,8 +35,6 @@ def scatter_nd(node: OnnxNode, x: Value, indices: Value, updates: Value) -> Valu
     count, width = math.prod(shape), math.prod(trailing)
     if depth:
         coordinates = split(indices.reshape((count, depth)), 1, [1] * depth)
-        for coordinate, extent in zip(coordinates, leading):
-            indexing.require_within(coordinate, extent)
         places = indexing.flat_position(coordinates, leading).reshape((1, count))
     else:  # With no coordinate, each update is aimed at the whole tensor.
         places = x.constant(0, np.int64).broadcast((1, count))
@@ -48,7 +46,6 @@ def scatter_elements(node: OnnxNode, x: Value, indices: Value, updates: Value) -
     axis = x.axis(node.get("axis", 0))
     require(indices.shape == updates.shape, "the indices and the updates differ in shape")
     require(indices.rank == x.rank, f"indices {list(indices.shape)} do not fit {list(x.shape)}")
-    indexing.require_within(indices, x.shape[axis])
     places = indexing.flat_position([indices], [x.shape[axis]])
     x, places, updates = (each.swap_axes(axis, -1) for each in (x, places, updates))
     *lines, extent = x.shape

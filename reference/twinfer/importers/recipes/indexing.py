@@ -23,12 +23,14 @@ def gather_elements(x: Value, indices: Value, axis: int) -> Value:
 def gather_points(x: Value, coordinates: Sequence[Value]) -> Value:
     """Index the leading axes of `x` with one tensor each, as `x[i, j]` does in NumPy."""
     leading = x.shape[: len(coordinates)]
+    if len(coordinates) == 1:
+        return gather(x, coordinates[0], 0)
     position = flat_position(coordinates, leading)
     return x.reshape((math.prod(leading), *x.shape[len(leading) :])).apply(ops.Gather(0), position)
 
 
 def flat_position(coordinates: Sequence[Value], extents: Sequence[int]) -> Value:
-    """In row-major order. A coordinate may count from the end, and is clamped to its axis."""
+    """In row-major order. A coordinate may count from the end, and must lie on its axis."""
     position, *others = map(_from_front, coordinates, extents)
     for coordinate, extent in zip(others, extents[1:]):
         position = position * extent + coordinate
@@ -66,18 +68,18 @@ def counting(beside: Value, shape: Shape, axis: int) -> Value:
     return beside.constant(np.arange(shape[axis]).reshape(line), np.int64)
 
 
-def require_within(indices: Value, extent: int) -> None:
-    """Only indices that are known at load can be refused."""
+def _require_within(indices: Value, extent: int) -> None:
+    """Indices that are known at load are refused then, and others when the model runs."""
     if indices.is_constant:
         known = indices.array("indices")
         require(((-extent <= known) & (known < extent)).all(), f"an index leaves {extent} elements")
 
 
 def _indexed(x: Value, indices: Value, op: ops.Gather | ops.GatherElements) -> Value:
-    require_within(indices, x.shape[op.axis])
+    _require_within(indices, x.shape[op.axis])
     return x.apply(op, indices)
 
 
 def _from_front(index: Value, extent: int) -> Value:
-    index = index.cast(np.int64)
-    return (index - index.clamp(-1, 0) * extent).clamp(0, extent - 1)
+    """Looking the index up among the axis's coordinates also refuses one that is none of them."""
+    return gather(counting(index, (extent,), 0), index.cast(np.int64), 0)

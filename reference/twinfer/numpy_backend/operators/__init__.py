@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from twinfer.errors import OperandError
 from twinfer.graph import ops
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array, TensorType
 from twinfer.numpy_backend.operators import (
+    domains,
     elementwise,
     linear,
     movement,
@@ -49,7 +51,11 @@ OPERATORS: dict[type[ops.Op], Callable[..., Any]] = {
 
 
 def exact(op: ops.Op, operands: Sequence[Array]) -> tuple[Array, ...]:
-    """The results before their one rounding: floats go in as any width, and come out float64."""
+    """The results before their one rounding: floats go in as any width, and come out float64.
+
+    It never raises, so that a bound can try the ends of an uncertain operand: an index is
+    clamped to its axis, and an integer divided by zero gives 0.
+    """
     op = elementwise.with_stored_parameters(op, operands[0].dtype)
     with np.errstate(all="ignore"):
         wide = [x.astype(np.float64, copy=False) if x.dtype.kind == "f" else x for x in operands]
@@ -58,8 +64,13 @@ def exact(op: ops.Op, operands: Sequence[Array]) -> tuple[Array, ...]:
 
 
 def evaluate(op: ops.Op, operands: Sequence[Array]) -> tuple[Array, ...]:
-    """The results, rounded to their types. They may be views of the operands."""
+    """The results, rounded to their types. They may be views of the operands.
+
+    Raises `OperandError` if an element has no result.
+    """
     types = op.result_types([TensorType(x.shape, x.dtype) for x in operands])
+    if types[0].size:
+        domains.require_defined(op, operands)
     with np.errstate(all="ignore"):
         return tuple(y.astype(t.dtype, copy=False) for y, t in zip(exact(op, operands), types))
 
@@ -68,5 +79,9 @@ def evaluate_network(network: Network, inputs: dict[str, Array]) -> dict[str, Ar
     """Every tensor of `network`, node by node, with no pass, fusion or plan in the way."""
     values = {**network.constants, **inputs}
     for node in network.nodes:
-        values.update(zip(node.outputs, evaluate(node.op, [values[x] for x in node.inputs])))
+        try:
+            results = evaluate(node.op, [values[x] for x in node.inputs])
+        except OperandError as error:
+            raise error.at(node.origin) from None
+        values.update(zip(node.outputs, results))
     return values

@@ -37,15 +37,16 @@ def mul(node: TfliteNode, a: Value, b: Value) -> Value:
 
 
 def div(node: TfliteNode, a: Value, b: Value) -> Value:
-    """The normalised dividend times the divisor's reciprocal. A zero divisor gives 0.
+    """The normalised dividend times the divisor's reciprocal.
 
-    So does a quotient too small for a 31-bit shift, where LiteRT's result is undefined.
+    A quotient too small for a 31-bit shift, where LiteRT's result is undefined, gives 0.
     """
     target = result_encoding(node)
     multiplier, shift = split_ratio(encoding_of(a).scale / (encoding_of(b).scale * target.scale))
     inverse = tabulated(b, lambda every: reciprocal(abs(centred(every)))[0])
     divisor_bits = tabulated(b, lambda every: normalized(abs(centred(every)))[1])
-    dividend = centred(a) * centred(b).clamp(-1, 1)
+    # Dividing by the sign, and not multiplying by it, makes a zero divisor an error.
+    dividend = centred(a) / centred(b).clamp(-1, 1)
     column = dividend.reshape((*dividend.shape, 1))
     mantissa, bits = (part.reshape(dividend.shape) for part in normalized(column))
     shifts = divisor_bits - bits + (int(shift) - 30)
