@@ -131,10 +131,26 @@ void {NAME}(__global ulong *words, int task)
 }}"""
 
 _X86_DISPATCH = """\
-// OpenCL C has no function pointers, and a job's steps may lie in several programs.
-APART __attribute__((naked)) void dispatch(__global const ulong *step, int item)
+#ifdef __AVX512F__
+#define AVX512_REGISTERS , "k0", "k1", "k2", "k3", "k4", "k5", "k6", "k7", \\
+    "xmm16", "xmm17", "xmm18", "xmm19", "xmm20", "xmm21", "xmm22", "xmm23", \\
+    "xmm24", "xmm25", "xmm26", "xmm27", "xmm28", "xmm29", "xmm30", "xmm31"
+#else
+#define AVX512_REGISTERS
+#endif
+
+// Calls the run_item whose address starts the step: OpenCL C has no function pointers, and a job's
+// steps may lie in several programs. PoCL may inline this, so it keeps the whole calling
+// convention itself: it skips the red zone, aligns the stack and names every register it may lose.
+static void dispatch(__global const ulong *step, int item)
 {
-    __asm__ volatile("jmp *(%rdi)");
+    __asm__ volatile(
+        "mov %%rsp, %%r12; sub $128, %%rsp; and $-16, %%rsp; call *(%%rdi); mov %%r12, %%rsp"
+        : "+D"(step), "+S"(item)
+        :
+        : "memory", "cc", "rax", "rcx", "rdx", "r8", "r9", "r10", "r11", "r12",
+          "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7",
+          "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15" AVX512_REGISTERS);
 }
 
 enum { SCHED_YIELD = 24, SET_AFFINITY = 203, GET_AFFINITY = 204, GETCPU = 309 };
