@@ -12,6 +12,7 @@ from twinfer.backends.workload import Stream, Workload
 from twinfer.graph.network import Network, Node
 from twinfer.tensors.storage import DeviceBuffer, Storage
 from twinfer_accel.devices.device import open_device
+from twinfer_accel.devices.targets import device_class
 from twinfer_accel.execution.staging import create_stream
 from twinfer_accel.execution.workload import build_workloads
 from twinfer_accel.kernels.generate import generate, refusal
@@ -41,8 +42,7 @@ class OpenCLBackend(Backend):
 
     @property
     def device_class(self) -> str:
-        entry = self.device.entry
-        return entry.name if entry.kind == "gpu" else entry.kind
+        return device_class(self.device.entry, self.device.target)
 
     def create_buffer(self, size: int) -> DeviceBuffer:
         return create_buffer(self.device, size)

@@ -1,19 +1,17 @@
-"""Builds in child processes, since threads do not speed a build up. Each fills the cache."""
+"""Child processes for builds, which threads do not speed up, and for trials."""
 
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from twinfer_accel.devices.discovery import DeviceEntry, list_devices
 from twinfer_accel.devices.scratch import scratch_folder
 
 _MOST_BUILDERS = 8
-_CHILD = "from twinfer_accel.devices.compiler import build_for_parent; build_for_parent()"
 
 
 def builders() -> int:
@@ -30,22 +28,27 @@ def has_interpreter() -> bool:
 
 
 @contextmanager
-def child_build(
-    entry: DeviceEntry, source: str, names: Sequence[str], is_team: bool
-) -> Iterator["subprocess.Popen[bytes]"]:
-    """The child is killed if the block is left first. It never imports the user's script."""
-    with tempfile.TemporaryFile(dir=scratch_folder()) as order:
-        order.write(json.dumps([list_devices().index(entry), source, names, is_team]).encode())
-        order.seek(0)
+def child_python(
+    module: str, order: object, variables: Mapping[str, str] = {}
+) -> Iterator["subprocess.Popen[str]"]:
+    """Run a module as a program that reads `order` as JSON, and kill it if the block ends first.
+
+    Unlike `multiprocessing`, this never imports the user's script.
+    """
+    search_path = os.pathsep.join(filter(None, map(str, sys.path)))
+    with tempfile.TemporaryFile("w+", dir=scratch_folder()) as stdin:
+        json.dump(order, stdin)
+        stdin.seek(0)
         child = subprocess.Popen(
-            [sys.executable, "-P", "-c", _CHILD],
-            stdin=order,
-            stdout=subprocess.DEVNULL,
+            [sys.executable, "-P", "-m", module],
+            stdin=stdin,
+            stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+            env={**os.environ, **variables, "PYTHONPATH": search_path},
+            errors="replace",
         )
-    try:
-        yield child
-    finally:
-        child.kill()
-        child.wait()
+    with child:
+        try:
+            yield child
+        finally:
+            child.kill()

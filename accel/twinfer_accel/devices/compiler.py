@@ -1,8 +1,6 @@
 """Turns sources into programs: from the cache, or else by building them, several at once."""
 
-import hashlib
 import json
-import os
 import sys
 import threading
 import warnings
@@ -12,10 +10,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import pyopencl as cl
 
 from twinfer.errors import DeviceError
-from twinfer_accel.devices import linker, pocl
-from twinfer_accel.devices.builders import builders, child_build
+from twinfer_accel.devices import linker
+from twinfer_accel.devices.builders import builders, child_python
 from twinfer_accel.devices.cache import ProgramCache
 from twinfer_accel.devices.discovery import DeviceEntry, list_devices
+from twinfer_accel.devices.identity import build_options, cache_key
 from twinfer_accel.devices.pocl_files import PoclFiles
 from twinfer_accel.devices.program import Program, TeamProgram
 from twinfer_accel.devices.scratch import require_room
@@ -33,17 +32,7 @@ class Compiler:
     def __init__(self, entry: DeviceEntry, queue: cl.CommandQueue, is_team: bool) -> None:
         self._entry, self._queue, self._is_team = entry, queue, is_team
         self._context, self._cache = queue.context, ProgramCache()
-        handle = entry.handle
-        self._options = ["-w"]
-        if entry.kind == "oclgrind":
-            # Oclgrind cannot interpret all that its own optimiser emits.
-            self._options.append("-cl-opt-disable")
-        if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
-            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        driver = (handle.platform.version, handle.name, handle.version, handle.driver_version)
-        cpu = (entry.substituted_cpu, sorted(pocl.cpu_flags())) if entry.is_pocl else ()
-        added = (cl.__file__, os.environ.get("PYOPENCL_BUILD_OPTIONS"))
-        self._identity = repr((driver, cpu, self._options, added))
+        self._options = build_options(entry)
         # A child cannot launch PoCL's other kernels, and so could not make their machine code.
         self.builders = builders() if is_team or entry.kind == "gpu" else 1
 
@@ -61,11 +50,12 @@ class Compiler:
                 children = []
                 for names in others if self._cache.is_writable() else ():
                     with suppress(OSError):
-                        child = child_build(self._entry, sources[names], names, self._is_team)
-                        children.append(stack.enter_context(child))
+                        device = list_devices().index(self._entry)
+                        order = [device, sources[names], names, self._is_team]
+                        children.append(stack.enter_context(child_python(__name__, order)))
                 ready[own] = self.program(sources[own], own)
                 for running in children:
-                    running.wait()
+                    running.communicate()
         # If a child has failed, building here either works or says why not.
         return {x: ready.get(x) or self.program(source, x) for x, source in sources.items()}
 
@@ -118,7 +108,7 @@ class Compiler:
         return program
 
     def _key(self, source: str) -> str:
-        return hashlib.sha256(f"{self._identity}{source}".encode()).hexdigest()
+        return cache_key(self._entry, source)
 
     @contextmanager
     def _building(self, source: str) -> Iterator[None]:
@@ -133,8 +123,8 @@ def _quietly() -> AbstractContextManager[None]:
     return warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
 
 
-def build_for_parent() -> None:
-    """The whole life of a child of `child_build`."""
+def _build_for_parent() -> None:
+    """Fill the cache with one program, as a child of `Compiler.programs`."""
     device, source, names, is_team = json.load(sys.stdin)
     entry = list_devices()[device]
     compiler = Compiler(entry, cl.CommandQueue(cl.Context([entry.handle])), is_team)
@@ -143,3 +133,7 @@ def build_for_parent() -> None:
     if not entry.is_pocl:
         # A driver whose binary is not yet machine code, as NVIDIA's, now caches the rest too.
         compiler.program(source, names)
+
+
+if __name__ == "__main__":
+    _build_for_parent()

@@ -2,20 +2,23 @@
 
 import itertools
 import threading
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import pyopencl as cl
 
 from twinfer.errors import DeviceError
-from twinfer_accel.devices import linker, oclgrind
+from twinfer_accel.devices import linker, oclgrind, trials
 from twinfer_accel.devices.compiler import Compiler
 from twinfer_accel.devices.discovery import DeviceEntry, candidates
 from twinfer_accel.devices.driver import Process, driver_errors
 from twinfer_accel.devices.program import Program
 from twinfer_accel.devices.targets import target_of
+from twinfer_accel.devices.trials import Way
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.program import distinct, program_source
+from twinfer_accel.kernels.scalars import UCHAR
 
 __all__ = ["Device", "Program", "driver_errors", "open_device", "open_entry"]
 
@@ -29,16 +32,19 @@ _KEPT_PROGRAMS = 256
 
 
 class Device:
-    def __init__(self, entry: DeviceEntry) -> None:
+    def __init__(self, entry: DeviceEntry, way: Way) -> None:
         self.entry = entry
         handle = entry.handle
         self.reports = oclgrind.Reports() if entry.kind == "oclgrind" else None
         with driver_errors(f"opening {entry.name}"):
             self.context = cl.Context([handle])
             self.queue = cl.CommandQueue(self.context)
+            self.counts_maps = _counts_maps(self.queue)
         self.is_emulated = entry.kind == "emulated"
-        self.max_allocation = PHONE_ALLOCATION if self.is_emulated else handle.max_mem_alloc_size
-        self.target = target_of(entry, self.context)
+        self.max_allocation = handle.max_mem_alloc_size
+        if self.is_emulated:
+            self.max_allocation = min(self.max_allocation, PHONE_ALLOCATION)
+        self.target = target_of(entry, self.context, way)
         self.shares_host_memory = self.target.is_cpu
         self.epoch = object()
         """Replaced whenever a tensor changes state, so that a launch knows to look again."""
@@ -61,20 +67,15 @@ class Device:
                 del self._programs[next(iter(self._programs))]
         return {name: program for names, program in used.items() for name in names}
 
-    def try_a_kernel(self) -> None:
-        """Raise `DeviceError` unless the device can compile and run."""
-        source = (
-            "__kernel void square(__global int *x) { x[get_global_id(0)] *= x[get_global_id(0)]; }"
-        )
-        if self.entry.is_pocl:
-            linker.require(self.entry)
-        values = np.arange(4, dtype=np.int32)
-        with driver_errors("running a trial kernel"):
-            memory = cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
-            cl.Kernel(self.compiler.from_source(source), "square")(self.queue, (4,), (1,), memory)
-            cl.enqueue_copy(self.queue, values, memory)
-        if values.tolist() != [0, 1, 4, 9]:
-            raise DeviceError(f"a trial kernel gave {values.tolist()} instead of [0, 1, 4, 9]")
+
+def _counts_maps(queue: cl.CommandQueue) -> bool:
+    """Whether the driver keeps a buffer's count of open maps. Rusticl and Oclgrind do not."""
+    memory = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, size=4)
+    mapped: Any
+    mapped, _ = cl.enqueue_map_buffer(queue, memory, cl.map_flags.WRITE, 0, (4,), UCHAR)
+    while_mapped = memory.map_count
+    mapped.base.release(queue).wait()
+    return (while_mapped, memory.map_count) == (1, 0)
 
 
 def _shares(kernels: Sequence[Kernel], builders: int) -> list[Sequence[Kernel]]:
@@ -94,23 +95,34 @@ def _shares(kernels: Sequence[Kernel], builders: int) -> list[Sequence[Kernel]]:
 
 
 _open: dict[DeviceEntry, Device] = {}
+_passed_over: set[DeviceEntry] = set()
 _opening = threading.Lock()
 
 
-def open_entry(entry: DeviceEntry) -> Device:
+def open_entry(entry: DeviceEntry, way: Way) -> Device:
     """Each device is opened once in a process."""
     with _opening:
         if entry not in _open:
-            _open[entry] = Device(entry)
+            _open[entry] = Device(entry, way)
         return _open[entry]
 
 
 def open_device(choice: str | int | None) -> Device:
-    """The first device that `choice` may mean and that opens."""
-    failures = []
-    for entry in candidates(choice):
+    """The first device that `choice` may mean and that can run a model."""
+    *preferred, last = candidates(choice)
+    for entry in preferred:
+        if entry in _open:
+            return _open[entry]
+        if entry in _passed_over:
+            continue
         try:
-            return open_entry(entry)
+            if entry.is_pocl:
+                linker.require(entry)
+            return open_entry(entry, trials.working_way(entry))
         except DeviceError as error:
-            failures.append(str(error))
-    raise DeviceError("; ".join(failures))
+            _passed_over.add(entry)
+            warnings.warn(f"a device is passed over: {error}", RuntimeWarning, stacklevel=2)
+    if last in _open:
+        return _open[last]
+    # With no other device to turn to, a trial is only of use to choose between ways.
+    return open_entry(last, trials.working_way(last) if last.is_pocl_cpu else Way.LAUNCHED)

@@ -5,11 +5,11 @@ import shutil
 import subprocess
 
 from twinfer.errors import DeviceError
-from twinfer_accel.devices import advice
-from twinfer_accel.devices.builders import child_build, has_interpreter
+from twinfer_accel.devices import advice, trials
+from twinfer_accel.devices.builders import has_interpreter
 from twinfer_accel.devices.discovery import DeviceEntry
 from twinfer_accel.devices.scratch import require_room, scratch_folder
-from twinfer_accel.kernels.cpu.team import CALLER_LEADS, team_source
+from twinfer_accel.kernels.cpu.team import CALLER_LEADS
 
 _working: set[DeviceEntry] = set()
 
@@ -21,13 +21,10 @@ def require(entry: DeviceEntry) -> None:
     if not shutil.which("ld"):
         raise DeviceError(f"{entry.name} has no linker. {advice.how_to_get_a_linker()}")
     require_room()
-    if CALLER_LEADS and (complaint := _trial_link()) and has_interpreter():
-        # A source that no cache holds.
-        unseen = f'__constant char unseen[] = "{scratch_folder().name}";'
-        with child_build(entry, f"{unseen}\n{team_source([], True)}", [], True) as child:
-            if child.wait():
-                cure = advice.how_to_get_a_linker()
-                raise DeviceError(f"{entry.name} cannot link ({complaint}). {cure}")
+    complaint = _trial_link() if CALLER_LEADS and has_interpreter() else None
+    if complaint and trials.fault_of(entry, trials.Way.LAUNCHED):
+        cure = advice.how_to_get_a_linker()
+        raise DeviceError(f"{entry.name} cannot link ({complaint}). {cure}")
     trust(entry)
 
 

@@ -70,9 +70,16 @@ def passes(context: cl.Context, feature: str) -> bool:
     return np.array_equal(found, _expected(feature, halves).astype(np.uint32))
 
 
+def takes_ptx(device: cl.Device) -> bool:
+    return "cl_nv_compiler_options" in device.extensions
+
+
+def is_off() -> bool:
+    return os.environ.get("TWINFER_PORTABLE", "0") not in ("", "0")
+
+
 def features(context: cl.Context) -> frozenset[str]:
-    """Only a driver that compiles through PTX is asked. `TWINFER_PORTABLE=1` turns all off."""
-    takes_ptx = "cl_nv_compiler_options" in context.devices[0].extensions
-    if not takes_ptx or os.environ.get("TWINFER_PORTABLE", "0") not in ("", "0"):
+    """The instructions that pass. Only a driver that compiles through PTX is asked."""
+    if is_off() or not takes_ptx(context.devices[0]):
         return frozenset()
     return frozenset(feature for feature in _BODIES if passes(context, feature))

@@ -100,7 +100,7 @@ def _copies(blank: Fused, op: ops.Concat | ops.Split) -> Iterator[Fused]:
 
     loops = [(blank.shape(part), copy(part, start)) for part, start in zip(parts, starts)]
     loops = [(shape, body) for shape, body in loops if math.prod(shape)]
-    step = 1 if blank.target.is_cpu else _MAX_PARTS
+    step = 1 if blank.target.is_cpu else min(_MAX_PARTS, blank.target.max_tensors - 1)
     for first in range(0, len(loops), step):
         kernel = blank.scratch()
         if kernel.target.is_cpu:

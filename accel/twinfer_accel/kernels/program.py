@@ -1,6 +1,5 @@
 """The source of a program of kernels."""
 
-import sys
 from collections.abc import Sequence
 
 from twinfer_accel.kernels.code import Kernel
@@ -24,5 +23,5 @@ def program_source(kernels: Sequence[Kernel], target: Target) -> str:
             head = f"static __attribute__((noinline, min_vector_width({32 * target.lanes})))"
         parts.append(f"// {kernel.title}\n{head}\nvoid {kernel.name}{kernel.signature_and_body}")
     if target.is_cpu:
-        parts.append(team_source(kernels, sys.platform == "linux"))
+        parts.append(team_source(kernels, caller_leads=not target.is_launched))
     return "\n\n".join(parts) + "\n"

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -56,8 +57,9 @@ def literal(value: float, dtype: DType, width: int = 1) -> str:
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
             rounded = dtype.type(value)
+        digits = float_text(rounded)
         special = {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}
-        text = special.get(str(rounded), str(rounded) + "f" * (dtype == FLOAT))
+        text = special.get(digits, f"{digits}f" if dtype == FLOAT else digits)
         return text if width == 1 and dtype == FLOAT else f"({c_type(dtype, width)})({text})"
     whole = int(
         bool(value) if dtype.kind == "b" else min(max(value, lowest(dtype)), highest(dtype))
@@ -65,6 +67,12 @@ def literal(value: float, dtype: DType, width: int = 1) -> str:
     text = str(whole) if abs(whole) < 2**31 else f"{whole % 2**64}UL"
     scalar = text if dtype == INT and abs(whole) < 2**31 else f"({c_type(dtype)}){text}"
     return scalar if width == 1 else f"({c_type(dtype, width)})({scalar})"
+
+
+def float_text(value: np.floating[Any]) -> str:
+    """The shortest digits that give `value` back, whatever `np.set_printoptions` says."""
+    with np.printoptions(legacy=False):
+        return str(value)
 
 
 def swizzle(first: int, width: int) -> str:

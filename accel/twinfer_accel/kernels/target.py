@@ -3,6 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+FULL_PROFILE_ARGUMENT_BYTES = 1024
+"""What OpenCL promises for a kernel's arguments. Its embedded profile promises 256."""
+_TENSOR_BYTES = 16
+"""A tensor is passed as a buffer and an offset."""
+_OTHER_ARGUMENT_BYTES = 64
+"""Left for a kernel's constants, scratch and workspace."""
+
 
 @dataclass(frozen=True)
 class Target:
@@ -23,3 +30,11 @@ class Target:
     """Instructions beyond OpenCL C: a CPU's flags, or those that a GPU was seen to run."""
     tuned: Mapping[str, tuple[int, ...]] = field(default_factory=dict, compare=False)
     """Measured schedules, by the shape of the work."""
+    argument_bytes: int = FULL_PROFILE_ARGUMENT_BYTES
+    is_launched: bool = False
+    """Whether a CPU's programs must be left to the driver's threads, even on x86-64 Linux."""
+
+    @property
+    def max_tensors(self) -> int:
+        """How many tensors one kernel may read and write."""
+        return (self.argument_bytes - _OTHER_ARGUMENT_BYTES) // _TENSOR_BYTES

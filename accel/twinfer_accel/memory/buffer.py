@@ -55,9 +55,7 @@ class Buffer(DeviceBuffer):
         return self.host if self.device.shares_host_memory else aligned_bytes(self.host.size)
 
     def driver_maps(self) -> int | None:
-        if self.device.entry.kind == "oclgrind":
-            return None
-        return self.memory.map_count
+        return self.memory.map_count if self.device.counts_maps else None
 
     def open(self, extent: Extent) -> None:
         """Begin to map, after all queued work. `wait` completes it."""

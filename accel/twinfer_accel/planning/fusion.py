@@ -30,8 +30,6 @@ _READ_ONCE = (*ops.ELEMENTWISE, *_VIEWS, ops.Slice, ops.Pad, ops.Reduce)
 """Readers that ask for each element about once, so that inlining into them repeats no work."""
 _NOT_INLINED = (ops.Filter, ops.MatMul, ops.Concat, ops.Split, *ROW_OPERATORS)
 
-_MAX_TENSORS = 60
-"""Each may cost 16 of the 1,024 bytes of arguments that OpenCL promises."""
 _MAX_INLINED = 10
 
 
@@ -90,11 +88,15 @@ class OpenCLFusion(AnchoredPolicy):
         inlined: list[KernelComponent] = []
         for tensor in dict.fromkeys(reader.sources):
             if tree := self._waiting.pop(tensor, None):
-                if len(inlined) + len(tree) <= _MAX_INLINED and self._suits(tree, reader):
+                if self._has_room([*inlined, *tree], reader) and self._suits(tree, reader):
                     inlined += tree
                 else:
                     self._start_group(tree)
         return inlined
+
+    def _has_room(self, inlined: Sequence[KernelComponent], reader: KernelComponent) -> bool:
+        tensors = {t for c in (*inlined, reader) for t in (*c.sources, *c.destinations)}
+        return len(inlined) <= _MAX_INLINED and len(tensors) <= self.target.max_tensors
 
     def _suits(self, tree: Sequence[KernelComponent], reader: KernelComponent) -> bool:
         op, shape = reader.op, self._shape(tree[-1].destinations[0])
@@ -148,7 +150,7 @@ class OpenCLFusion(AnchoredPolicy):
             or (frame := frames.pop()) is None
             or not (is_view or all(self._shape(t) == self._shape(result) for _, t in edges))
             or joiner.stage is not group.anchor.stage
-            or len(tensors) > _MAX_TENSORS
+            or len(tensors) > self.target.max_tensors
         ):
             return False
         group.frames[result] = result if is_view else frame
@@ -185,7 +187,7 @@ class OpenCLFusion(AnchoredPolicy):
             or len(set(group.frames.values())) > 1
             or any(self.mem_map[t].memory_type is not MemoryType.VIRTUAL for t in group.frames)
             or reader.stage is not group.anchor.stage
-            or len(tensors) > _MAX_TENSORS // 2
+            or len(tensors) > self.target.max_tensors // 2
             or not self._device_merges(group.anchor, reader)
         ):
             return []

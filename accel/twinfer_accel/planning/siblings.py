@@ -17,8 +17,6 @@ from twinfer_accel.kernels.target import Target
 from twinfer_accel.planning.fusion import OpenCLFusion
 
 _MAX_SIBLINGS = 4
-_MAX_TENSORS = 15
-"""Of each sibling, so that all of them keep within the arguments that a kernel may have."""
 
 
 class SiblingFusion(OpenCLFusion):
@@ -61,7 +59,7 @@ class SiblingFusion(OpenCLFusion):
             or not weights.size
             or (weights.ndim > 2 and isinstance(op, ops.MatMul))
             or self.graph.producers.get(x) in members
-            or len(tensors) > _MAX_TENSORS
+            or len(tensors) > self.target.max_tensors // _MAX_SIBLINGS
             or not (math.prod(result.shape) and is_small(result.shape, self.target))
             or self.winograd_size(anchor)
         ):

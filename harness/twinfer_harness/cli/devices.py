@@ -1,31 +1,32 @@
 """`twinfer devices`."""
 
+from typing import TYPE_CHECKING
+
 import typer
 
 from twinfer.errors import DeviceError
 from twinfer_harness.cli.terminal import Exit, progress, say, table
-from twinfer_harness.system.children import Child, ChildDiedError
+
+if TYPE_CHECKING:
+    from twinfer_accel.devices.discovery import DeviceEntry
+
+_FAULT_LINES = 6
 
 
 def devices() -> None:
-    """List the OpenCL devices, try a kernel on each, and say how to mend a broken one."""
+    """List the OpenCL devices, run a small model on each, and say how to mend a broken one."""
     # Importing PyOpenCL takes time that `twinfer --help` need not spend.
     from twinfer_accel.devices import advice
     from twinfer_accel.devices.discovery import candidates, list_devices
 
     entries, rows, notes, working = list_devices(), [], [], set()
-    with progress("Trying a kernel on each device") as update:
+    with progress("Trying a model on each device") as update:
         for index, entry in enumerate(entries):
             update(index, len(entries))
-            if (fault := _in_a_child(index)) is None:
+            status, remarks = _try(entry)
+            if status == "works":
                 working.add(entry)
-            else:
-                remedy = advice.how_to_get_a_linker() if entry.is_pocl else "update its driver"
-                notes += [f"{index}: {line}" for line in (*fault.splitlines()[:6], remedy)]
-            if entry.substituted_cpu and entry.kind == "cpu":
-                name = entry.substituted_cpu
-                notes.append(f"{index}: PoCL does not know this CPU, so it compiles for {name}")
-            status = "works" if entry in working else "broken"
+            notes += [f"{index}: {remark}" for remark in remarks]
             rows.append((index, entry.kind, status, entry.name, entry.driver))
     if rows:
         table(("index", "kind", "status", "name", "driver"), rows, range(1))
@@ -38,19 +39,20 @@ def devices() -> None:
     say(f"Default: {entries.index(default)}")
 
 
-def _in_a_child(index: int) -> str | None:
-    """What is wrong with a device. A driver may crash, as two PoCLs do if both compile."""
-    with Child() as child:
-        try:
-            child.call(_try_a_kernel, index)
-        except ChildDiedError:
-            return "its driver crashed"
-        except DeviceError as error:
-            return str(error)
-    return None
+def _try(entry: "DeviceEntry") -> tuple[str, list[str]]:
+    """A device's status, and what else its user should know."""
+    from twinfer_accel.devices import trials
 
-
-def _try_a_kernel(index: int) -> None:
-    from twinfer_accel.devices.device import open_device
-
-    open_device(index).try_a_kernel()
+    if entry.defect:
+        return "unusable", [entry.defect]
+    try:
+        way = trials.try_device(entry)
+    except DeviceError as error:
+        *fault, remedy = str(error).splitlines()
+        return "broken", [*fault[:_FAULT_LINES], remedy]
+    remarks = []
+    if entry.substituted_cpu and entry.kind == "cpu":
+        remarks.append(f"PoCL does not know this CPU, so it compiles for {entry.substituted_cpu}")
+    if way is not trials.ways(entry)[0]:
+        remarks.append("calling its code directly fails, so runs take the slower way through PoCL")
+    return "works", remarks

@@ -29,6 +29,7 @@ def as_json(result: Result, model: str) -> dict[str, Any]:
         "cures": result.cures,
         "regressions": result.regressions,
         "warnings": result.warnings,
+        "unavailable": result.unavailable,
         "plan": {
             "kernels": plan.kernels,
             "reference_kernels": result.reference_kernels,
@@ -109,9 +110,11 @@ def as_lines(result: Result, model: str, command: str) -> Iterator[str]:
     values = values_summary(judged)
     if result.drift:
         values += f"; drift {max(result.drift.values()):.1e}"
+    states = [f"{len(result.calls)} handle calls replayed"]
+    states += [f"{comparison} is unavailable" for comparison in result.unavailable]
     summaries = {
         Kind.VALUE: values if judged else "not run",
-        Kind.STATE: f"{len(result.calls)} handle calls replayed" if result.calls else "not run",
+        Kind.STATE: "; ".join(states) if result.calls else "not run",
         Kind.PLAN: f"{plan.kernels} kernels (reference: {result.reference_kernels}); "
         f"arena {in_bytes(plan.arena_size)}, {against_bound(plan.arena_size, plan.lower_bound)}",
     }

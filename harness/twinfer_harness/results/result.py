@@ -113,6 +113,13 @@ class Result:
         return Verdict.AGREE if self.judgements else Verdict.INCONCLUSIVE
 
     @property
+    def unavailable(self) -> list[str]:
+        """The comparisons that this device gives no means to make."""
+        if any(call.driver_maps is None for _, call in self.calls):
+            return ["the driver's map count"]
+        return []
+
+    @property
     def warnings(self) -> list[str]:
         """Outputs that test little, and tensors that would overflow at half precision."""
         blank = [

@@ -109,10 +109,13 @@ class Crew:
 
     def _dismiss(self) -> None:
         """Helpers must be gone before their counters are freed, though daemon threads run on."""
-        if not Process.is_forked:
-            with self._hiring:
-                self._counters[team.Crew.IS_DISMISSED] = 1
-            self._queue.finish()
+        if Process.is_forked:
+            # A helper may have held the queue's lock at the fork, so releasing it could hang.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+            return
+        with self._hiring:
+            self._counters[team.Crew.IS_DISMISSED] = 1
+        self._queue.finish()
 
 
 class Job:

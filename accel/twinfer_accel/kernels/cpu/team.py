@@ -255,13 +255,13 @@ void {NAME}(__global ulong *words, int task)
 }}"""
 
 
-def team_source(kernels: Sequence[Kernel], on_linux: bool) -> str:
+def team_source(kernels: Sequence[Kernel], caller_leads: bool) -> str:
     """A step's number is the position of its kernel in `kernels`."""
     cases = (
         f"    case {number}: {kernel.name}(step + {HEAD_WORDS}, item); break;"
         for number, kernel in enumerate(kernels)
     )
     parts = {"dispatch": _PORTABLE_DISPATCH, "entries": _PORTABLE_ENTRIES}
-    if on_linux and CALLER_LEADS:
+    if caller_leads and CALLER_LEADS:
         parts = {"dispatch": _X86_DISPATCH, "entries": _X86_ENTRIES}
     return _COMMON.format(line=LINE, cases="\n".join(cases), **parts)
