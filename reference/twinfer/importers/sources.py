@@ -4,13 +4,13 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from twinfer.errors import ArgumentError, GraphError, ModelError
 from twinfer.graph.network import Network, Signature
-from twinfer.importers.files import read_content
+from twinfer.importers.files import read_content, read_external
 from twinfer.importers.limits import Limits, admit_network, default_limits
 from twinfer.importers.shapes import DeclaredShape, Shapes, ShapeSource, resolve_shapes
 
@@ -152,7 +152,7 @@ def _open_file(path: Path, every_tensor: bool, limits: Limits, signature: str | 
             read_tflite,
             content,
             limits=limits,
-            path=path.absolute(),
+            fetch=cache(partial(read_external, path.absolute())),
             signature=signature,
             every_tensor=every_tensor,
         )

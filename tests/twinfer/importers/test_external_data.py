@@ -12,6 +12,7 @@ from support.operands import floats
 from support.tflite_models import TfliteWriter
 from twinfer import ModelError, importers, read_model
 from twinfer.importers import Limits
+from twinfer.importers.sources import open_model
 
 WEIGHTS = floats(1, 2, 3, 4).tobytes()
 
@@ -145,3 +146,10 @@ def test_model_files_leaves_complaints_to_loading(folder):
     for name in "absent", "inner", "pipe", "text", "cut":
         assert importers.model_files(folder / name) == [folder / name]
     assert importers.model_files("zoo:resnet50") == []
+
+
+def test_tflite_external_buffers_are_read_once_for_every_shape(folder):
+    read = open_model(save_tflite(folder))
+    read({})
+    (folder / "inner/é w").unlink()
+    assert read({}).constants["y"].tolist() == [-2, -3]

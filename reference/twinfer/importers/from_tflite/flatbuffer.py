@@ -4,7 +4,6 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,7 +14,6 @@ from twinfer.errors import ArgumentError, GraphError, ModelError
 from twinfer.graph.network import Signature
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import DTYPE_NAMES, Array, Quantization, Shape, TensorType
-from twinfer.importers.files import read_external
 from twinfer.importers.from_tflite.external import ExternalBuffer, external_buffers, external_id
 from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.from_tflite.sparsity import densified
@@ -31,6 +29,9 @@ _DEFAULT_SIGNATURE = "serving_default"
 _BUILTIN_CODE_SLOT = 10
 _ENTRY_BYTES = 64
 """About what a number of the file takes as a Python value."""
+
+Fetch: TypeAlias = Callable[[str, int, int], bytes]
+"""Reads external data, given its location, offset and length."""
 
 _Entry = TypeVar("_Entry")
 _Place: TypeAlias = memoryview | ExternalBuffer
@@ -55,8 +56,8 @@ class Subgraph:
     signature: Signature
 
 
-def parse(content: bytes, path: Path, limits: Limits, signature: str | None) -> Subgraph:
-    """The signature's subgraph, or the first of a file without any. `path` holds `content`."""
+def parse(content: bytes, fetch: Fetch, limits: Limits, signature: str | None) -> Subgraph:
+    """The signature's subgraph, or the first of a file without any."""
     with _inside_file():
         model = tflite.Model.GetRootAs(content)
         require(model.Version() == _SCHEMA_VERSION, f"its schema version is {model.Version()}")
@@ -75,7 +76,7 @@ def parse(content: bytes, path: Path, limits: Limits, signature: str | None) -> 
         inputs, outputs = vector(graph.InputsAsNumpy), vector(graph.OutputsAsNumpy)
         names = _unique_names(given, inputs + outputs)
         tensors = {
-            name: _tensor(name, tensor, _fetched(name, place, path))
+            name: _tensor(name, tensor, _fetched(name, place, fetch))
             for name, tensor, place in zip(names, stored, places)
         }
         nodes = [_node(operator, kinds, names, tensors) for operator in operators]
@@ -164,11 +165,11 @@ def _places(model: Any, tensors: Sequence[Any], content: bytes) -> list[_Place]:
     return places
 
 
-def _fetched(name: str, place: _Place, path: Path) -> memoryview:
+def _fetched(name: str, place: _Place, fetch: Fetch) -> memoryview:
     if isinstance(place, memoryview):
         return place
     try:
-        return memoryview(read_external(path, place.location, place.offset, place.length))
+        return memoryview(fetch(place.location, place.offset, place.length))
     except ModelError as error:
         raise ModelError(f"the external data {place.location!r} of {name!r}: {error}") from None
 

@@ -2,11 +2,10 @@
 
 import struct
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from twinfer.errors import GraphError
+from twinfer.errors import GraphError, ModelError
 from twinfer.graph.network import Network
 from twinfer.graph.ops import Function
 from twinfer.importers.from_tflite import (
@@ -18,7 +17,7 @@ from twinfer.importers.from_tflite import (
     reduction,
     resize,
 )
-from twinfer.importers.from_tflite.flatbuffer import Tensor, parse
+from twinfer.importers.from_tflite.flatbuffer import Fetch, Tensor, parse
 from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.from_tflite.operands import require_operands
 from twinfer.importers.limits import DEFAULTS, Limits
@@ -37,18 +36,22 @@ LOWERINGS: dict[str, Lowering] = {
 }
 
 
+def _no_files(location: str, offset: int, length: int) -> bytes:
+    raise ModelError("it lies in another file; give the model's path instead")
+
+
 def read_tflite(
     content: bytes,
     shapes: ShapeSource,
     limits: Limits = DEFAULTS,
     *,
-    path: Path = Path(),
+    fetch: Fetch = _no_files,
     signature: str | None = None,
     every_tensor: bool = False,
 ) -> Network:
-    """Import `content`, that of the file at `path`, beside which its external buffers lie."""
+    """Import the model in `content`. `fetch` reads its external buffers."""
     with blaming("the TFLite model is truncated or damaged"):
-        graph = parse(content, path, limits, signature)
+        graph = parse(content, fetch, limits, signature)
     tensors = graph.tensors
     translation = Translation(graph.nodes, tensors, graph.outputs, limits)
     declared = {name: tensors[name].shape for name in graph.inputs}
