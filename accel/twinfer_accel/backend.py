@@ -35,6 +35,7 @@ class OpenCLBackend(Backend):
     def __init__(self, device: str | int | None = None) -> None:
         super().__init__()
         self.device = open_device(device)
+        self.has_workspaces = not self.device.target.is_cpu
 
     @property
     def device_name(self) -> str:

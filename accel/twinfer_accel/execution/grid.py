@@ -3,13 +3,13 @@
 import ctypes
 import functools
 import operator
-import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 
 import numpy as np
 import pyopencl as cl
 
+from twinfer.backends.weights import Weights
 from twinfer.errors import ExecutionError
 from twinfer.graph.types import Array
 from twinfer_accel.devices.device import Device, Program, driver_errors
@@ -22,31 +22,19 @@ binding_order: ContextVar[list["GridLauncher"] | None] = ContextVar("binding_ord
 """If set, each launcher adds itself when it gets its arguments."""
 
 
-class Uploads:
-    """Kernels that come with the same array of constants share its copy on the device."""
-
-    def __init__(self, device: Device) -> None:
-        self.device = device
-        self._copies: dict[int, tuple[weakref.ref[Array], list[cl.Buffer]]] = {}
-
-    def of(self, packed: Array) -> list[cl.Buffer]:
-        known = self._copies.get(id(packed))
-        if known is None or known[0]() is not packed:
-            copy = _on_device(self.device, packed, cl.mem_flags.READ_ONLY, "weights")
-            known = self._copies[id(packed)] = weakref.ref(packed), copy
-        return known[1]
-
-
 class GridKernel(Compiled):
-    def __init__(self, uploads: Uploads, kernel: Kernel, packed: Array) -> None:
-        device, target = uploads.device, uploads.device.target
+    def __init__(self, device: Device, kernel: Kernel, packed: Array, weights: Weights) -> None:
+        target = device.target
         if kernel.group_size > target.max_group or kernel.local_bytes > target.local_bytes:
             raise ExecutionError(
                 f"a work-group of {kernel.group_size} with {kernel.local_bytes} bytes of local "
                 f"memory exceeds the limits of {device.entry.name}"
             )
         super().__init__(kernel)
-        self.device, self.constants = device, uploads.of(packed)
+        self.device = device
+        self.constants = weights.share(
+            packed, device, lambda x: _on_device(device, x, cl.mem_flags.READ_ONLY, "weights")
+        )
 
     def launcher(self, program: Program, queue: Queue) -> Launcher:
         return GridLauncher(self, program, queue)
@@ -59,8 +47,6 @@ class GridLauncher(Launcher):
         scratch = _on_device(self._device, zeros, cl.mem_flags.READ_WRITE, "scratch")
         self._own, self._queue = [*compiled.constants, *scratch], queue.flushed()
         self._grid = (self.kernel.items,), (self.kernel.group_size,), (self.kernel.first_item,)
-        self._workspace = queue.workspace
-        queue.reserve(self.kernel.workspace_bytes)
         self._is_aligned = True
         self._take(program, self.kernel.name)
 
@@ -85,9 +71,7 @@ class GridLauncher(Launcher):
         starts = [place.buffer.origin + place.offset for place in places]
         if self._is_aligned and any(map(operator.mod, starts, self.kernel.aligned)):
             self._take_unaligned()
-        # A kernel's arguments keep no buffer alive.
-        self._shared = [self._workspace()] if self.kernel.workspace_bytes else []
-        arguments: list[cl.Buffer | np.uint64] = [*self._own, *self._shared]
+        arguments: list[cl.Buffer | np.uint64] = [*self._own]
         for place, start in zip(places, starts):
             arguments += [place.buffer.memory, np.uint64(start // place.itemsize)]
         for index, argument in enumerate(arguments):

@@ -1,29 +1,24 @@
 """A group's compiled kernels, and their launches."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from itertools import starmap
-
-import numpy as np
+from functools import cached_property
 
 from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.backends.workload import Stream, WorkingMemDescriptor, Workload
 from twinfer.errors import BindingError
-from twinfer.graph.types import Array
 from twinfer.tensors.handles import TensorHandle
 from twinfer_accel.devices.device import Device, Program
 from twinfer_accel.execution.cpu.launcher import TeamKernel
-from twinfer_accel.execution.grid import GridKernel, Uploads
+from twinfer_accel.execution.grid import GridKernel
 from twinfer_accel.execution.launcher import Compiled, Place
 from twinfer_accel.execution.replay import BoundKernel, Repeatable
 from twinfer_accel.execution.stream import OpenCLStream
 from twinfer_accel.execution.watch import Watch
-from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.generate import generate
 from twinfer_accel.kernels.target import Target
+from twinfer_accel.memory.emulated import create_buffer
 from twinfer_accel.memory.storage import buffer_of, storage_of
 
 
@@ -33,21 +28,6 @@ def build_workloads(
     return _built(device, groups, device.target)
 
 
-def _generated(
-    groups: Sequence[KernelComponentGroup], target: Target
-) -> Iterator[list[tuple[Kernel, Array]]]:
-    """Steps that pack the same weights alike, as those of a recurrent layer do, get one array."""
-    keys = [(g.context, frozenset(x for x in g.inputs if x in g.context.constants)) for g in groups]
-    readers = Counter(keys)
-    first: dict[object, Array] = {}
-    for group, key in zip(groups, keys):
-        own = list(generate(group, target))
-        for position, (kernel, packed) in enumerate(own if readers[key] > 1 else ()):
-            earlier = first.setdefault((key, packed.size), packed)
-            own[position] = kernel, earlier if np.array_equal(earlier, packed) else packed
-        yield own
-
-
 def _built(
     device: Device, groups: Sequence[KernelComponentGroup], target: Target
 ) -> list["OpenCLWorkload"]:
@@ -55,11 +35,19 @@ def _built(
 
     Only its build tells, and it is then written again within that limit.
     """
-    compiled = TeamKernel if target.is_cpu else partial(GridKernel, Uploads(device))
-    parts = [list(starmap(compiled, own)) for own in _generated(groups, target)]
+    compiled = TeamKernel if target.is_cpu else GridKernel
+    parts = [
+        [
+            compiled(device, kernel, packed, group.context.weights)
+            for kernel, packed in generate(group, target)
+        ]
+        for group in groups
+    ]
     programs = device.build([part.kernel for own in parts for part in own])
     workloads = [OpenCLWorkload(device, group, own, programs) for group, own in zip(groups, parts)]
-    for position, own in enumerate(() if target.is_cpu else parts):
+    if target.is_cpu:
+        return workloads
+    for position, own in enumerate(parts):
         limits = ((x.kernel, programs[x.kernel.name].largest_group(x.kernel.name)) for x in own)
         if exceeded := [limit for kernel, limit in limits if kernel.group_size > limit]:
             narrower = replace(target, max_group=min(exceeded), tuned={})
@@ -80,6 +68,7 @@ class OpenCLWorkload(Workload):
         super().__init__(group, [x for x in group.inputs if x not in group.context.constants])
         self.device = device
         self.parts = [(part, programs[part.kernel.name]) for part in parts]
+        self.workspace_bytes = max((part.kernel.workspace_bytes for part in parts), default=0)
 
     def bind(self, descriptor: WorkingMemDescriptor, stream: Stream) -> Callable[[], None]:
         assert isinstance(stream, OpenCLStream)
@@ -93,7 +82,7 @@ class Launch(Repeatable):
         self, workload: OpenCLWorkload, descriptor: WorkingMemDescriptor, stream: OpenCLStream
     ) -> None:
         queue = stream.queue
-        self._workload, self._descriptor, self._queue = workload, descriptor, queue
+        self.workload, self._descriptor, self._queue = workload, descriptor, queue
         self._device, self._backend = workload.device, workload.group.context.backend
         self._launchers = [part.launcher(program, queue) for part, program in workload.parts]
         self._flags = [stream.status.reserve(part.kernel.errors) for part, _ in workload.parts]
@@ -116,7 +105,7 @@ class Launch(Repeatable):
     def steady_kernels(self) -> list[BoundKernel] | None:
         if not self._is_steady:
             return None
-        workload, checked = self._workload, self._checked
+        workload, checked = self.workload, self._checked
         handles = dict(zip(workload.inputs + workload.outputs, checked.inputs + checked.outputs))
         return [
             BoundKernel(launcher, [storage_of(handles[tensor]) for tensor in part.kernel.tensors])
@@ -128,20 +117,24 @@ class Launch(Repeatable):
             launcher.enqueue()
 
     def _bind_and_enqueue(self) -> None:
-        workload, descriptor = self._workload, self._descriptor
+        workload, descriptor = self.workload, self._descriptor
         self._watch = None
         workload.require_layouts(descriptor)
         tensors = (*workload.inputs, *workload.outputs)
         handles = (*descriptor.inputs, *descriptor.outputs)
         places = dict(zip(tensors, map(self._place, handles)))
         buffers = {place.buffer for place in places.values()}
+        written = {places[tensor].buffer for tensor in workload.outputs}
         for (part, _), launcher, flags in zip(workload.parts, self._launchers, self._flags):
             own = [places[tensor] for tensor in part.kernel.tensors]
             if flags:
                 own.insert(0, flags)
                 buffers.add(flags.buffer)
+            if part.kernel.workspace_bytes:
+                own.insert(0, self._workspace())
+                buffers.add(own[0].buffer)
+                written.add(own[0].buffer)
             launcher.set_places(own)
-        written = {places[tensor].buffer for tensor in workload.outputs}
         with ExitStack() as accesses:
             for buffer in sorted(buffers, key=lambda buffer: buffer.serial):
                 accesses.enter_context(buffer.device_access(self._queue, buffer in written))
@@ -153,7 +146,17 @@ class Launch(Repeatable):
             self._device.reports.require_none()
         else:
             self._checked = WorkingMemDescriptor([*descriptor.inputs], [*descriptor.outputs])
-            self._watch = Watch(self._queue, map(storage_of, handles))
+            self._watch = Watch(self._queue, map(storage_of, (*handles, *descriptor.workspace)))
+
+    def _workspace(self) -> Place:
+        handles = self._descriptor.workspace
+        return self._place(handles[0]) if handles else self._unplanned_workspace
+
+    @cached_property
+    def _unplanned_workspace(self) -> Place:
+        """For a workload that is bound by hand, outside any plan."""
+        buffer = create_buffer(self._device, self.workload.workspace_bytes)
+        return Place(buffer, offset=0, itemsize=1)
 
     def _place(self, handle: TensorHandle) -> Place:
         tensor = handle.get_tensor()

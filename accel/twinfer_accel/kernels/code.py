@@ -63,7 +63,7 @@ class Kernel:
     """One kernel's source, and what a launch must know.
 
     Its arguments are the packed constants, scratch, workspace and status, if it has them, and then
-    `tensors`. On a GPU the status and each tensor are a buffer and an offset in elements. On a CPU
+    `tensors`. On a GPU each from the workspace on is a buffer and an offset in elements. On a CPU
     each argument is an address.
     """
 
@@ -79,7 +79,7 @@ class Kernel:
     workspace_bytes: int = 0
     """Device memory that keeps its contents only until the step ends."""
     aligned: tuple[int, ...] = ()
-    """For the status and each tensor, the bytes of which its address is taken to be a multiple."""
+    """For each argument with an offset, the bytes of which its address must be a multiple."""
     choice: Choice | None = None
     first_item: int = 0
     errors: tuple[OperandError, ...] = ()
@@ -131,6 +131,8 @@ class Code:
         placed = list(self._parameters.values())
         if self._errors:
             placed.insert(0, ("__global uchar *", "status"))
+        if self._workspace_bytes:
+            placed.insert(0, ("__global uchar *", "workspace"))
         signature, unpacking = self._arguments(placed)
         lines = [f"    {line}" for line in (*unpacking, *self._prologue)]
         lines += self._lines
@@ -162,15 +164,15 @@ class Code:
             own.append(("__global const uchar *", "constants"))
         if self._scratch_bytes:
             own.append(("__global uint *", "scratch"))
-        if self._workspace_bytes:
-            own.append(("__global uchar *", "workspace"))
         if self.target.is_cpu:
             pointers = enumerate([*own, *placed])
             unpacking = [f"{c}{name} = ({c})addresses[{i}];" for i, (c, name) in pointers]
             return "__global const ulong *addresses, const int item", unpacking
         restrict = "" if self.may_alias else "restrict "
         declared = [f"{c}{restrict if name == 'constants' else ''}{name}" for c, name in own]
-        declared += [f"{c}{restrict}{name}, ulong {name}_at" for c, name in placed]
+        for c, name in placed:
+            # Work-groups meet in the workspace, so its loads must not be cached as read-only.
+            declared.append(f"{c}{'' if name == 'workspace' else restrict}{name}, ulong {name}_at")
         return ",\n    ".join(declared), [f"{name} += {name}_at;" for _, name in placed]
 
     def parameter(self, tensor: int, dtype: DType, written: bool, offset: int = 0) -> Address:

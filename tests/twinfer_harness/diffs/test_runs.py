@@ -71,7 +71,7 @@ def test_a_replay_that_skips_one_kernel_is_placed(monkeypatch, first_finding):
     steady = workload.Launch.steady_kernels
 
     def all_but_one(launch):
-        first = launch._workload.group.components[0]
+        first = launch.workload.group.components[0]
         return [] if isinstance(first.op, ops.Softmax) else steady(launch)
 
     monkeypatch.setattr(workload.Launch, "steady_kernels", all_but_one)

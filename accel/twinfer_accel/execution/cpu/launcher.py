@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from twinfer.backends.weights import Weights
 from twinfer.graph.types import Array
-from twinfer_accel.devices.device import Program
+from twinfer_accel.devices.device import Device, Program
 from twinfer_accel.devices.program import TeamProgram
 from twinfer_accel.execution.cpu.jobs import TeamStep
 from twinfer_accel.execution.cpu.queue import TeamQueue
@@ -13,9 +14,9 @@ from twinfer_accel.memory.queue import Queue
 
 
 class TeamKernel(Compiled):
-    def __init__(self, kernel: Kernel, packed: Array) -> None:
+    def __init__(self, device: Device, kernel: Kernel, packed: Array, weights: Weights) -> None:
         super().__init__(kernel)
-        self.constants = packed
+        self.constants = weights.share(packed, device, lambda first: first)
 
     def launcher(self, program: Program, queue: Queue) -> Launcher:
         assert isinstance(program, TeamProgram)
