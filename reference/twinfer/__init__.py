@@ -18,6 +18,7 @@ from twinfer.backends.fusion.context import MemoryDescriptor, MemoryType, Worklo
 from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.backends.fusion.policy import FusionPolicy
 from twinfer.backends.fusion.stream import KernelComponentGroup, KernelComponentStream
+from twinfer.backends.plan import Home, Lifetime, Plan, PlannedTensor, Step, StepKind
 from twinfer.backends.registry import backend
 from twinfer.backends.workload import (
     Replay,
@@ -45,7 +46,7 @@ from twinfer.errors import (
 )
 from twinfer.graph import ops
 from twinfer.graph.builder import NetworkBuilder
-from twinfer.graph.network import Network
+from twinfer.graph.network import Derivation, Network, Node
 from twinfer.graph.types import DataLayout, Quantization
 from twinfer.importers import Limits, read_model
 from twinfer.placement.blocks import MemBin, MemBlock, MemoryStrategy, min_possible_memory
@@ -77,7 +78,7 @@ from twinfer.tensors.pools import (
     PoolManager,
 )
 from twinfer.tensors.printing import IOFormatInfo, PrintRegion
-from twinfer.tensors.storage import MemorySource, State
+from twinfer.tensors.storage import BufferSlice, Claim, DeviceBuffer, MemorySource, State, Storage
 from twinfer.tensors.tensor import Tensor
 
 __all__ = [
@@ -86,23 +87,29 @@ __all__ = [
     "BinAllocator",
     "BindingError",
     "BlobLifetimeManager",
+    "BufferSlice",
+    "Claim",
     "CompiledModel",
     "ComponentServices",
     "ComponentType",
     "ConstantMemoryStrategy",
     "DataLayout",
+    "Derivation",
+    "DeviceBuffer",
     "DeviceError",
     "ExecutionError",
     "FusionPolicy",
     "GraphError",
     "GreedyOffsetStrategy",
     "HalfOverflowError",
+    "Home",
     "IOFormatInfo",
     "InputMemDescriptorCoords",
     "KernelComponent",
     "KernelComponentGraph",
     "KernelComponentGroup",
     "KernelComponentStream",
+    "Lifetime",
     "Limits",
     "MemBin",
     "MemBlock",
@@ -117,6 +124,7 @@ __all__ = [
     "ModelError",
     "Network",
     "NetworkBuilder",
+    "Node",
     "OffsetLifetimeManager",
     "OperandError",
     "Options",
@@ -124,7 +132,9 @@ __all__ = [
     "OutputHandler",
     "OutputMemDescriptorCoords",
     "Padding",
+    "Plan",
     "PlanError",
+    "PlannedTensor",
     "PoolManager",
     "PrintRegion",
     "Priority",
@@ -139,6 +149,9 @@ __all__ = [
     "State",
     "StateError",
     "Status",
+    "Step",
+    "StepKind",
+    "Storage",
     "StrategyValidator",
     "Stream",
     "SubTensorHandle",
