@@ -147,11 +147,21 @@ def _integer(seed: int) -> Network:
     return n.ending_in(n.quantized_conv("classes", x, 7, Window((4, 4)), 1))
 
 
+def _residual(seed: int) -> Network:
+    """Just large enough for Winograd's method to be chosen, on a CPU and on the emulated GPU."""
+    n = _Layers(seed)
+    x = n.input("features", (1, 23, 23, 68))
+    inner = n.clamp(n.conv("first", x, 68, _SQUARE))
+    x = n.apply("residual", Function.ADD, n.conv("second", inner, 68, _SQUARE), x)
+    return n.ending_in(n.conv("narrow", x, 5, _POINT))
+
+
 NETWORKS: dict[str, Callable[[int], Network]] = {
     "branches": _branches,
     "mobile": _mobile,
     "attention": _attention,
     "decoder": _decoder,
     "integer": _integer,
+    "residual": _residual,
 }
 """Each is made from a seed."""

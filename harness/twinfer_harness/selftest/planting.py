@@ -36,6 +36,16 @@ class Effect(enum.Enum):
     HANG = enum.auto()
 
 
+class Devices(enum.Flag):
+    """Where a fault is planted."""
+
+    CHOSEN = enum.auto()
+    """The device that the self-test was asked for."""
+    EMULATED = enum.auto()
+    """For a fault that needs a GPU's rules, or could harm a real device."""
+    BOTH = CHOSEN | EMULATED
+
+
 class Patches(ExitStack[None]):
     """Undone on exit."""
 
@@ -83,7 +93,7 @@ class Planter(Patches):
         ) -> list[Workload]:
             made: list[Workload] = original(backend, groups)
             for index, group in enumerate(groups):
-                if self._is_chosen(group):
+                if self.is_chosen(group):
                     sound = _generated(backend, group)
                     with Patches() as patches:
                         mutate(patches, group)
@@ -112,11 +122,11 @@ class Planter(Patches):
                         self.mishap = error
                     raise
 
-            return changed if self._is_chosen(bound.group) else launch
+            return changed if self.is_chosen(bound.group) else launch
 
         self.wrap(workload.OpenCLWorkload, "bind", bind)
 
-    def _is_chosen(self, group: KernelComponentGroup) -> bool:
+    def is_chosen(self, group: KernelComponentGroup) -> bool:
         return self.site.stored in group.context.names_of(group.outputs)
 
 
@@ -138,8 +148,7 @@ class Fault:
     suits: Suits
     plant: Plant
     effect: Effect
-    is_emulated: bool
-    """Whether it needs a GPU's rules or could harm a real device, and so runs on `emulated`."""
+    devices: Devices
 
     @contextmanager
     def planted(self, site: Site) -> Iterator[None]:
@@ -159,15 +168,15 @@ class Family:
         self.faults: list[Fault] = []
 
     def fault(
-        self, suits: Suits, effect: Effect = Effect.MEASURED, *, emulated: bool = False
+        self, suits: Suits, effect: Effect = Effect.MEASURED, *, on: Devices = Devices.CHOSEN
     ) -> Callable[[Plant], None]:
         def collect(plant: Plant) -> None:
-            self.faults.append(Fault(plant.__name__, self.name, suits, plant, effect, emulated))
+            self.faults.append(Fault(plant.__name__, self.name, suits, plant, effect, on))
 
         return collect
 
     def kernel_fault(
-        self, suits: Suits, effect: Effect = Effect.MEASURED, *, emulated: bool = False
+        self, suits: Suits, effect: Effect = Effect.MEASURED, *, on: Devices = Devices.CHOSEN
     ) -> Callable[[Mutate], None]:
         """For patches that hold only while the site's kernel is generated."""
 
@@ -178,7 +187,7 @@ class Family:
             def suits_kernel(site: Site) -> bool:
                 return site.is_kernel and suits(site)
 
-            fault = Fault(mutate.__name__, self.name, suits_kernel, plant, effect, emulated)
+            fault = Fault(mutate.__name__, self.name, suits_kernel, plant, effect, on)
             self.faults.append(fault)
 
         return collect

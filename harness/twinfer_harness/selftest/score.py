@@ -48,7 +48,7 @@ class Score:
         """A line for each fault that was missed, was laid at another step or had no effect."""
         for outcome in self.outcomes:
             trial = outcome.trial
-            what = f"{trial.fault} in {trial.subject.name} at {_step(outcome.planted_in)}"
+            what = f"{trial.fault} in {trial.subject} at {_step(outcome.planted_in)}"
             if not outcome.has_effect:
                 yield f"no effect: {what}"
             elif not outcome.is_caught:

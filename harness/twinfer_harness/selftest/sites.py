@@ -67,6 +67,11 @@ class Site:
         group, target = self.step.group, self.backend.device.target
         return [kernel for kernel, _ in generate(group, target)] if group else []
 
+    @property
+    def uses_winograd(self) -> bool:
+        group = self.step.group
+        return group is not None and any(map(group.policy.winograd_size, group.components))
+
     def covers(self, kind: type[ops.Op] | UnionType | ops.Function) -> bool:
         """Whether the step stands for such a node of the model, even one that was folded away."""
         covered = (node for node in self.model.nodes if node.origin[0] in self.step.origin)

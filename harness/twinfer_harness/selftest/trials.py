@@ -14,7 +14,7 @@ from twinfer_harness.isolation import Checker, Job
 from twinfer_harness.results.result import Result, StepRecord
 from twinfer_harness.selftest.faults import FAULTS
 from twinfer_harness.selftest.networks import NETWORKS
-from twinfer_harness.selftest.planting import Effect, Fault, PlantingError
+from twinfer_harness.selftest.planting import Devices, Effect, Fault, PlantingError
 from twinfer_harness.selftest.sites import Site, sites_of
 from twinfer_harness.selftest.witness import Testimony, check_and_witness
 from twinfer_harness.verdict import Verdict
@@ -24,7 +24,7 @@ TOLERANCES = (1e-3, 1e-5)
 PLACES = 4
 
 _HANG_SECONDS = 4.0
-_EMULATED_NETWORKS = ("mobile", "attention")
+_EMULATED_NETWORKS = ("mobile", "attention", "residual")
 """That device compiles each kernel on its own, so every network costs it seconds."""
 
 
@@ -39,6 +39,9 @@ class Subject:
     name: str
     device: str | None
     seed: int
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.device}" if self.device else self.name
 
     @property
     def job(self) -> Job:
@@ -93,11 +96,10 @@ def choose_trials(
     trials = []
     for fault in faults:
         chance = random.Random(f"{seed} {fault.name}")
-        names = list(_EMULATED_NETWORKS if fault.is_emulated else NETWORKS)
-        chance.shuffle(names)
+        subjects = _subjects(fault, device, seed)
+        chance.shuffle(subjects)
         hands = []
-        for name in names:
-            subject = Subject(name, "emulated" if fault.is_emulated else device, seed)
+        for subject in subjects:
             hand = [
                 Trial(fault.name, subject, s.position) for s in _sites(subject) if fault.suits(s)
             ]
@@ -107,6 +109,15 @@ def choose_trials(
             raise PlantingError(f"no step of any network suits the fault {fault.name}")
         trials += dealt[:places]
     return trials
+
+
+def _subjects(fault: Fault, device: str | None, seed: int) -> list[Subject]:
+    subjects = []
+    if Devices.CHOSEN in fault.devices:
+        subjects += [Subject(name, device, seed) for name in NETWORKS]
+    if Devices.EMULATED in fault.devices:
+        subjects += [Subject(name, "emulated", seed) for name in _EMULATED_NETWORKS]
+    return list(dict.fromkeys(subjects))
 
 
 def run_trials(trials: Sequence[Trial], jobs: int = 1) -> Iterator[Outcome]:

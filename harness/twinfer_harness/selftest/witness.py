@@ -17,6 +17,7 @@ from twinfer.runtime.working_memory import WorkingMemHandle
 from twinfer_accel.backend import OpenCLBackend
 from twinfer_accel.memory.buffer import Buffer
 from twinfer_accel.memory.extent import Extent
+from twinfer_harness.diffs.trace import copy_of
 from twinfer_harness.inputs.generated import generate_inputs
 from twinfer_harness.isolation import Checker, Job
 from twinfer_harness.results.result import Result
@@ -25,9 +26,10 @@ from twinfer_harness.selftest.planting import PlantingError
 
 @dataclass(frozen=True)
 class Testimony:
-    """Of two runs on different inputs. It has no outputs if a run raised an error."""
+    """Of plain, replayed and resident runs on two sets of inputs."""
 
     outputs: list[Array]
+    """Empty if a run raised an error."""
     memory: bytes
     """A digest of all working memory after each step."""
 
@@ -76,9 +78,11 @@ def _testify(job: Job) -> Testimony:
     runs = [generate_inputs(job.network, job.seed + turn) for turn in range(2)]
     try:
         model = CompiledModel(job.network, [OpenCLBackend(job.device)])
-        memory = _zeroed_memory(model)
-        outputs = [x for inputs in runs for x in model.run_in(memory, inputs).values()]
-        memory = _zeroed_memory(model)
+        memory = _zeroed(model.create_working_mem_handle())
+        # The third and fourth runs are replays.
+        plain = [x for inputs in runs * 2 for x in model.run_in(memory, inputs).values()]
+        outputs = plain + _resident_outputs(model, runs * 2)
+        memory = _zeroed(model.create_working_mem_handle())
         for inputs in runs:
             model.run_in(memory, inputs, lambda *step: digest.update(_contents(memory)))
     except (DeviceError, PlantingError):
@@ -88,8 +92,22 @@ def _testify(job: Job) -> Testimony:
     return Testimony(outputs, digest.digest())
 
 
-def _zeroed_memory(model: CompiledModel) -> WorkingMemHandle:
-    memory = model.create_working_mem_handle()
+def _resident_outputs(model: CompiledModel, runs: list[dict[str, Array]]) -> list[Array]:
+    resident, outputs = model.on_device(), []
+    _zeroed(resident.memory)
+    for handle in resident.outputs.values():
+        with handle.mapped() as elements:
+            elements[...] = 0
+    for inputs in runs:
+        for name, handle in resident.inputs.items():
+            with handle.mapped() as elements:
+                elements[...] = inputs[name]
+        resident.run()
+        outputs += map(copy_of, resident.outputs.values())
+    return outputs
+
+
+def _zeroed(memory: WorkingMemHandle) -> WorkingMemHandle:
     memory.allocate()
     _contents(memory, clear=True)
     return memory

@@ -8,7 +8,7 @@ from twinfer.backends.plan import StepKind
 from twinfer_harness.isolation import Checker
 from twinfer_harness.results.result import StepRecord
 from twinfer_harness.selftest.faults import FAULTS
-from twinfer_harness.selftest.planting import PlantingError
+from twinfer_harness.selftest.planting import Devices, PlantingError
 from twinfer_harness.selftest.score import Score
 from twinfer_harness.selftest.sites import sites_of
 from twinfer_harness.selftest.trials import Outcome, Subject, Trial, choose_trials, run_trials
@@ -19,7 +19,7 @@ EVERYWHERE = 1000
 
 
 def test_every_kind_has_a_place_and_the_seed_chooses_it(main_device):
-    faults = [fault for fault in FAULTS.values() if not fault.is_emulated]
+    faults = [fault for fault in FAULTS.values() if fault.devices is Devices.CHOSEN]
     trials = choose_trials(faults, main_device, seed=0)
     assert len({trial.fault for trial in trials}) == len(faults) >= 40
     assert len(set(trials)) == len(trials)
@@ -90,6 +90,16 @@ def test_the_score_lists_all_that_fell_short():
         "missed: bias_dropped in mobile at Conv 'a'; the verdict was inconclusive",
         "no effect: bias_dropped in mobile at Conv 'a'",
     ]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["replays", "resident runs", "Winograd"])
+def test_each_way_to_run_gets_faults_on_both_devices(family, require_device):
+    require_device("emulated")
+    faults = [fault for fault in FAULTS.values() if fault.family == family]
+    trials = choose_trials(faults, "cpu", 0, EVERYWHERE)
+    places = {(trial.fault, trial.subject.device) for trial in trials}
+    assert places == {(fault.name, device) for fault in faults for device in ("cpu", "emulated")}
 
 
 @pytest.mark.full

@@ -7,13 +7,21 @@ from twinfer_harness.selftest.faults import (
     maps,
     packing,
     plans,
+    replays,
+    resident,
     rewrites,
     transfers,
+    winograd,
+    workspace,
 )
 from twinfer_harness.selftest.planting import Fault
 
+_KERNELS = (arithmetic, indexing, packing, winograd)
+_RUNS = (launches, replays, resident, maps, transfers)
+_COMPILER = (plans, workspace, rewrites)
+
 FAULTS: dict[str, Fault] = {
     fault.name: fault
-    for module in (arithmetic, indexing, packing, launches, maps, transfers, plans, rewrites)
+    for module in (*_KERNELS, *_RUNS, *_COMPILER)
     for fault in module.family.faults
 }

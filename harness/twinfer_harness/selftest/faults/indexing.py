@@ -13,7 +13,7 @@ from twinfer_accel.kernels.contraction import Convolution
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Coords, Index, Point, flatten
 from twinfer_harness.selftest.faults.mutations import Store, change_operators, change_stores
-from twinfer_harness.selftest.planting import Family, Original, Patches
+from twinfer_harness.selftest.planting import Devices, Family, Original, Patches
 from twinfer_harness.selftest.sites import Site
 
 family = Family("indexing")
@@ -91,7 +91,7 @@ def store_overruns_a_window(patches: Patches, group: Group) -> None:
     _store_one_past(patches, _shape(group), range(-1, 0))
 
 
-@family.kernel_fault(lambda site: site.result.parent is None, emulated=True)
+@family.kernel_fault(lambda site: site.result.parent is None, on=Devices.EMULATED)
 def store_overruns_the_tensor(patches: Patches, group: Group) -> None:
     _store_one_past(patches, _shape(group), range(len(_shape(group))))
 
@@ -139,6 +139,6 @@ def half_pixel_forgotten(patches: Patches, group: Group) -> None:
     change_operators(patches, group, ops.Resize, from_the_corner)
 
 
-@family.kernel_fault(lambda site: any(k.local_bytes for k in site.kernels), emulated=True)
+@family.kernel_fault(lambda site: any(k.local_bytes for k in site.kernels), on=Devices.EMULATED)
 def barriers_missing(patches: Patches, group: Group) -> None:
     patches.set(Code, "barrier", lambda code: None)

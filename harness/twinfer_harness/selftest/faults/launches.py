@@ -13,6 +13,7 @@ from twinfer_accel.execution.launcher import Place
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.fused import Fused
 from twinfer_harness.selftest.planting import (
+    Devices,
     Effect,
     Family,
     Original,
@@ -112,7 +113,7 @@ def input_window_offset_lost(planter: Planter) -> None:
     _move_argument(planter, _offset_windows(planter.site)[0], _window_offset)
 
 
-@family.fault(lambda site: site.is_kernel, emulated=True)
+@family.fault(lambda site: site.is_kernel, on=Devices.EMULATED)
 def input_address_off_by_one(planter: Planter) -> None:
     first = next(iter(planter.site.operands))
     _move_argument(planter, first, lambda handle: -handle.get_data_type().itemsize)
@@ -126,11 +127,11 @@ def _before_each_store(patches: Patches, statement: str) -> None:
     patches.wrap(Fused, "store", store)
 
 
-@family.kernel_fault(lambda site: True, Effect.CRASH, emulated=True)
+@family.kernel_fault(lambda site: True, Effect.CRASH, on=Devices.EMULATED)
 def store_through_a_wild_pointer(patches: Patches, group: Group) -> None:
     _before_each_store(patches, "*(volatile __global int *)(size_t)64 = 0;")
 
 
-@family.kernel_fault(lambda site: True, Effect.HANG, emulated=True)
+@family.kernel_fault(lambda site: True, Effect.HANG, on=Devices.EMULATED)
 def loop_that_never_ends(patches: Patches, group: Group) -> None:
     _before_each_store(patches, "for (volatile int waiting = 1; waiting;) {}")

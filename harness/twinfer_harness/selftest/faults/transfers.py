@@ -8,7 +8,7 @@ from twinfer.backends.plan import StepKind
 from twinfer.graph.types import Array
 from twinfer.tensors.handles import TensorHandle
 from twinfer_accel.execution.stream import OpenCLStream
-from twinfer_harness.selftest.planting import Effect, Family, Original, Planter
+from twinfer_harness.selftest.planting import Devices, Effect, Family, Original, Planter
 from twinfer_harness.selftest.sites import Site
 
 family = Family("transfers")
@@ -53,7 +53,7 @@ def upload_in_another_layout(planter: Planter) -> None:
     _replace_copy(planter, upload)
 
 
-@family.fault(_is_input, Effect.CERTAIN, emulated=True)
+@family.fault(_is_input, Effect.CERTAIN, on=Devices.EMULATED)
 def write_after_unmap(planter: Planter) -> None:
     def upload(handle: TensorHandle, array: Array) -> None:
         with handle.mapped() as elements:
@@ -72,7 +72,7 @@ def download_through_half(planter: Planter) -> None:
     _replace_copy(planter, download)
 
 
-@family.fault(_is_output, emulated=True)
+@family.fault(_is_output, on=Devices.EMULATED)
 def read_before_the_map_completes(planter: Planter) -> None:
     def download(handle: TensorHandle, array: Array) -> None:
         handle.map(False)
