@@ -1,11 +1,11 @@
 """Runs checks in a child process, so that a crash or a hang becomes a finding."""
 
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
-from typing import Self
+from typing import Self, TypeVar
 
 import twinfer
 from twinfer.compiler.options import Options, options_for
@@ -19,6 +19,8 @@ from twinfer_harness.results.result import Result
 from twinfer_harness.system.children import Child, ChildDiedError, TaskError
 from twinfer_harness.verdict import Verdict
 
+_T = TypeVar("_T")
+
 STEP_SECONDS = 60.0
 _LONG_WORK = 10
 """Loading, judging a step and the untraced runs may each take as long as this many steps."""
@@ -31,7 +33,8 @@ class Job:
     """All that one check needs. Every part must pickle."""
 
     network: Network
-    backend: str = "opencl"
+    backend: str | Sequence[str] = "opencl"
+    """With a list, each layer runs on the first that accepts it."""
     device: str | None = None
     inputs: Mapping[str, Array] | None = None
     seed: int = 0
@@ -43,16 +46,26 @@ class Job:
     """Entered around the check, which is how a fault is planted."""
     with_code: bool = False
 
+    @property
+    def backends(self) -> tuple[str, ...]:
+        return (self.backend,) if isinstance(self.backend, str) else tuple(self.backend)
+
+    def open_backends(self) -> list[twinfer.Backend]:
+        return [twinfer.backend(name, self.device) for name in self.backends]
+
+    def options_on(self, backends: Sequence[twinfer.Backend]) -> Options:
+        return self.options or options_for(backends, self.precision)
+
     def run(self, watcher: Watcher = lambda planned, at: None) -> Result:
-        """In this process."""
+        """Check the network in this process."""
         with self.context():
-            backend = twinfer.backend(self.backend, self.device)
+            backends = self.open_backends()
             return check(
                 self.network,
-                backend,
+                backends,
                 self.inputs,
                 seed=self.seed,
-                options=self.options or options_for([backend], self.precision),
+                options=self.options_on(backends),
                 strategy=self.strategy,
                 with_code=self.with_code,
                 watcher=watcher,
@@ -100,9 +113,24 @@ class Checker:
         if isinstance(ending, Result):
             return ending
         if ending.planned is None:
-            backend = f"backend {job.backend!r}"
+            backend = f"backend {job.backends[0]!r}"
             raise DeviceError(f"while loading the model, {backend} {ending.description}")
         return ending.added_to(ending.planned)
+
+    def call(self, function: Callable[..., _T], *arguments: object) -> _T:
+        """Call a function that opens a backend. It too is repeated once if the child dies."""
+        seconds = self._step_seconds * _LONG_WORK
+        try:
+            with suppress(ChildDiedError):
+                return self.child.call(function, *arguments, seconds=seconds)
+            self.close()
+            return self.child.call(function, *arguments, seconds=seconds)
+        except (ChildDiedError, TaskError) as error:
+            cause = str(error)
+        except TimeoutError:
+            cause = f"it hung: it gave no sign of life for {seconds:g} s"
+        self.close()
+        raise DeviceError(f"while asking the backend what it accepts, {cause}")
 
     def _attempt(self, job: Job, progress: Callable[[int, int], None]) -> Result | _Failure:
         child = self.child
@@ -153,6 +181,19 @@ class Checker:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class InProcess(Checker):
+    """Does the same work with no child, so that a debugger can follow it."""
+
+    def run(self, job: Job, progress: Callable[[int, int], None] = lambda done, of: None) -> Result:
+        return job.run()
+
+    def call(self, function: Callable[..., _T], *arguments: object) -> _T:
+        return function(*arguments)
+
+    def __enter__(self) -> Self:
+        return self
 
 
 def _not_recurring(crash: _Failure, repeated: Result) -> Result:

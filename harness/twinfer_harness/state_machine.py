@@ -33,6 +33,7 @@ _ROOT, _TILE = (2, 4, 4), (1, 2, 2)
 """Kernels run over these two shapes only, which keeps compilation short."""
 _WINDOWS = (_TILE, (1, 4, 4), (2, 2, 4), (2, 4, 2), (1, 0, 2), _ROOT)
 _INFOS = (TensorInfo(_ROOT), TensorInfo(_ROOT, padding=Padding(1, 2, 0, 1)))
+_NEGATE = ops.Elementwise(ops.Function.NEG)
 _SCRATCH = 1024
 _MAP_CALLS = ("map", "map(False)", "wait", "unmap")
 _STORAGE_CALLS = ("free", "manage", "allocate", "unimport")
@@ -48,7 +49,7 @@ class StateMismatch(AssertionError):
 class _Twin:
     """One backend's side of the diff."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, runs_kernels: bool) -> None:
         self.backend = backend
         self.handles: list[TensorHandle] = []
         self.views: dict[int, Array] = {}
@@ -62,7 +63,7 @@ class _Twin:
         self.scratch = backend.create_buffer(_SCRATCH)
         self.stream = backend.create_stream()
         self._descriptor = twinfer.WorkingMemDescriptor()
-        self._launches = self._bind_kernels()
+        self._launches = self._bind_kernels() if runs_kernels else {}
         self._buffers: dict[int | None, int] = {}
 
     def _bind_kernels(self) -> dict[tuple[Shape, Shape, Shape], Callable[[], None]]:
@@ -77,8 +78,7 @@ class _Twin:
                 for root in roots
             )
             graph = twinfer.KernelComponentGraph(context)
-            negate = ops.Elementwise(ops.Function.NEG)
-            graph.add_new_component(twinfer.KernelComponent, negate, [source], [target])
+            graph.add_new_component(twinfer.KernelComponent, _NEGATE, [source], [target])
             (groups[shape, roots[0].strides, roots[1].strides],) = graph.fuse(
                 context.mem_map
             ).groups
@@ -132,10 +132,10 @@ class StateDiff(RuleBasedStateMachine):
 
     def __init__(self, backend: Backend) -> None:
         super().__init__()
-        self.twins = self.reference, self.device = (
-            _Twin(twinfer.backend("reference")),
-            _Twin(backend),
-        )
+        self._runs_kernels = _accepts_negation(backend)
+        self.reference = _Twin(twinfer.backend("reference"), self._runs_kernels)
+        self.device = _Twin(backend, self._runs_kernels)
+        self.twins = self.reference, self.device
         self._written = 0
 
     @initialize(logged=st.booleans())
@@ -263,7 +263,7 @@ class StateDiff(RuleBasedStateMachine):
             if handles[i].get_shape() == handles[source].get_shape()
             and not _would_race(handles[source], handles[i])
         ]
-        if targets:
+        if targets and self._runs_kernels:
             target = targets[second % len(targets)]
             if self._both("a kernel", lambda twin: twin.negate(source, target)) and then_read:
                 self.read(target, blocking=False)
@@ -334,6 +334,14 @@ class StateDiff(RuleBasedStateMachine):
         if index in self.reference.hosts:
             expected, found = (twin.hosts.pop(index) for twin in self.twins)
             _require_same_bytes(f"the memory that handle {index} gave back", expected, found)
+
+
+def _accepts_negation(backend: Backend) -> bool:
+    """A partial backend may lack the one kernel that is used here. It then gets the other calls."""
+    builder = twinfer.NetworkBuilder()
+    builder.output(builder.add(_NEGATE, builder.input("x", _ROOT)))
+    network = builder.build()
+    return backend.refusal(network.nodes[0], network) is None
 
 
 def _error_of(action: Callable[[_Twin], object], twin: _Twin) -> str | None:

@@ -30,6 +30,8 @@ from twinfer.importers.limits import default_limits
 
 SPECIALISATIONS_KEPT = 8
 
+_Backends = str | Backend | Sequence[str | Backend]
+
 _DEVICES: dict[str | int | None, str] = {
     "CPU": "cpu",
     "CPU:0": "cpu",
@@ -55,12 +57,12 @@ class _Specialisation:
 class PreparedModel(BackendRep):
     """What `prepare` gives. Any number of threads may run it."""
 
-    def __init__(self, proto: onnx.ModelProto, backend: Backend) -> None:
+    def __init__(self, proto: onnx.ModelProto, backends: Sequence[Backend]) -> None:
         if not isinstance(proto, onnx.ModelProto):
             raise ArgumentError(f"a model is an onnx.ModelProto, not {type(proto).__name__}")
         self._proto = onnx.ModelProto()
         self._proto.CopyFrom(proto)
-        self._backend = backend
+        self._backends = backends
         graph = proto.graph
         weights = initializers(graph)
         self._types = {entry.name: entry.type.tensor_type.elem_type for entry in graph.input}
@@ -100,7 +102,7 @@ class PreparedModel(BackendRep):
         arguments = Arguments(arrays)
         shapes = {name: x.shape for name, x in arrays.items()}
         network = read_onnx(self._proto, shapes, default_limits(), arguments)
-        return _Specialisation(CompiledModel(network, [self._backend]), arguments.consulted)
+        return _Specialisation(CompiledModel(network, self._backends), arguments.consulted)
 
     def _named(self, inputs: Any) -> dict[str, Array]:
         if not isinstance(inputs, Mapping):
@@ -119,10 +121,10 @@ def prepare(
     model: onnx.ModelProto,
     device: str | int | None = None,
     *,
-    backend: str | Backend = "opencl",
+    backend: _Backends = "opencl",
     **kwargs: Any,
 ) -> PreparedModel:
-    """`device` is "CPU", "CUDA" (any GPU), or whatever `twinfer.load` takes.
+    """`backend` is as for `twinfer.load`. So is `device`, or else "CPU" or "CUDA" (any GPU).
 
     Raises `UnsupportedError` for all that can be told without the inputs. Options meant for other
     implementations of the interface are ignored.
@@ -179,10 +181,10 @@ def is_compatible(model: onnx.ModelProto, device: str | int | None = None, **kwa
     return True
 
 
-def _opened(backend: str | Backend, device: str | int | None) -> Backend:
-    if isinstance(backend, str):
-        return registry.backend(backend, _DEVICES.get(device, device))
-    return backend
+def _opened(backend: _Backends, device: str | int | None) -> list[Backend]:
+    listed = [backend] if isinstance(backend, str | Backend) else backend
+    device = _DEVICES.get(device, device)
+    return [registry.backend(x, device) if isinstance(x, str) else x for x in listed]
 
 
 def _require_type(name: str, array: Array, element_type: int) -> None:

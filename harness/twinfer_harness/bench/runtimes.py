@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -26,6 +26,9 @@ class Setup:
     threads: int
     device: str | None = None
     precision: str = "float32"
+    other_backends: Sequence[str] = ()
+    """Where the layers run that a partial backend refuses."""
+    signature: str | None = None
 
 
 def peer_of(model: str) -> str | None:
@@ -50,7 +53,11 @@ def create_runner(runtime: str, setup: Setup) -> Runner:
     os.environ["POCL_MAX_PTHREAD_COUNT"] = str(setup.threads)
     threadpoolctl.threadpool_limits(setup.threads)
     precision = "float32" if runtime == "reference" else setup.precision
-    model = twinfer.load(setup.model, runtime, setup.device, setup.shapes, precision=precision)
+    backends = [runtime, *setup.other_backends]
+    source, signature = setup.model, setup.signature
+    model = twinfer.load(
+        source, backends, setup.device, setup.shapes, precision, signature=signature
+    )
     return lambda inputs: list(model.run(inputs).values())
 
 
@@ -58,6 +65,12 @@ def _xnnpack(setup: Setup) -> Runner:
     from ai_edge_litert.interpreter import Interpreter
 
     interpreter = Interpreter(setup.model, num_threads=setup.threads)
+    if len(interpreter.get_signature_list()) > 1:
+        key = twinfer.read_model(setup.model, setup.shapes, signature=setup.signature).signature
+        call = interpreter.get_signature_runner(key.key)
+        return lambda inputs: list(
+            call(**{alias: inputs[name] for alias, name in key.input_aliases.items()}).values()
+        )
     sources = interpreter.get_input_details()
     for source, shape in zip(sources, setup.shapes.values()):
         if tuple(source["shape"]) != shape:

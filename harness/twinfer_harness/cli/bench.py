@@ -17,9 +17,10 @@ _HEADER = ("model", "ms", "reference ms", "speed-up", "peer ms", "speed-up", "dr
 
 def bench(
     models: options.ModelsArgument,
-    backend: options.BackendOption = "opencl",
+    backend: options.BackendOption = None,
     device: options.DeviceOption = None,
     shape: options.ShapeOption = None,
+    signature: options.SignatureOption = None,
     input_file: options.InputOption = None,
     image: options.ImageOption = None,
     seed: options.SeedOption = 0,
@@ -34,26 +35,32 @@ def bench(
     ] = False,
 ) -> None:
     """Time a backend beside the reference and the installed peer, NumPy in and NumPy out."""
+    backends = options.backend_names(backend)
+    tested = backends[0]
     if profile:
         from twinfer_harness.cli.profile import show_profile
 
-        twin = twinfer.backend(backend, device)
+        twins = [twinfer.backend(name, device, threads) for name in backends]
         for model in models:
-            network, inputs = options.model_and_inputs(model, shape, input_file, seed, image)
-            loaded = twinfer.load(network, twin, precision=precision, threads=threads)
-            show_profile(model, twin, loaded.compiled, inputs)
+            network, inputs = options.model_and_inputs(
+                model, shape, input_file, seed, image, signature
+            )
+            loaded = twinfer.load(network, twins, precision=precision)
+            show_profile(model, twins[0], loaded.compiled, inputs)
         return
     threads = threads or available_threads()
     rows, speedups = [], []
     for model in models:
         with progress(f"Timing {model}") as update:
-            network, inputs = options.model_and_inputs(model, shape, input_file, seed, image)
-            twin, peer = twinfer.backend(backend, device), peer_of(model)
+            network, inputs = options.model_and_inputs(
+                model, shape, input_file, seed, image, signature
+            )
+            twin, peer = twinfer.backend(tested, device), peer_of(model)
             shapes = {name: network.types[name].shape for name in network.inputs}
-            setup = Setup(model, shapes, threads, device, precision)
-            runtimes = [name for name in dict.fromkeys((backend, "reference", peer)) if name]
+            setup = Setup(model, shapes, threads, device, precision, backends[1:], signature)
+            runtimes = [name for name in dict.fromkeys((tested, "reference", peer)) if name]
             timings = race(runtimes, setup, inputs, rounds, update)
-        ours, reference = timings[backend], timings["reference"]
+        ours, reference = timings[tested], timings["reference"]
         cells = [model, _ms(ours.seconds)]
         for other in reference, timings.get(peer or ""):
             ratio = other and other.seconds / ours.seconds
@@ -61,7 +68,8 @@ def bench(
         drift = max(map(distance, ours.outputs, reference.outputs))
         rows.append([*cells, f"{drift:.0e}", peer or "not installed"])
         speedups += [timings[peer].seconds / ours.seconds] if peer else []
-    say(f"{twin}, {threads} threads; medians of {rounds} alternating rounds", "bold")
+    subject = ", then ".join([str(twin), *backends[1:]])
+    say(f"{subject}, {threads} threads; medians of {rounds} alternating rounds", "bold")
     table(_HEADER, rows, range(1, 7))
     if len(speedups) > 1:
         say(f"Speed-up over the peers, geometric mean: {statistics.geometric_mean(speedups):.2f}×")

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +19,8 @@ from twinfer_harness.cli.terminal import (
     progress,
     say_report,
 )
-from twinfer_harness.isolation import STEP_SECONDS, Checker, Job
+from twinfer_harness.inputs.sketch import trivial_network
+from twinfer_harness.isolation import STEP_SECONDS, Checker, InProcess, Job
 from twinfer_harness.reports import report
 from twinfer_harness.reports.baseline import Baseline
 from twinfer_harness.reports.junit import as_junit
@@ -36,9 +36,10 @@ Outcomes: TypeAlias = Sequence[tuple[str, Result | TwinferError]]
 
 def check(
     models: options.ModelsArgument,
-    backend: options.BackendOption = "opencl",
+    backend: options.BackendOption = None,
     device: options.DeviceOption = None,
     shape: options.ShapeOption = None,
+    signature: options.SignatureOption = None,
     input_files: options.InputOption = None,
     image: options.ImageOption = None,
     seed: options.SeedOption = 0,
@@ -60,16 +61,19 @@ def check(
 ) -> None:
     """Diff a backend against the reference: values, map states and the memory plan."""
     reports = {JSON_REPORT: json_file, JUNIT_REPORT: junit, HTML_REPORT: html}
-    flags = [*options.as_flags(backend, device, precision), "--seed", str(seed)]
+    backends = options.backend_names(backend)
+    template = Job(trivial_network(), backends, device, None, seed, precision, with_code=bool(html))
+    flags = [*options.as_flags(template), "--seed", str(seed)]
+    if signature:
+        flags += ["--signature", signature]
     for flag, specs in ("--shape", shape), ("--input", input_files), ("--image", image):
         flags += [word for spec in specs or () for word in (flag, spec)]
-    checker = Checker(timeout)
+    checker = InProcess() if in_process else Checker(timeout)
 
     def examine(model: str) -> Result:
         with progress(f"Checking {model}") as update:
-            network, inputs = options.model_and_inputs(model, shape, input_files, seed, image)
-            job = Job(network, backend, device, inputs, seed, precision, with_code=bool(html))
-            run = Job.run if in_process else partial(checker.run, progress=update)
+            job = options.job_for(template, checker, model, shape, input_files, image, signature)
+            run = partial(checker.run, progress=update)
             result = _diagnosed(job, run) if bisect else run(job)
         result = old.compared(model, job, result) if old else result
         command = shlex.join(["twinfer", "check", model, *flags])
@@ -81,7 +85,7 @@ def check(
     with destinations({**reports, SELF_CHECKED: save_baseline}, models, input_files):
         old = baseline and Baseline(baseline, models, must_exist=True)
         new = save_baseline and Baseline(save_baseline, models, must_exist=False)
-        with nullcontext() if in_process else checker:
+        with checker:
             outcomes, statuses = _examine_all(models, examine)
         for path, render in (json_file, _as_json), (junit, as_junit), (html, _as_html):
             if path:

@@ -13,7 +13,9 @@ import typer
 from twinfer.errors import ArgumentError
 from twinfer_harness.cli import options
 from twinfer_harness.cli.terminal import Exit, progress, say
+from twinfer_harness.inputs.sketch import trivial_network
 from twinfer_harness.isolation import STEP_SECONDS, Job
+from twinfer_harness.results.coverage import Coverage
 from twinfer_harness.system.interrupts import INTERRUPTED
 
 if TYPE_CHECKING:
@@ -37,24 +39,25 @@ def fuzz(
     shard: Annotated[
         str, typer.Option(metavar="I/N", help="Take every Nth case, starting with the Ith.")
     ] = "1/1",
-    backend: options.BackendOption = "opencl",
+    backend: options.BackendOption = None,
     device: options.DeviceOption = None,
     precision: options.PrecisionOption = options.Precision.FLOAT32,
     timeout: options.TimeoutOption = STEP_SECONDS,
 ) -> None:
     """Check a backend on seeded random graphs with hostile shapes, types and values."""
-    from twinfer_harness.search.fuzz.campaign import Fate, Tally, campaign, trivial_network
+    from twinfer_harness.search.fuzz.campaign import Fate, Tally, campaign
 
     index, shards = _parse_shard(shard)
     every = range(seed, seed + (cases or (2**62 if seconds else _CASES)))
     seeds = every[index - 1 :: shards]
     if jobs > 1:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    template = Job(trivial_network(), backend, device, precision=precision)
+    backends = options.backend_names(backend)
+    template = Job(trivial_network(), backends, device, precision=precision)
     tally, start, is_interrupted = Tally(), time.monotonic(), False
     in_time = _for_seconds(seeds, seconds) if seconds else seeds
     try:
-        with progress(f"Fuzzing {backend}") as update:
+        with progress(f"Fuzzing {backends[0]}") as update:
             for outcome in campaign(template, in_time, jobs, timeout):
                 tally.outcomes.append(outcome)
                 if outcome.fate is Fate.DISAGREE:
@@ -63,7 +66,7 @@ def fuzz(
                 update(int(1000 * max(spent, len(tally.outcomes) / len(seeds))), 1000)
     except KeyboardInterrupt:
         is_interrupted = True
-    flags = shlex.join(options.as_flags(backend, device, precision))
+    flags = shlex.join(options.as_flags(template))
     status = _summarise(tally, time.monotonic() - start, flags)
     raise typer.Exit(INTERRUPTED if is_interrupted and status is not Exit.DISAGREE else status)
 
@@ -87,6 +90,9 @@ def _summarise(tally: "Tally", seconds: float, flags: str) -> Exit:
 
     counts = ", ".join(f"{tally.count(fate)} {fate.value}" for fate in Fate)
     say(f"{len(tally.outcomes)} cases in {seconds:.0f} s: {counts}", "bold")
+    steps = Coverage.of_all(outcome.coverage for outcome in tally.outcomes)
+    if steps.on_backend < steps.total:
+        say(steps.describe("the backend under test"))
     doubts = tally.groups(Fate.INCONCLUSIVE)
     for group in doubts[:_DOUBTS_SHOWN]:
         _describe("Inconclusive", "yellow", group)

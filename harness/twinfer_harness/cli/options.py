@@ -4,21 +4,27 @@ import enum
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from twinfer.backends.base import Backend
+from twinfer.backends.plan import Plan
 from twinfer.errors import ArgumentError, BindingError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array, Shape
 from twinfer.importers import read_model
 from twinfer_harness.cli.terminal import say
+from twinfer_harness.diffs.coverage import coverage, under_test
 from twinfer_harness.inputs.fitting import Fitter
 from twinfer_harness.inputs.generated import generate_inputs
 from twinfer_harness.inputs.images import Picture
 from twinfer_harness.inputs.reading import Entry, read_entries, split_spec
 from twinfer_harness.inputs.settings import ImageSettings
+from twinfer_harness.isolation import Checker, Job
+from twinfer_harness.results.coverage import scope_lines
 
 
 class Precision(enum.StrEnum):
@@ -26,11 +32,20 @@ class Precision(enum.StrEnum):
     FLOAT16 = "float16"
 
 
+_DEFAULT_BACKEND = "opencl"
 _MODEL_HELP = "A .tflite or .onnx file, zoo:mobilenet_v2 or zoo:resnet50."
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 ModelsArgument = Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP)]
-BackendOption = Annotated[str, typer.Option(help="opencl, reference or another installed backend.")]
+BackendOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--backend",
+        help="opencl, reference or another installed backend. Repeat it to say where the layers "
+        "run that a partial backend refuses.",
+        show_default=_DEFAULT_BACKEND,
+    ),
+]
 DeviceOption = Annotated[
     str | None,
     typer.Option(
@@ -41,6 +56,14 @@ DeviceOption = Annotated[
 ShapeOption = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=1,3,48,192", help="The shape of an input with open dimensions."),
+]
+SignatureOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KEY",
+        help="Which signature of a TFLite file to run.",
+        show_default="serving_default, else the first",
+    ),
 ]
 InputOption = Annotated[
     list[str] | None,
@@ -71,6 +94,13 @@ PrecisionOption = Annotated[
 ]
 
 
+def backend_names(given: Sequence[str] | None) -> list[str]:
+    names = list(given or [_DEFAULT_BACKEND])
+    if len(set(names)) < len(names):
+        raise ArgumentError("--backend names the same backend twice")
+    return names
+
+
 def parse_shapes(specs: Sequence[str] | None) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {}
     for spec in specs or ():
@@ -90,6 +120,7 @@ def model_and_inputs(
     files: Sequence[str] | None,
     seed: int,
     image: Sequence[str] | None = None,
+    signature: str | None = None,
     draw: Callable[[Network, int], dict[str, Array]] = generate_inputs,
 ) -> tuple[Network, dict[str, Array]]:
     """Read a model, and its inputs from `files` or else from `draw`.
@@ -101,14 +132,38 @@ def model_and_inputs(
     if model.startswith("fuzz:"):
         from twinfer_harness.search.fuzz.generator import fuzz_case, seed_of
 
-        if shapes or files:
-            raise ArgumentError(f"{model} brings its own shapes and inputs")
+        _refuse_with_fuzzed(model, shape, files, image, signature)
         return fuzz_case(seed_of(model))
     if not files:
-        network = read_model(model, shapes)
+        network = read_model(model, shapes, signature=signature)
         return network, draw(network, seed)
-    with fitting(model, shapes, settings, files) as fitter:
+    with fitting(model, shapes, settings, files, signature) as fitter:
         return fitter.inputs(entries)
+
+
+def job_for(
+    template: Job,
+    checker: Checker,
+    model: str,
+    shape: Sequence[str] | None,
+    files: Sequence[str] | None,
+    image: Sequence[str] | None,
+    signature: str | None,
+) -> Job:
+    """`template` with the model and its inputs. A fuzzed one depends on what the backends take."""
+    if model.startswith("fuzz:"):
+        from twinfer_harness.search.fuzz.accepted import fuzz_job
+        from twinfer_harness.search.fuzz.generator import seed_of
+
+        _refuse_with_fuzzed(model, shape, files, image, signature)
+        return checker.call(fuzz_job, template, seed_of(model))
+    network, inputs = model_and_inputs(model, shape, files, template.seed, image, signature)
+    return replace(template, network=network, inputs=inputs)
+
+
+def _refuse_with_fuzzed(model: str, *given: object) -> None:
+    if any(given):
+        raise ArgumentError(f"{model} brings its own shapes and inputs")
 
 
 def read_inputs(
@@ -123,10 +178,14 @@ def read_inputs(
 
 @contextmanager
 def fitting(
-    model: str, shapes: Mapping[str, Shape], settings: ImageSettings, files: Sequence[str]
+    model: str,
+    shapes: Mapping[str, Shape],
+    settings: ImageSettings,
+    files: Sequence[str],
+    signature: str | None = None,
 ) -> Iterator[Fitter]:
     """Says what was done to images, or which files do not fit."""
-    fitter = Fitter(model, shapes, settings)
+    fitter = Fitter(model, shapes, settings, signature)
     try:
         yield fitter
     except (ArgumentError, BindingError) as error:
@@ -136,11 +195,23 @@ def fitting(
         say(note, stderr=True)
 
 
+def say_what_runs(network: Network, plan: Plan, backends: Sequence[Backend]) -> None:
+    """Say so if it is not the whole file, or not all on one backend."""
+    tested = under_test(backends)
+    others = [backend.name for backend in backends if backend is not tested]
+    for line in scope_lines(network.signature, coverage(plan, tested), tested.name, others):
+        say(line)
+
+
 def paths_of(files: Sequence[str] | None) -> list[Path]:
     return [split_spec(spec)[1] for spec in files or ()]
 
 
-def as_flags(backend: str, device: str | None, precision: Precision) -> list[str]:
-    """The words that choose the same backend again."""
-    flags = ["--backend", backend, *(["--device", device] if device else [])]
-    return flags + ["--precision", precision] * (precision is not Precision.FLOAT32)
+def as_flags(job: Job) -> list[str]:
+    """The words that choose the same backends again."""
+    flags = [word for name in job.backends for word in ("--backend", name)]
+    if job.device:
+        flags += ["--device", job.device]
+    if job.precision != Precision.FLOAT32:
+        flags += ["--precision", job.precision]
+    return flags

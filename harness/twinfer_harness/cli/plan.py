@@ -34,9 +34,10 @@ def plan(
     output: Annotated[
         Path | None, typer.Option(help="For a .csv: write a copy with an offset column.")
     ] = None,
-    backend: options.BackendOption = "opencl",
+    backend: options.BackendOption = None,
     device: options.DeviceOption = None,
     shape: options.ShapeOption = None,
+    signature: options.SignatureOption = None,
     precision: options.PrecisionOption = options.Precision.FLOAT32,
 ) -> None:
     """Show steps, lifetimes and offsets, and each strategy's arena against the lower bound."""
@@ -47,11 +48,12 @@ def plan(
     if output:
         raise ArgumentError("--output writes a copy of a .csv of buffers, and this is a model")
     with progress(f"Planning {model}"):
-        network = twinfer.read_model(model, options.parse_shapes(shape))
-        backends = [twinfer.backend(backend, device)]
+        network = twinfer.read_model(model, options.parse_shapes(shape), signature=signature)
+        backends = [twinfer.backend(name, device) for name in options.backend_names(backend)]
         optimized = twinfer.optimize(network, backends, options=options_for(backends, precision))
         builds = any(x.has_workspaces for x in backends)
         naming = Naming(make_plan(optimized, builds=builds), optimized.network)
+    options.say_what_runs(network, naming.plan, backends)
     _show_steps(naming)
     _show_strategies(naming.plan.create_memory_profile(), naming.plan.bins)
 

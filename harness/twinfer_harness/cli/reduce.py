@@ -3,7 +3,6 @@
 import itertools
 import shlex
 import time
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +12,8 @@ from twinfer.errors import ArgumentError
 from twinfer_harness.cli import options
 from twinfer_harness.cli.outputs import require_destinations
 from twinfer_harness.cli.terminal import Exit, progress, say
-from twinfer_harness.isolation import STEP_SECONDS, Checker, Job
+from twinfer_harness.inputs.sketch import trivial_network
+from twinfer_harness.isolation import STEP_SECONDS, Checker, InProcess, Job
 from twinfer_harness.system.destinations import NPZ, REDUCED_TEST, STDOUT
 from twinfer_harness.verdict import Verdict
 
@@ -30,9 +30,10 @@ def reduce(
     seconds: Annotated[
         float, typer.Option(min=0, help="Start no attempt after this long.")
     ] = 120.0,
-    backend: options.BackendOption = "opencl",
+    backend: options.BackendOption = None,
     device: options.DeviceOption = None,
     shape: options.ShapeOption = None,
+    signature: options.SignatureOption = None,
     input_files: options.InputOption = None,
     image: options.ImageOption = None,
     seed: options.SeedOption = 0,
@@ -49,14 +50,15 @@ def reduce(
         raise ArgumentError(f"--output is a file for pytest to run, which {output} is not")
     paths = {REDUCED_TEST: output, NPZ: output.with_suffix(ARRAYS_SUFFIX)}
     require_destinations(paths, [model], input_files)
-    checker = Checker(timeout)
-    with nullcontext() if in_process else checker:
+    backends = options.backend_names(backend)
+    template = Job(trivial_network(), backends, device, None, seed, precision)
+    with InProcess() if in_process else Checker(timeout) as checker:
         with progress(f"Checking {model}"):
-            network, inputs = options.model_and_inputs(model, shape, input_files, seed, image)
-            job = Job(network, backend, device, inputs, seed, precision)
-            reducer = Reducer(job, Job.run if in_process else checker.run)
+            job = options.job_for(template, checker, model, shape, input_files, image, signature)
+            reducer = Reducer(job, checker.run)
         if reducer.verdict is not Verdict.DISAGREE:
-            say(f"{reducer.verdict.value}: {model} on {backend} shows no fault; nothing to reduce")
+            subject = f"{model} on {' and '.join(backends)}"
+            say(f"{reducer.verdict.value}: {subject} shows no fault; nothing to reduce")
             raise typer.Exit(Exit[reducer.verdict.name])
         say(f"disagree: {model}, {reducer.case}", "bold red")
         say(f"  fault:  {reducer.symptom}")

@@ -29,9 +29,10 @@ def run(
     output: Annotated[
         Path | None, typer.Option(help="A .npz file for the outputs, a .npy for only one, or -.")
     ] = None,
-    backend: options.BackendOption = "opencl",
+    backend: options.BackendOption = None,
     device: options.DeviceOption = None,
     shape: options.ShapeOption = None,
+    signature: options.SignatureOption = None,
     seed: options.SeedOption = 0,
     precision: options.PrecisionOption = options.Precision.FLOAT32,
     threads: Annotated[
@@ -48,12 +49,13 @@ def run(
     with destinations({kind: output}, [model], input_files):
         with progress(f"Running {model}"):
             network, inputs = options.model_and_inputs(
-                model, shape, input_files, seed, image, noise
+                model, shape, input_files, seed, image, signature, noise
             )
             if kind is NPY and len(network.outputs) != 1:
                 outputs = listed(network.outputs)
                 raise ArgumentError(f"a .npy holds one array, not {outputs}; name a .npz file")
-            loaded = twinfer.load(network, backend, device, precision=precision, threads=threads)
+            backends = [twinfer.backend(x, device, threads) for x in options.backend_names(backend)]
+            loaded = twinfer.load(network, backends, precision=precision)
             if input_files or model.startswith("fuzz:"):
                 results = loaded.run(inputs)
             else:
@@ -62,6 +64,7 @@ def run(
             write_array(output, *results.values())
         elif output:
             write_arrays(output, results)
+        options.say_what_runs(network, loaded.compiled.plan, backends)
         rows = ((name, x.dtype, list(x.shape), *_ends(x)) for name, x in results.items())
         table(("output", "type", "shape", "min", "max"), rows, range(3, 5))
 

@@ -15,6 +15,7 @@ def tune(
     model: options.ModelArgument,
     device: options.DeviceOption = None,
     shape: options.ShapeOption = None,
+    signature: options.SignatureOption = None,
     seed: options.SeedOption = 0,
     precision: options.PrecisionOption = options.Precision.FLOAT32,
     trials: Annotated[int, typer.Option(min=1, help="Schedules to try for each shape.")] = 32,
@@ -31,7 +32,7 @@ def tune(
 
     if (folder := tuning_files.folder()) is None:
         raise ArgumentError("TWINFER_TUNING is 'off', so there is nowhere to keep the results")
-    network, inputs = options.model_and_inputs(model, shape, None, seed)
+    network, inputs = options.model_and_inputs(model, shape, None, seed, signature=signature)
     tuner = Tuner(Subject(network, inputs, device, precision))
     if not tuner.searches:
         say(f"{model} has no convolution or matrix product to tune")

@@ -9,7 +9,7 @@ import enum
 import functools
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import onnx
@@ -23,6 +23,8 @@ from onnx.reference.ops import op_softmax
 
 import twinfer
 from twinfer import onnx_backend
+from twinfer_harness.diffs.coverage import coverage, under_test
+from twinfer_harness.results.coverage import Coverage
 from twinfer_harness.system import children
 
 FEWEST_PASSES = 1248
@@ -79,6 +81,7 @@ class Result:
     case: str
     outcome: Outcome
     cause: str = ""
+    coverage: Coverage = field(default_factory=Coverage)
 
 
 @functools.cache
@@ -96,14 +99,19 @@ def is_selected(case: TestCase) -> bool:
     )
 
 
-def run_case(case: TestCase, backend: str, device: str | None = None) -> Result:
+def run_case(case: TestCase, backends: Sequence[str], device: str | None = None) -> Result:
+    """Run `case`. If all its steps fall to the later `backends`, it counts as refused."""
     assert case.model is not None
     assert case.data_sets
     try:
-        prepared = onnx_backend.prepare(case.model, device, backend=backend)
+        opened = [twinfer.backend(name, device) for name in backends]
+        prepared, tested = onnx_backend.prepare(case.model, backend=opened), under_test(opened)
         for inputs, expected in case.data_sets:
             if case.name in INEXACT_CASES:
                 expected = _exact_results(case.model, _arrays(inputs))
+            covered = coverage(prepared.specialised(_arrays(inputs)).plan, tested)
+            if covered.is_none:
+                return Result(case.name, Outcome.REFUSED, covered.describe(tested.name))
             actual = prepared.run(_arrays(inputs))
             Runner.assert_similar_outputs(_arrays(expected), actual, case.rtol, case.atol)
     except twinfer.UnsupportedError as error:
@@ -111,15 +119,15 @@ def run_case(case: TestCase, backend: str, device: str | None = None) -> Result:
     except Exception as error:
         return Result(case.name, Outcome.WRONG, _one_line(f"{type(error).__name__}: {error}"))
     if case.name in INEXACT_CASES:
-        return Result(case.name, Outcome.EXACT, INEXACT_CASES[case.name])
-    return Result(case.name, Outcome.PASSED)
+        return Result(case.name, Outcome.EXACT, INEXACT_CASES[case.name], covered)
+    return Result(case.name, Outcome.PASSED, coverage=covered)
 
 
 def run_cases(
     cases: Sequence[TestCase], backend: str, device: str | None = None, jobs: int = 1
 ) -> list[Result]:
     if jobs == 1:
-        return [run_case(case, backend, device) for case in cases]
+        return [run_case(case, [backend], device) for case in cases]
     # An interrupted `map` cancels its tasks, and a pool that then breaks prints a traceback.
     with children.worker(jobs) as pool:
         tasks = [

@@ -1,6 +1,6 @@
 """The three diffs of one model on one backend."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -20,11 +20,13 @@ from twinfer.graph.types import Array
 from twinfer.numpy_backend.operators import evaluate_network
 from twinfer.placement.blocks import MemoryStrategy
 from twinfer.tensors.log import Call
+from twinfer_harness.diffs.coverage import coverage, under_test
 from twinfer_harness.diffs.plans import diff_plan
 from twinfer_harness.diffs.runs import Runs
 from twinfer_harness.inputs.generated import generate_inputs
 from twinfer_harness.results.findings import Finding, Kind, Naming
 from twinfer_harness.results.result import PlanRecord, Result
+from twinfer_harness.verdict import Verdict
 
 Watcher = Callable[[Result, int | None], None]
 """Told the result so far, which holds the plan, and the position of the step about to run.
@@ -35,7 +37,7 @@ The position is None when the step has run, and the harness's own work begins.
 
 def check(
     network: Network,
-    backend: Backend,
+    backend: Backend | Sequence[Backend],
     inputs: Mapping[str, Array] | None = None,
     *,
     seed: int = 0,
@@ -44,32 +46,38 @@ def check(
     with_code: bool = False,
     watcher: Watcher = lambda planned, position: None,
 ) -> Result:
-    """Run `network` on `backend`, and diff its plan, its map states and every stored tensor."""
+    """Run `network` on `backend`, and diff its plan, its map states and every stored tensor.
+
+    With a list of backends, each layer runs on the first that accepts it.
+    """
+    backends = [backend] if isinstance(backend, Backend) else list(backend)
     inputs = generate_inputs(network, seed) if inputs is None else inputs
     inputs = network.signature.unaliased(inputs)
     require_input_names(inputs, network.inputs)
     inputs = {name: as_input(name, inputs[name], network.types[name]) for name in network.inputs}
-    options = options or options_for([backend])
+    options = options or options_for(backends)
     log: list[Call] = []
-    backend.log = log
+    for each in backends:
+        each.log = log
     try:
         try:
-            model = CompiledModel(network, [backend], options, strategy)
+            model = CompiledModel(network, backends, options, strategy)
         except PlanError as error:
             if not isinstance(error.plan, Plan):
                 raise
-            naming = Naming(error.plan, optimize(network, [backend], options=options).network)
+            naming = Naming(error.plan, optimize(network, backends, options=options).network)
             found = diff_plan(naming).findings or [naming.finding(Kind.PLAN, 0, None, str(error))]
-            return _planned(network, backend, options, naming, found, with_code)
+            return _planned(network, backends, options, naming, found, with_code)
         naming = Naming(model.plan, model.optimized.network)
         plan_diff = diff_plan(naming)
-        planned = _planned(network, backend, options, naming, plan_diff.findings, with_code)
-        if not plan_diff.is_in_bounds:
+        planned = _planned(network, backends, options, naming, plan_diff.findings, with_code)
+        if not plan_diff.is_in_bounds or planned.coverage.is_none:
             return planned
         runs = Runs(network, model, generate_inputs(network, seed + 1), partial(watcher, planned))
         trace = runs.judge(inputs, log)
     finally:
-        backend.log = None
+        for each in backends:
+            each.log = None
     return replace(
         planned,
         findings=[*planned.findings, *runs.findings],
@@ -84,7 +92,7 @@ def check(
 
 def _planned(
     network: Network,
-    backend: Backend,
+    backends: Sequence[Backend],
     options: Options,
     naming: Naming,
     found: list[Finding],
@@ -93,10 +101,24 @@ def _planned(
     reference = [twinfer.backend("reference")]
     exact = optimize(network, reference, options=options_for(reference))
     theirs = Naming(make_plan(exact, twinfer.ConstantMemoryStrategy(), builds=False), exact.network)
-    record, groups = PlanRecord.of(naming, with_code), PlanRecord.of(theirs).kernels
-    floats = frozenset(stored_as_half(network))
-    who = backend.name, backend.device_name, backend.device_class
-    return Result(*who, options, record, groups, floats, found)
+    tested = under_test(backends)
+    covered = coverage(naming.plan, tested)
+    if covered.is_none:
+        message = f"{covered.describe(tested.name)}, so nothing was tested"
+        found = [Finding(Kind.VALUE, 0, (), "", message, verdict=Verdict.INCONCLUSIVE)]
+    return Result(
+        backend=tested.name,
+        device=tested.device_name,
+        device_class=tested.device_class,
+        options=options,
+        plan=PlanRecord.of(naming, with_code),
+        reference_kernels=PlanRecord.of(theirs).kernels,
+        float_tensors=frozenset(stored_as_half(network)),
+        findings=found,
+        other_backends=tuple(each.name for each in backends if each is not tested),
+        coverage=covered,
+        signature=network.signature,
+    )
 
 
 def _drift(

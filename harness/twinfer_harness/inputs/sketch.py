@@ -67,3 +67,10 @@ class Sketch(NetworkBuilder):
         for tensor in outputs:
             self.output(tensor)
         return self.build()
+
+
+def trivial_network() -> Network:
+    """What any backend on a working device can load."""
+    builder = NetworkBuilder()
+    builder.output(builder.add(ops.Reshape((2, 2)), builder.input("x", (4,))))
+    return builder.build()

@@ -24,7 +24,7 @@ _Models: TypeAlias = dict[str, dict[str, Any]]
 
 
 class Baseline:
-    """One entry for each model, device class, precision, input shapes and seed."""
+    """One entry for each model, list of backends, device class, precision, shapes and seed."""
 
     def __init__(self, path: Path, models: Collection[str], must_exist: bool) -> None:
         """`models` are those that will be recorded or compared."""
@@ -90,7 +90,10 @@ def _read(path: Path, must_exist: bool) -> _Models:
 
 def _setting(job: Job, result: Result) -> str:
     shapes = " ".join(f"{x}={list(job.network.types[x].shape)}" for x in job.network.inputs)
-    return f"{result.backend} on {result.device_class}, {job.precision}, {shapes}, seed {job.seed}"
+    backends = " and ".join([result.backend, *result.other_backends])
+    if result.signature.left_out:
+        shapes = f"signature {result.signature.key}, {shapes}"
+    return f"{backends} on {result.device_class}, {job.precision}, {shapes}, seed {job.seed}"
 
 
 def _entry(result: Result) -> dict[str, Any]:
@@ -104,6 +107,7 @@ def _entry(result: Result) -> dict[str, Any]:
         errors[name] = max(errors.get(name, 0), ratio)
     return {
         "kernels": plan.kernels,
+        "steps_on_other_backends": result.coverage.total - result.coverage.on_backend,
         "arena_bytes": plan.arena_size,
         "lower_bound_bytes": plan.lower_bound,
         "steps": [f"{step.label} -> {', '.join(step.tensors)}" for step in plan.steps],
@@ -120,6 +124,9 @@ def _worse(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
         added = [step for step in new["steps"] if step not in old["steps"]]
         first = f"; the first new step is {added[0]}" if added else ""
         yield f"{new['kernels']} kernels, up from {old['kernels']}{first}"
+    fallen, before = new["steps_on_other_backends"], old.get("steps_on_other_backends", 0)
+    if fallen > before:
+        yield f"{fallen} steps on other backends, up from {before}"
     if new["arena_bytes"] > old["arena_bytes"]:
         yield f"an arena of {new['arena_bytes']} bytes, up from {old['arena_bytes']}"
     for tensor, now in new["rms_error_over_deviation"].items():

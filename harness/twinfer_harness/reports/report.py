@@ -22,7 +22,11 @@ def as_json(result: Result, model: str) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "model": model,
         "backend": result.backend,
+        "other_backends": list(result.other_backends),
         "device": result.device,
+        "signature": result.signature.key,
+        "signatures_left_out": list(result.signature.left_out),
+        "steps": result.coverage._asdict(),
         "verdict": result.verdict.value,
         "diffs": {kind.value: result.verdict_of(kind).value for kind in reversed(Kind)},
         "findings": [finding_as_json(finding) for finding in result.findings],
@@ -106,6 +110,7 @@ def against_bound(size: int, bound: int) -> str:
 def as_lines(result: Result, model: str, command: str) -> Iterator[str]:
     """The verdict, a line for each diff, then the first finding and how to see it again."""
     yield f"{result.verdict.value}: {model}, {result.backend} on {result.device}"
+    yield from (f"  {line}" for line in result.scope)
     plan, judged = result.plan, [judgement for _, judgement in result.judgements]
     values = values_summary(judged)
     if result.drift:
@@ -159,7 +164,8 @@ def finding_lines(finding: Finding) -> Iterator[str]:
         hidden = len(finding.nodes) - _NODES_SHOWN
         shown = ", ".join(finding.nodes[:_NODES_SHOWN])
         yield f"  nodes:  {shown}" + (f" and {hidden} more" if hidden > 0 else "")
-    yield f"  tensor: {finding.tensor}"
+    if finding.tensor:
+        yield f"  tensor: {finding.tensor}"
     yield f"  fault:  {finding.message}"
     if finding.pattern:
         yield f"  where:  {finding.pattern}"

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from twinfer.backends.plan import StepKind
 from twinfer.compiler.options import Options
 from twinfer.compiler.precision import LARGEST_HALF
+from twinfer.graph.network import Signature
 from twinfer.tensors.log import Call
+from twinfer_harness.results.coverage import Coverage, scope_lines
 from twinfer_harness.results.findings import Finding, Kind, Naming
 from twinfer_harness.results.judgement import Judgement
 from twinfer_harness.verdict import Verdict
@@ -99,6 +101,10 @@ class Result:
     """The switches that each make a disagreement go away, if they were tried."""
     regressions: list[str] = field(default_factory=list)
     """What is worse than in a baseline."""
+    other_backends: tuple[str, ...] = ()
+    """Where the layers ran that `backend` refused."""
+    coverage: Coverage = field(default_factory=Coverage)
+    signature: Signature = field(default_factory=Signature)
 
     def __post_init__(self) -> None:
         kinds = list(Kind)
@@ -111,6 +117,10 @@ class Result:
         if self.findings:
             return self.findings[0].verdict
         return Verdict.AGREE if self.judgements else Verdict.INCONCLUSIVE
+
+    @property
+    def scope(self) -> list[str]:
+        return list(scope_lines(self.signature, self.coverage, self.backend, self.other_backends))
 
     @property
     def unavailable(self) -> list[str]:
@@ -136,5 +146,5 @@ class Result:
 
     def verdict_of(self, kind: Kind) -> Verdict:
         found = next((f.verdict for f in self.findings if f.kind is kind), Verdict.AGREE)
-        has_run = kind is Kind.PLAN or self.judgements
+        has_run = (kind is Kind.PLAN or self.judgements) and not self.coverage.is_none
         return found if has_run or found is Verdict.DISAGREE else Verdict.INCONCLUSIVE

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from twinfer.compiler.options import Options
 from twinfer.compiler.passes import run_passes
+from twinfer.errors import UnsupportedError
 from twinfer.graph import ops
 from twinfer.placement.strategies import ConstantMemoryStrategy
 from twinfer_harness.isolation import Job
@@ -15,11 +16,16 @@ from twinfer_harness.verdict import Verdict
 def find_cures(job: Job, options: Options, run: Callable[[Job], Result]) -> list[str]:
     """Check `job`, which disagrees under `options`, again with one mechanism changed at a time."""
     plain = replace(job, with_code=False)
-    return [
-        name
-        for name, variant in _variants(plain, options)
-        if run(variant).verdict is not Verdict.DISAGREE
-    ]
+    return [name for name, variant in _variants(plain, options) if _is_cured(variant, run)]
+
+
+def _is_cured(variant: Job, run: Callable[[Job], Result]) -> bool:
+    """Without some pass, a partial backend may refuse the faulty layer. That is no cure."""
+    try:
+        result = run(variant)
+    except UnsupportedError:
+        return False
+    return result.verdict is not Verdict.DISAGREE and not result.coverage.is_none
 
 
 def _variants(job: Job, options: Options) -> Iterator[tuple[str, Job]]:

@@ -40,9 +40,11 @@ class Child:
             self.process.start()
         theirs.close()
 
-    def call(self, function: Callable[..., _T], *arguments: object) -> _T:
+    def call(
+        self, function: Callable[..., _T], *arguments: object, seconds: float | None = None
+    ) -> _T:
         self.start(_call, function, *arguments)
-        result: _T = self.receive()
+        result: _T = self.receive(seconds)
         return result
 
     def start(self, task: Callable[..., object], *arguments: object) -> None:

@@ -36,7 +36,7 @@ def node_test(kind, expected, given=X, output_type=TensorProto.FLOAT):
     ],
 )
 def test_each_outcome(case, outcome):
-    assert node_tests.run_case(case, "reference").outcome is outcome
+    assert node_tests.run_case(case, ["reference"]).outcome is outcome
 
 
 def test_selection_goes_by_operators_and_types():

@@ -10,8 +10,9 @@ import pytest
 from support import reference_faults
 from twinfer import NetworkBuilder, ops
 from twinfer_harness.cli import fuzz
-from twinfer_harness.isolation import Job
-from twinfer_harness.search.fuzz.campaign import Fate, campaign, run_case, trivial_network
+from twinfer_harness.inputs.sketch import trivial_network
+from twinfer_harness.isolation import InProcess, Job
+from twinfer_harness.search.fuzz.campaign import Fate, campaign, run_case
 from twinfer_harness.search.fuzz.generator import fuzz_case
 from twinfer_harness.verdict import Verdict
 
@@ -82,7 +83,7 @@ def test_a_crash_is_a_failure_and_the_campaign_goes_on():
 def test_a_kernel_that_does_not_compile_is_a_failure():
     fault = reference_faults.uncompilable_convolution
     seed = next(filter(has_convolution, range(50)))
-    outcome = run_case(Job.run, Job(trivial_network(), "reference", context=fault), seed)
+    outcome = run_case(InProcess(), Job(trivial_network(), "reference", context=fault), seed)
     assert (outcome.fate, outcome.symptom.kind) == (Fate.DISAGREE, "DeviceError")
 
 
@@ -92,12 +93,12 @@ def test_an_overflow_of_half_is_not_the_backends_fault_and_hides_none(monkeypatc
     for op, *others in (ops.Elementwise(ops.Function.EXP),), (ops.Conv(ops.Window((1,))), weights):
         builder.output(builder.add(ops.Softmax(2), builder.add(op, x, *others)))
     case = builder.build(), {"x": np.array([[[12, 1]]], "float32")}
-    monkeypatch.setattr("twinfer_harness.search.fuzz.campaign.fuzz_case", lambda seed: case)
+    monkeypatch.setattr("twinfer_harness.search.fuzz.accepted.fuzz_case", lambda seed: case)
     template = Job(trivial_network(), "reference", precision="float16")
-    sound = run_case(Job.run, template, 0)
+    sound = run_case(InProcess(), template, 0)
     assert (sound.fate, sound.symptom.is_overflow) == (Fate.INCONCLUSIVE, True)
     with reference_faults.dropped_channel_tail():
-        faulty = run_case(Job.run, template, 0)
+        faulty = run_case(InProcess(), template, 0)
     assert (faulty.fate, faulty.symptom.operator) == (Fate.DISAGREE, "Conv")
 
 
@@ -132,5 +133,5 @@ def test_a_time_budget_ends_a_campaign(twinfer_command):
 @pytest.mark.full
 @pytest.mark.parametrize("seed", range(20))
 def test_opencl_survives(seed, device):
-    outcome = run_case(Job.run, Job(trivial_network(), device=device), seed)
+    outcome = run_case(InProcess(), Job(trivial_network(), device=device), seed)
     assert outcome.fate in (Fate.AGREE, Fate.INCONCLUSIVE), outcome

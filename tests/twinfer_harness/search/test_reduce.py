@@ -14,12 +14,12 @@ from support.command_line import save_model
 from twinfer import ops
 from twinfer_accel.execution import workload
 from twinfer_harness.isolation import Checker, Job
+from twinfer_harness.search.case import Case
 from twinfer_harness.search.fuzz.generator import fuzz_case
-from twinfer_harness.search.fuzz.symptom import Symptom
 from twinfer_harness.search.reduce import axes
-from twinfer_harness.search.reduce.case import Case
 from twinfer_harness.search.reduce.script import write_test
 from twinfer_harness.search.reduce.search import Reducer
+from twinfer_harness.search.symptom import Symptom
 
 TEST = "test_the_backend_agrees_with_the_reference"
 HOSTILE_NAME = '"""\nraise SystemExit # \'\\ {x} \x1b[31m é' + "/long" * 30

@@ -8,13 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from twinfer.errors import TwinferError, UnsupportedError
-from twinfer.graph import ops
-from twinfer.graph.builder import NetworkBuilder
-from twinfer.graph.network import Network
+from twinfer_harness.inputs.sketch import trivial_network
 from twinfer_harness.isolation import STEP_SECONDS, Checker, Job
+from twinfer_harness.results.coverage import Coverage
 from twinfer_harness.results.result import Result
-from twinfer_harness.search.fuzz.generator import fuzz_case
-from twinfer_harness.search.fuzz.symptom import Symptom, disagreements
+from twinfer_harness.search.fuzz.accepted import fuzz_job
+from twinfer_harness.search.symptom import Symptom, disagreements
 
 
 class Fate(enum.Enum):
@@ -30,6 +29,7 @@ class Outcome:
     nodes: int
     fate: Fate
     symptom: Symptom | None = None
+    coverage: Coverage = field(default_factory=Coverage)
 
 
 @dataclass
@@ -48,26 +48,20 @@ class Tally:
         return sorted(merged.values(), key=len, reverse=True)
 
 
-def trivial_network() -> Network:
-    """What any backend on a working device can load."""
-    builder = NetworkBuilder()
-    builder.output(builder.add(ops.Reshape((2, 2)), builder.input("x", (4,))))
-    return builder.build()
-
-
-def run_case(run: Callable[[Job], Result], template: Job, seed: int) -> Outcome:
-    network, inputs = fuzz_case(seed)
-    nodes = len(network.nodes)
+def run_case(checker: Checker, template: Job, seed: int) -> Outcome:
+    nodes = 0
     try:
-        result = run(replace(template, network=network, inputs=inputs))
+        job = checker.call(fuzz_job, template, seed)
+        network, nodes = job.network, len(job.network.nodes)
+        result = checker.run(job)
     except TwinferError as error:
         fate = Fate.REFUSED if isinstance(error, UnsupportedError) else Fate.DISAGREE
         return Outcome(seed, nodes, fate, Symptom.of_error(error))
     if faults := disagreements(result, network):
         fate = Fate.INCONCLUSIVE if faults[0].is_overflow else Fate.DISAGREE
-        return Outcome(seed, nodes, fate, faults[0])
+        return Outcome(seed, nodes, fate, faults[0], result.coverage)
     doubt = Symptom.of_finding(result.findings[0], network) if result.findings else None
-    return Outcome(seed, nodes, Fate[result.verdict.name], doubt)
+    return Outcome(seed, nodes, Fate[result.verdict.name], doubt, result.coverage)
 
 
 def campaign(
@@ -89,7 +83,7 @@ def campaign(
             with Checker(step_seconds) as checker:
                 require_usable(template, checker.run)
                 for seed in iter(next_seed, None):
-                    done.put(run_case(checker.run, template, seed))
+                    done.put(run_case(checker, template, seed))
         except Exception as error:
             done.put(error)
         done.put(None)

@@ -8,7 +8,7 @@ from typing import TypeAlias
 from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Shape, TensorType
-from twinfer_harness.search.reduce.case import Case
+from twinfer_harness.search.case import Case
 
 Axis: TypeAlias = tuple[str, int]
 """A tensor, and a position in its shape."""

@@ -7,9 +7,9 @@ from pathlib import Path
 from twinfer.graph.network import Node
 from twinfer.graph.types import Array
 from twinfer_harness.isolation import Job
-from twinfer_harness.search.fuzz.symptom import Symptom
-from twinfer_harness.search.reduce.case import Case
+from twinfer_harness.search.case import Case
 from twinfer_harness.search.reduce.source import array_lines, call, lines, literal, prefixed
+from twinfer_harness.search.symptom import Symptom
 from twinfer_harness.system.files import write_arrays, write_text
 
 INLINE_ELEMENTS = 2048
@@ -51,7 +51,8 @@ def _imports(case: Case, symptom: Symptom, has_file: bool) -> Iterator[str]:
 def _test(job: Job, symptom: Symptom) -> Iterator[str]:
     precision = None if job.precision == "float32" else str(job.precision)
     settings = {"device": job.device, "seed": job.seed or None, "precision": precision}
-    made = call("Job", "network", "inputs=inputs", backend=job.backend, **settings)
+    backend = job.backends if len(job.backends) > 1 else job.backends[0]
+    made = call("Job", "network", "inputs=inputs", backend=backend, **settings)
     yield "def test_the_backend_agrees_with_the_reference():"
     yield "    network, inputs = build()"
     yield from lines(prefixed("job = ", made))

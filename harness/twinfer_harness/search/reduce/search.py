@@ -10,10 +10,10 @@ from twinfer.graph.network import Node
 from twinfer_harness.inputs.generated import generate_inputs
 from twinfer_harness.isolation import Job
 from twinfer_harness.results.result import Result
+from twinfer_harness.search.case import Case
 from twinfer_harness.search.fuzz.campaign import require_usable
-from twinfer_harness.search.fuzz.symptom import Symptom, disagreements, nodes_named
 from twinfer_harness.search.reduce import axes
-from twinfer_harness.search.reduce.case import Case
+from twinfer_harness.search.symptom import Symptom, disagreements, nodes_named
 from twinfer_harness.verdict import Verdict
 
 Cuts = Callable[[int], Iterator[range]]
