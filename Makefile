@@ -10,7 +10,7 @@ BASELINE_CHECK := $(BIN)/twinfer check zoo:mobilenet_v2
 # The tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full coverage damage conformance bench endurance bench-gpu check-gpu baseline regressions lint wheel picture clean
+.PHONY: demo test test-full coverage damage conformance bench endurance bench-gpu check-gpu drivers baseline regressions lint wheel picture clean
 
 demo: .venv/.base
 	$(BIN)/twinfer check zoo:mobilenet_v2
@@ -43,6 +43,9 @@ bench-gpu: .venv/.bench
 check-gpu: .venv/.test
 	PYTHONPATH=tests $(BIN)/python benchmarks/gpu_checks.py
 
+drivers: .venv/.test
+	PYTHONPATH=tests $(BIN)/python ci/drivers.py --jobs $(JOBS) $(DRIVERS_FLAGS)
+
 baseline: .venv/.base
 	$(BASELINE_CHECK) --device cpu --save-baseline ci/baseline.json
 	$(BASELINE_CHECK) --device emulated --save-baseline ci/baseline.json
@@ -66,7 +69,7 @@ picture: .venv/.base
 	$(BIN)/python -m pip uninstall --quiet --yes toy-backend
 
 clean:
-	rm -rf .venv .benchmarks .coverage* .hypothesis .*_cache
+	rm -rf .venv .drivers .benchmarks .coverage* .hypothesis .*_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

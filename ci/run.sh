@@ -19,5 +19,6 @@ export TWINFER_CACHE_DIR="$scratch/cache" OCL_ICD_VENDORS="$scratch/vendors"
 make --jobs 2 --output-sync lint wheel
 .venv/bin/twinfer devices
 make regressions
+make drivers DRIVERS_FLAGS=--quick
 make conformance
 make coverage

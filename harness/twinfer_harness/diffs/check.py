@@ -83,6 +83,7 @@ def check(
         findings=[*planned.findings, *runs.findings],
         judgements=trace.judgements,
         calls=trace.calls,
+        runs=tuple(runs.names),
         blank_outputs=[
             name for name, x in trace.outputs.items() if x.size and not np.isfinite(x).any()
         ],

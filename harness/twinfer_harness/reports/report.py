@@ -27,6 +27,7 @@ def as_json(result: Result, model: str) -> dict[str, Any]:
         "signature": result.signature.key,
         "signatures_left_out": list(result.signature.left_out),
         "steps": result.coverage._asdict(),
+        "runs": list(result.runs),
         "verdict": result.verdict.value,
         "diffs": {kind.value: result.verdict_of(kind).value for kind in reversed(Kind)},
         "findings": [finding_as_json(finding) for finding in result.findings],
@@ -125,6 +126,8 @@ def as_lines(result: Result, model: str, command: str) -> Iterator[str]:
     }
     for kind, summary in summaries.items():
         yield diff_line(kind, result.verdict_of(kind), summary)
+    if result.runs:
+        yield f"  runs judged: {', '.join(result.runs)}"
     if result.findings:
         yield from _first_finding(result)
         if result.cures is not None:

@@ -90,6 +90,8 @@ class Result:
     judgements: list[tuple[int, Judgement]] = field(default_factory=list)
     """Each with the position of its step, as are `calls`."""
     calls: list[tuple[int, Call]] = field(default_factory=list)
+    runs: tuple[str, ...] = ()
+    """The ways of running the model that were judged."""
     drift: dict[str, float] = field(default_factory=dict)
     """For each output, its largest distance from the reference's over the reference's peak."""
     blank_outputs: list[str] = field(default_factory=list)

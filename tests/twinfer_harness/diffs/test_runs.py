@@ -49,6 +49,7 @@ def around_replays(monkeypatch, change):
 def test_a_sound_backend_is_judged_in_every_way(device):
     result = check(network(), twinfer.backend("opencl", device))
     assert result.verdict is Verdict.AGREE
+    assert {"stepwise", "replayed", "resident"} <= set(result.runs)
 
 
 def test_a_replay_that_launches_nothing(monkeypatch, first_finding):

@@ -12,6 +12,7 @@ from twinfer.graph import ops
 from twinfer.graph.ops import Function
 from twinfer.graph.types import Array
 from twinfer.numpy_backend.operators import exact
+from twinfer_harness.diffs.values.bounds.selection import flushed_ties, is_subnormal
 from twinfer_harness.diffs.values.estimate import Context, Error, Estimate, correlated, rounding
 from twinfer_harness.diffs.values.float32 import U, finite_part, largest
 
@@ -137,6 +138,9 @@ CONTINUOUS: dict[Function, Continuous] = {
     Function.TANH: Continuous(lambda x: [4 * _sigmoid_slope(x, 2)], _within(5)),
 }
 
+_CHOOSING = (Function.MAX, Function.MIN, Function.PRELU, Function.CLAMP)
+"""These compare, and may then pass an operand on as it is."""
+
 
 def continuous(op: ops.Elementwise, context: Context, *given: Estimate) -> Estimate:
     row = CONTINUOUS[op.function]
@@ -151,6 +155,9 @@ def continuous(op: ops.Elementwise, context: Context, *given: Estimate) -> Estim
         result = result.with_error(correlated(*inherited))
     if not all(x.verbatim is True for x in operands):
         result = _at_singularities(op, result, operands)
+    if op.function in _CHOOSING and any(x.error for x in operands):
+        subnormal = functools.reduce(np.logical_or, (is_subnormal(x.value, context) for x in given))
+        result = result.with_error(flushed_ties(subnormal, value))
     if op.function in (Function.ADD, Function.SUB):
         result = _unless_contracted(op, result, given, operands)
     return result.with_error(row.accuracy(result, operands, context) if row.accuracy else None)
