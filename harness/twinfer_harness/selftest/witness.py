@@ -93,7 +93,8 @@ def _testify(job: Job) -> Testimony:
 
 
 def _resident_outputs(model: CompiledModel, runs: list[dict[str, Array]]) -> list[Array]:
-    resident, outputs = model.on_device(), []
+    resident = model.on_device()
+    outputs: list[Array] = []
     _zeroed(resident.memory)
     for handle in resident.outputs.values():
         with handle.mapped() as elements:
