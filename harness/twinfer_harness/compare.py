@@ -8,6 +8,7 @@ from twinfer.graph.network import Network
 from twinfer.graph.types import Array, TensorType
 from twinfer.importers import ModelSource, read_model
 from twinfer.importers.shapes import OpenDimensionError, Shapes
+from twinfer.importers.sources import is_tflite
 from twinfer_harness.diffs.values.peer import PeerJudge
 from twinfer_harness.results.findings import Finding, Kind
 from twinfer_harness.results.judgement import Judgement
@@ -49,7 +50,8 @@ def compare(
     if not any(name in outputs or tensors[name] in network.producers for name in judged):
         raise BindingError(f"there is nothing to judge; add the outputs {listed(outputs)}")
 
-    judge = PeerJudge(network, {name: dump[name] for name in network.inputs}, any_rounding)
+    inputs = {name: dump[name] for name in network.inputs}
+    judge = PeerJudge(network, inputs, any_rounding, may_clamp=is_tflite(model))
     judgements: list[Judgement] = []
     findings, to_add = [], []
     for name in judged:

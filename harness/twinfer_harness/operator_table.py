@@ -7,6 +7,7 @@ from twinfer.importers.from_onnx import microsoft
 from twinfer.importers.from_onnx import reader as onnx_reader
 from twinfer.importers.from_tflite import quantized
 from twinfer.importers.from_tflite import reader as tflite_reader
+from twinfer_harness.conformance.node_tests import THROUGH_BODIES
 
 
 def _rows() -> Iterator[tuple[str, set[str]]]:
@@ -15,6 +16,7 @@ def _rows() -> Iterator[tuple[str, set[str]]]:
         set(quantized.LOWERINGS),
     )
     yield "ONNX", set(onnx_reader.LOWERINGS)
+    yield "ONNX, through their function bodies", set(THROUGH_BODIES)
     yield f"ONNX, `{microsoft.DOMAIN}`", {kind.split(".")[-1] for kind in microsoft.LOWERINGS}
     yield "TFLite, float and quantised", floats & integers
     yield "TFLite, float only", floats - integers

@@ -236,6 +236,29 @@ def test_litert_may_compute_a_hard_swish_in_sixths(tmp_path):
     assert compare(model, inputs | {"y0": y}).verdict is Verdict.DISAGREE
 
 
+@pytest.mark.parametrize("kind, other", [("ADD", -np.inf), ("SUB", -np.inf), ("MUL", 3e38)])
+def test_litert_may_clamp_an_infinity_to_the_largest_float(kind, other, tmp_path):
+    x, largest = np.float32([2, -3, 4, 5, 6]), np.finfo(np.float32).max
+    content, inputs = single_operator(kind, Input(x), np.float32([other, other, 1, 2, 3]))
+    (model := tmp_path / "model.tflite").write_bytes(content)
+    y = run_litert(content, inputs)["y0"]
+    assert (abs(y[:2]) == largest).all()
+    result = compare(model, inputs | {"y0": y})
+    assert result.verdict is Verdict.AGREE
+    assert result.judgements[0].arithmetic == ("infinities clamped",)
+    for at, wrong in [(0, -y[0]), (0, y[0] / 2), (2, largest)]:
+        changed = y.copy()
+        changed[at] = wrong
+        assert compare(model, inputs | {"y0": changed}).verdict is Verdict.DISAGREE
+
+
+def test_an_onnx_runtime_may_not_clamp_an_infinity(dumped):
+    nodes = [make_node("Add", ["x", "mask"], ["y"])]
+    model, dump = dumped(nodes, noise(3), mask=np.float32([0, -np.inf, 0]))
+    assert compare(model, dump).verdict is Verdict.AGREE
+    assert compare(model, dump | {"y": np.nan_to_num(dump["y"])}).verdict is Verdict.DISAGREE
+
+
 def requantizations(*names):
     builder = NetworkBuilder()
     x = builder.input("x", (100, 64), "int32")

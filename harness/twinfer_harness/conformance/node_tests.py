@@ -40,10 +40,17 @@ _OPERATORS = """
     QuantizeLinear Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax
     ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RMSNormalization
     RNN Round Scatter ScatterElements ScatterND Selu Shape Sigmoid Sign Sin Size Slice Softmax
-    Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Tanh Tile TopK Transpose Trilu
+    Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tanh Tile TopK Transpose Trilu
     Unsqueeze Upsample Where Xor
 """
-OPERATORS = frozenset(_OPERATORS.split())
+_THROUGH_BODIES = """
+    AffineGrid Attention BlackmanWindow CausalConvWithState CenterCropPad GeGLU GroupedMatMul
+    HammingWindow HannWindow MeanVarianceNormalization NegativeLogLikelihoodLoss Pack
+    RotaryEmbedding Shrink SoftmaxCrossEntropyLoss SwiGLU ThresholdedRelu Unpack
+"""
+THROUGH_BODIES = frozenset(_THROUGH_BODIES.split())
+"""These have no lowering, and load through the function bodies that define them."""
+OPERATORS = frozenset(_OPERATORS.split()) | THROUGH_BODIES
 """Stated apart from the importer's table, so that losing an operator lowers the count."""
 
 INEXACT_CASES = {

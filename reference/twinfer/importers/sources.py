@@ -94,6 +94,12 @@ def model_files(source: ModelSource) -> list[Path]:
     return [path, *(path.parent / name for name in names)]
 
 
+def is_tflite(source: ModelSource) -> bool:
+    if not isinstance(source, str | os.PathLike) or is_zoo_name(source):
+        return False
+    return read_content(Path(source), default_limits())[4:8] == _TFLITE_IDENTIFIER
+
+
 def is_zoo_name(source: ModelSource) -> bool:
     return isinstance(source, str) and source.startswith(_ZOO)
 

@@ -1,4 +1,4 @@
-"""The absolute error that other runtimes' functions are allowed. A check allows none."""
+"""How other runtimes' operators may differ from the definition. A check allows none of it."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Function
 from twinfer.graph.types import Array
+from twinfer_harness.diffs.values import bounds
 from twinfer_harness.diffs.values.estimate import Context, Error, Estimate
 from twinfer_harness.diffs.values.float32 import U, finite_part
 
@@ -14,6 +15,8 @@ ABSOLUTE_ERROR = 2.0**-21
 
 _APPROXIMATED = {Function.EXP, Function.EXPM1, Function.SIGMOID, Function.TANH, Function.ERF}
 _GATE = ops.Elementwise(Function.CLAMP, (0.0, 1.0))
+_LARGEST = float(np.finfo(np.float32).max)
+_ARITHMETIC = {Function.ADD, Function.SUB, Function.MUL, Function.DIV}
 
 
 def approximated(op: ops.Op, y: Estimate, context: Context, is_last: bool) -> Estimate:
@@ -29,6 +32,15 @@ def approximated(op: ops.Op, y: Estimate, context: Context, is_last: bool) -> Es
     if op.function is Function.SIGMOID and is_last and not context.tiny:
         return y
     return y.with_error(Error.of(np.where(np.isfinite(y.value), ABSOLUTE_ERROR, 0)))
+
+
+def without_infinities(op: ops.Op, y: Estimate, context: Context) -> Estimate:
+    """LiteRT clamps to the finite floats wherever an activation could be fused, even if none is."""
+    is_arithmetic = isinstance(op, ops.Elementwise) and op.function in _ARITHMETIC
+    if not is_arithmetic and not isinstance(op, ops.Filter | ops.MatMul | ops.Pool):
+        return y
+    clamp = ops.Elementwise(Function.CLAMP, (-_LARGEST, _LARGEST))
+    return bounds.apply(clamp, [y], np.dtype(np.float32), context)[0]
 
 
 def is_hard_swish(network: Network, node: Node) -> bool:

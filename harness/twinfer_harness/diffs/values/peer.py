@@ -24,8 +24,10 @@ _SUMS_IN_A_ROW = 2
 class PeerJudge:
     """Takes tensors of the right types, in a topological order."""
 
-    def __init__(self, network: Network, inputs: Mapping[str, Array], any_rounding: bool) -> None:
-        self._network, self._any_rounding = network, any_rounding
+    def __init__(
+        self, network: Network, inputs: Mapping[str, Array], any_rounding: bool, may_clamp: bool
+    ) -> None:
+        self._network, self._any_rounding, self._may_clamp = network, any_rounding, may_clamp
         self._known = {**network.constants, **inputs}
 
     def judge(self, tensor: str, got: Array, named: Container[str]) -> tuple[Judgement, list[str]]:
@@ -35,6 +37,9 @@ class PeerJudge:
         """
         piece = replace(Piece.cut(self._network, tensor, self._known), approximates=True)
         judgement = judge_piece(piece, self._known, got)
+        if judgement.verdict is Verdict.DISAGREE and self._may_clamp:
+            clamped = judge_piece(replace(piece, clamps=True), self._known, got)
+            judgement = judgement if clamped.verdict is Verdict.DISAGREE else clamped
         if judgement.verdict is Verdict.DISAGREE and self._any_rounding:
             judgement = self._under_any_rounding(judgement, piece, got)
         if judgement.verdict is Verdict.DISAGREE:

@@ -14,7 +14,12 @@ from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array, DType
 from twinfer_harness.diffs.values import bounds
 from twinfer_harness.diffs.values.addends import Addends
-from twinfer_harness.diffs.values.approximation import approximated, in_sixths, is_hard_swish
+from twinfer_harness.diffs.values.approximation import (
+    approximated,
+    in_sixths,
+    is_hard_swish,
+    without_infinities,
+)
 from twinfer_harness.diffs.values.bounds import winograd
 from twinfer_harness.diffs.values.bounds.movement import only_moves
 from twinfer_harness.diffs.values.estimate import Context, Estimate
@@ -41,6 +46,8 @@ class Piece:
     """By the name of its result, the m of a convolution that is Winograd's F(m×m, 3×3)."""
     approximates: bool = False
     """The device is another runtime, whose transcendental functions have an absolute error."""
+    clamps: bool = False
+    """The device stores the largest float in place of an infinity, as LiteRT's kernels may."""
 
     @classmethod
     def cut(cls, network: Network, target: str, known: Container[str]) -> "Piece":
@@ -69,6 +76,7 @@ class Piece:
         declared = {
             HALF_STORAGE: self.stored_in_half,
             HALF_WEIGHTS: any(node.outputs[0] in self.half_weights for node in self.nodes),
+            "infinities clamped": self.clamps,
         }
         for node in self.nodes:
             if size := self.winograd.get(node.outputs[0]):
@@ -99,6 +107,8 @@ class Piece:
                 ]
                 if is_hard_swish(self.network, node):
                     results = [in_sixths(results[0])]
+            if self.clamps and self._dtype(node) == np.float32:
+                results = [without_infinities(node.op, y, context) for y in results]
             if self._rounds_to_half(node):
                 results = [half_result(results[0], context, is_last=node is computing[-1])]
             if context.retest and addends.recur(node.op, operands):
