@@ -27,14 +27,14 @@ def test_no_case_outside_the_selection_is_answered_wrongly():
 @pytest.mark.parametrize("name", node_tests.INEXACT_CASES)
 def test_a_case_listed_as_inexact_fails_the_exact_result(name, monkeypatch):
     monkeypatch.setattr(node_tests, "INEXACT_CASES", {})
-    result = node_tests.run_case(node_tests.node_tests()[name], "reference")
+    result = node_tests.run_case(node_tests.node_tests()[name], ["reference"])
     assert "Not equal to tolerance" in result.cause
 
 
 @pytest.mark.parametrize("name", node_tests.INEXACT_CASES)
 def test_a_case_listed_as_inexact_is_held_to_the_exact_result(name, monkeypatch):
     case = node_tests.node_tests()[name]
-    assert node_tests.run_case(case, "reference").outcome is Outcome.EXACT
+    assert node_tests.run_case(case, ["reference"]).outcome is Outcome.EXACT
     softmax = LOWERINGS["Softmax"]
     monkeypatch.setitem(LOWERINGS, "Softmax", lambda node, x: softmax(node, x) * 1.002)
-    assert node_tests.run_case(case, "reference").outcome is Outcome.WRONG
+    assert node_tests.run_case(case, ["reference"]).outcome is Outcome.WRONG

@@ -89,7 +89,7 @@ def stored_tensors(model, inputs):
 def test_every_stored_tensor_equals_litert(name, backend):
     path = Path(model_source(name))
     model = twinfer.load(path, backend, device="cpu" if backend == "opencl" else None).compiled
-    for inputs in inputs_for(model.network):
+    for inputs in inputs_for(model.optimized.network):
         stored, results = stored_tensors(model, inputs)
         theirs, compared = run_litert(path.read_bytes(), inputs, every_tensor=True), set()
         for tensor, array in {**stored, **results}.items():

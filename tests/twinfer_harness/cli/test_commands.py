@@ -42,7 +42,8 @@ def test_check_reports_agreement(twinfer_command, model_file, tmp_path, device):
         "check", model_file, "--device", device, "--json", tmp_path / "r"
     )
     assert (status, err) == (0, "")
-    assert [line.split()[0] for line in out.splitlines()] == ["agree:", "values", "states", "plans"]
+    labels = [line.split()[0] for line in out.splitlines()]
+    assert labels == ["agree:", "values", "states", "plans", "runs"]
     report = json.loads((tmp_path / "r").read_text())
     assert (report["format_version"], report["verdict"], report["findings"]) == (1, "agree", [])
     assert [t["tensor"] for t in report["tensors"]] == [

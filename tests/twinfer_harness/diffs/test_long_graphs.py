@@ -48,8 +48,8 @@ def test_a_term_added_node_by_node_rounds_alike_each_time(step, verdict):
 def test_a_stray_write_between_sweeps_is_found_and_blamed(victim, monkeypatch):
     run = NumpyWorkload._run
 
-    def faulty(self, descriptor):
-        run(self, descriptor)
+    def faulty(self, descriptor, stream):
+        run(self, descriptor, stream)
         if self.group.components[0].id == 2:
             arena = descriptor.outputs[0].get_tensor().kernel_access().buffer.data
             arena[offsets[victim]] ^= 1

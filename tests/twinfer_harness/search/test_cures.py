@@ -12,7 +12,7 @@ from support import reference_faults as faults
 from support.checking import Sketch
 from twinfer import Options, ops
 from twinfer.compiler import storage
-from twinfer.numpy_backend.backend import NumpyWorkload
+from twinfer.numpy_backend.backend import NumpyStream, NumpyWorkload
 from twinfer_harness.isolation import Job
 from twinfer_harness.search.cures import find_cures
 from twinfer_harness.verdict import Verdict
@@ -77,15 +77,15 @@ def test_a_race_is_cured_by_waiting():
         return y + np.float32(not state["waited"])
 
     def run(workload_run):
-        def wrapped(self, descriptor):
-            workload_run(self, descriptor)
+        def wrapped(self, descriptor, stream):
+            workload_run(self, descriptor, stream)
             state["waited"] = self.group.context.backend.log is not None
 
         return wrapped
 
     with (
         mock.patch.object(NumpyWorkload, "_run", run(NumpyWorkload._run)),
-        mock.patch.object(twinfer.Stream, "finish", side_effect=partial(state.update, waited=True)),
+        mock.patch.object(NumpyStream, "finish", side_effect=partial(state.update, waited=True)),
         faults.at_twelve_channels(racing),
     ):
         s = Sketch()
