@@ -1,7 +1,9 @@
 """Runs checks in a child process, so that a crash or a hang becomes a finding."""
 
+import queue
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
@@ -20,6 +22,7 @@ from twinfer_harness.system.children import Child, ChildDiedError, TaskError
 from twinfer_harness.verdict import Verdict
 
 _T = TypeVar("_T")
+_Item = TypeVar("_Item")
 
 STEP_SECONDS = 60.0
 _LONG_WORK = 10
@@ -194,6 +197,43 @@ class InProcess(Checker):
 
     def __enter__(self) -> Self:
         return self
+
+
+def in_parallel(
+    work: Callable[[Checker, _Item], _T],
+    items: Iterable[_Item],
+    jobs: int,
+    step_seconds: float = STEP_SECONDS,
+    prepare: Callable[[Checker], None] = lambda checker: None,
+) -> Iterator[_T]:
+    """Share `items` among `jobs` checkers, each in its own thread. Results come as they finish."""
+    waiting, lock, stopped = iter(items), threading.Lock(), threading.Event()
+    done: queue.SimpleQueue[_T | Exception | None] = queue.SimpleQueue()
+
+    def next_item() -> _Item | None:
+        with lock:
+            return None if stopped.is_set() else next(waiting, None)
+
+    def serve() -> None:
+        try:
+            with Checker(step_seconds) as checker:
+                prepare(checker)
+                for item in iter(next_item, None):
+                    done.put(work(checker, item))
+        except Exception as error:
+            done.put(error)
+        done.put(None)
+
+    for _ in range(jobs):
+        threading.Thread(target=serve, daemon=True).start()
+    try:
+        for _ in range(jobs):
+            for result in iter(done.get, None):
+                if isinstance(result, Exception):
+                    raise result
+                yield result
+    finally:
+        stopped.set()
 
 
 def _not_recurring(crash: _Failure, repeated: Result) -> Result:

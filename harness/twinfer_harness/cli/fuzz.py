@@ -5,8 +5,9 @@ import os
 import re
 import shlex
 import time
+from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -16,10 +17,10 @@ from twinfer_harness.cli.terminal import Exit, progress, say
 from twinfer_harness.inputs.sketch import trivial_network
 from twinfer_harness.isolation import STEP_SECONDS, Job
 from twinfer_harness.results.coverage import Coverage
+from twinfer_harness.search.fuzz.campaign import CaseResult, by_symptom, campaign
 from twinfer_harness.system.interrupts import INTERRUPTED
-
-if TYPE_CHECKING:
-    from twinfer_harness.search.fuzz.campaign import Outcome, Tally
+from twinfer_harness.system.text import first_few
+from twinfer_harness.verdict import Verdict
 
 _CASES = 100
 _SEEDS_SHOWN = 8
@@ -45,8 +46,6 @@ def fuzz(
     timeout: options.TimeoutOption = STEP_SECONDS,
 ) -> None:
     """Check a backend on seeded random graphs with hostile shapes, types and values."""
-    from twinfer_harness.search.fuzz.campaign import Fate, Tally, campaign
-
     index, shards = _parse_shard(shard)
     every = range(seed, seed + (cases or (2**62 if seconds else _CASES)))
     seeds = every[index - 1 :: shards]
@@ -54,20 +53,20 @@ def fuzz(
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     backends = options.backend_names(backend)
     template = Job(trivial_network(), backends, device, precision=precision)
-    tally, start, is_interrupted = Tally(), time.monotonic(), False
+    results, start, is_interrupted = [], time.monotonic(), False
     in_time = _for_seconds(seeds, seconds) if seconds else seeds
     try:
         with progress(f"Fuzzing {backends[0]}") as update:
-            for outcome in campaign(template, in_time, jobs, timeout):
-                tally.outcomes.append(outcome)
-                if outcome.fate is Fate.DISAGREE:
-                    say(f"fuzz:{outcome.seed} fails: {outcome.symptom}", stderr=True)
+            for result in campaign(template, in_time, jobs, timeout):
+                results.append(result)
+                if result.verdict is Verdict.DISAGREE:
+                    say(f"fuzz:{result.seed} fails: {result.symptom}", stderr=True)
                 spent = (time.monotonic() - start) / seconds if seconds else 0
-                update(int(1000 * max(spent, len(tally.outcomes) / len(seeds))), 1000)
+                update(int(1000 * max(spent, len(results) / len(seeds))), 1000)
     except KeyboardInterrupt:
         is_interrupted = True
     flags = shlex.join(options.as_flags(template))
-    status = _summarise(tally, time.monotonic() - start, flags)
+    status = _summarise(results, time.monotonic() - start, flags)
     raise typer.Exit(INTERRUPTED if is_interrupted and status is not Exit.DISAGREE else status)
 
 
@@ -84,38 +83,35 @@ def _for_seconds(seeds: range, seconds: float) -> Iterator[int]:
     yield from itertools.takewhile(lambda seed: time.monotonic() < deadline, seeds)
 
 
-def _summarise(tally: "Tally", seconds: float, flags: str) -> Exit:
+def _summarise(results: list[CaseResult], seconds: float, flags: str) -> Exit:
     """A campaign in which no case agrees has shown nothing, and does not pass."""
-    from twinfer_harness.search.fuzz.campaign import Fate
-
-    counts = ", ".join(f"{tally.count(fate)} {fate.value}" for fate in Fate)
-    say(f"{len(tally.outcomes)} cases in {seconds:.0f} s: {counts}", "bold")
-    steps = Coverage.of_all(outcome.coverage for outcome in tally.outcomes)
+    counts = Counter(result.verdict for result in results)
+    judged = ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in Verdict)
+    say(f"{len(results)} cases in {seconds:.0f} s: {judged}, {counts[None]} refused", "bold")
+    steps = Coverage.of_all(result.coverage for result in results)
     if steps.on_backend < steps.total:
         say(steps.describe("the backend under test"))
-    doubts = tally.groups(Fate.INCONCLUSIVE)
+    doubts = by_symptom(results, Verdict.INCONCLUSIVE)
     for group in doubts[:_DOUBTS_SHOWN]:
         _describe("Inconclusive", "yellow", group)
     if rarer := doubts[_DOUBTS_SHOWN:]:
         say(f"Inconclusive in other ways: {_listed([o for group in rarer for o in group])}")
-    for group in tally.groups(Fate.REFUSED):
+    for group in by_symptom(results, None):
         _describe("Refused", "yellow", group)
-    failures = tally.groups(Fate.DISAGREE)
+    failures = by_symptom(results, Verdict.DISAGREE)
     for number, group in enumerate(failures, 1):
         _describe(f"Failure {number} of {len(failures)}", "bold red", group)
         say(f"  again:  twinfer check fuzz:{group[0].seed} {flags}")
         say(f"  reduce: twinfer reduce fuzz:{group[0].seed} {flags}")
     if failures:
         return Exit.DISAGREE
-    return Exit.AGREE if tally.count(Fate.AGREE) else Exit.INCONCLUSIVE
+    return Exit.AGREE if counts[Verdict.AGREE] else Exit.INCONCLUSIVE
 
 
-def _describe(title: str, style: str, group: list["Outcome"]) -> None:
+def _describe(title: str, style: str, group: list[CaseResult]) -> None:
     say(f"{title}: {group[0].symptom}", style)
     say(f"  cases:  {_listed(group)}")
 
 
-def _listed(group: list["Outcome"]) -> str:
-    shown = " ".join(f"fuzz:{outcome.seed}" for outcome in group[:_SEEDS_SHOWN])
-    hidden = len(group) - _SEEDS_SHOWN
-    return f"{shown} and {hidden} more" if hidden > 0 else shown
+def _listed(group: list[CaseResult]) -> str:
+    return first_few([f"fuzz:{result.seed}" for result in group], _SEEDS_SHOWN, " ")

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,7 +20,7 @@ from twinfer_harness.diffs.coverage import coverage, under_test
 from twinfer_harness.inputs.fitting import Fitter
 from twinfer_harness.inputs.generated import generate_inputs
 from twinfer_harness.inputs.images import Picture
-from twinfer_harness.inputs.reading import Entry, read_entries, split_spec
+from twinfer_harness.inputs.reading import Entry, read_entries
 from twinfer_harness.inputs.settings import ImageSettings
 from twinfer_harness.isolation import Checker, Job
 from twinfer_harness.results.coverage import scope_lines
@@ -201,10 +200,6 @@ def say_what_runs(network: Network, plan: Plan, backends: Sequence[Backend]) -> 
     others = [backend.name for backend in backends if backend is not tested]
     for line in scope_lines(network.signature, coverage(plan, tested), tested.name, others):
         say(line)
-
-
-def paths_of(files: Sequence[str] | None) -> list[Path]:
-    return [split_spec(spec)[1] for spec in files or ()]
 
 
 def as_flags(job: Job) -> list[str]:

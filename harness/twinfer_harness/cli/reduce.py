@@ -4,7 +4,7 @@ import itertools
 import shlex
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -14,11 +14,10 @@ from twinfer_harness.cli.outputs import require_destinations
 from twinfer_harness.cli.terminal import Exit, progress, say
 from twinfer_harness.inputs.sketch import trivial_network
 from twinfer_harness.isolation import STEP_SECONDS, Checker, InProcess, Job
+from twinfer_harness.search.reduce.script import ARRAYS_SUFFIX, write_test
+from twinfer_harness.search.reduce.search import Reducer
 from twinfer_harness.system.destinations import NPZ, REDUCED_TEST, STDOUT
 from twinfer_harness.verdict import Verdict
-
-if TYPE_CHECKING:
-    from twinfer_harness.search.reduce.search import Reducer
 
 
 def reduce(
@@ -42,9 +41,6 @@ def reduce(
     in_process: options.InProcessOption = False,
 ) -> None:
     """Shrink a failing model's nodes and shapes, and write what is left as a pytest file."""
-    from twinfer_harness.search.reduce.script import ARRAYS_SUFFIX, write_test
-    from twinfer_harness.search.reduce.search import Reducer
-
     output = output or _unused_path()
     if output == STDOUT or not output.name:
         raise ArgumentError(f"--output is a file for pytest to run, which {output} is not")
@@ -72,11 +68,13 @@ def reduce(
 
 
 def _unused_path() -> Path:
-    paths = (Path(f"test_reduced{f'_{n}' * (n > 1)}.py") for n in itertools.count(1))
+    paths = (
+        Path(f"test_reduced_{n}.py" if n > 1 else "test_reduced.py") for n in itertools.count(1)
+    )
     return next(path for path in paths if not path.exists())
 
 
-def _search(reducer: "Reducer", seconds: float) -> str:
+def _search(reducer: Reducer, seconds: float) -> str:
     """How it ended. An interrupt keeps the smallest case so far."""
     start = time.monotonic()
     with progress("Reducing") as update:

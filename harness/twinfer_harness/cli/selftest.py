@@ -29,7 +29,7 @@ def selftest(
     except trials.FalseAlarmError as error:
         complain(error)
         raise typer.Exit(Exit.DISAGREE) from None
-    result = score.Score(outcomes)
+    result = score.Score(sorted(outcomes, key=lambda outcome: chosen.index(outcome.trial)))
     networks, idle = {trial.subject.name for trial in chosen}, len(outcomes) - len(result.counted)
     say(
         f"Planted {len(outcomes)} faults of {len(FAULTS)} kinds in {len(networks)} networks. "

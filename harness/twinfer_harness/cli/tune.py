@@ -8,7 +8,9 @@ from twinfer.errors import ArgumentError, DeviceError
 from twinfer_harness.cli import options
 from twinfer_harness.cli.outputs import require_destinations
 from twinfer_harness.cli.terminal import Exit, progress, say
+from twinfer_harness.isolation import Job
 from twinfer_harness.system.destinations import SELF_CHECKED
+from twinfer_harness.system.files import write_text
 
 
 def tune(
@@ -27,13 +29,12 @@ def tune(
     """Find the fastest schedule of each of a model's kernels on a GPU, check it and keep it."""
     from twinfer_accel.devices import tuning_files
     from twinfer_accel.devices.builders import builders
-    from twinfer_harness.search.tune import Subject, Tuner
-    from twinfer_harness.system.files import write_text
+    from twinfer_harness.search.tune import Tuner
 
     if (folder := tuning_files.folder()) is None:
         raise ArgumentError("TWINFER_TUNING is 'off', so there is nowhere to keep the results")
     network, inputs = options.model_and_inputs(model, shape, None, seed, signature=signature)
-    tuner = Tuner(Subject(network, inputs, device, precision))
+    tuner = Tuner(Job(network, device=device, inputs=inputs, precision=precision))
     if not tuner.searches:
         say(f"{model} has no convolution or matrix product to tune")
         return
@@ -46,15 +47,15 @@ def tune(
     if not any(search.best for search in tuner.searches.values()):
         raise DeviceError(f"every trial failed on {entry.name}; `twinfer check` may tell why")
     with progress("Checking the winners") as update:
-        outcome = tuner.verify(update)
-    for finding in outcome.findings:
+        winners = tuner.verify(update)
+    for finding in winners.findings:
         say(f"not trusted at {finding.tensor}: {finding.description}", "yellow")
-    if not outcome.schedules:
+    if not winners.schedules:
         say("No schedule passed the check, so nothing was stored", "bold red")
-        raise typer.Exit(Exit[outcome.verdict.name])
-    schedules = tuning_files.to_extend(path, entry) | dict(outcome.schedules)
+        raise typer.Exit(Exit[winners.verdict.name])
+    schedules = tuning_files.to_extend(path, entry) | dict(winners.schedules)
     write_text(path, tuning_files.as_text(entry, schedules))
-    before, after = tuner.seconds({}), tuner.seconds(outcome.schedules)
+    before, after = tuner.seconds({}), tuner.seconds(winners.schedules)
     times = f"from {before * 1e3:.3f} to {after * 1e3:.3f} ms"
-    say(f"Tuned {len(outcome.schedules)} shapes on {entry.name}, {times}", "bold")
+    say(f"Tuned {len(winners.schedules)} shapes on {entry.name}, {times}", "bold")
     say(f"Stored in {path}")

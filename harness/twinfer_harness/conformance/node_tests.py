@@ -24,8 +24,8 @@ from onnx.reference.ops import op_softmax
 import twinfer
 from twinfer import onnx_backend
 from twinfer_harness.diffs.coverage import coverage, under_test
+from twinfer_harness.isolation import Checker, in_parallel
 from twinfer_harness.results.coverage import Coverage
-from twinfer_harness.system import children
 
 FEWEST_PASSES = 1248
 
@@ -70,7 +70,6 @@ _ORDINARY_TYPES = frozenset(
     )
 )
 _LONGEST_CAUSE = 200
-_CASES_PER_TASK = 8
 
 
 class Outcome(enum.Enum):
@@ -135,13 +134,11 @@ def run_cases(
 ) -> list[Result]:
     if jobs == 1:
         return [run_case(case, [backend], device) for case in cases]
-    # An interrupted `map` cancels its tasks, and a pool that then breaks prints a traceback.
-    with children.worker(jobs) as pool:
-        tasks = [
-            pool.submit(run_cases, cases[start : start + _CASES_PER_TASK], backend, device)
-            for start in range(0, len(cases), _CASES_PER_TASK)
-        ]
-        return [result for task in tasks for result in task.result()]
+
+    def run_in_child(checker: Checker, index: int) -> tuple[int, Result]:
+        return index, checker.child.call(run_case, cases[index], [backend], device)
+
+    return [result for _, result in sorted(in_parallel(run_in_child, range(len(cases)), jobs))]
 
 
 def summary(backend: str, results: Sequence[Result]) -> str:

@@ -9,6 +9,7 @@ from twinfer.errors import TwinferError
 from twinfer_harness.results.findings import Finding, Kind
 from twinfer_harness.results.judgement import Judgement
 from twinfer_harness.results.result import Result
+from twinfer_harness.system.text import first_few
 from twinfer_harness.verdict import Verdict
 
 FORMAT_VERSION = 1
@@ -164,9 +165,7 @@ def _first_finding(result: Result) -> Iterator[str]:
 
 def finding_lines(finding: Finding) -> Iterator[str]:
     if finding.nodes:
-        hidden = len(finding.nodes) - _NODES_SHOWN
-        shown = ", ".join(finding.nodes[:_NODES_SHOWN])
-        yield f"  nodes:  {shown}" + (f" and {hidden} more" if hidden > 0 else "")
+        yield f"  nodes:  {first_few(finding.nodes, _NODES_SHOWN)}"
     if finding.tensor:
         yield f"  tensor: {finding.tensor}"
     yield f"  fault:  {finding.message}"

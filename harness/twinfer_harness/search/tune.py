@@ -15,11 +15,8 @@ from multiprocessing.connection import Connection
 
 import twinfer
 from twinfer.api.compiled import CompiledModel
-from twinfer.compiler.options import options_for
 from twinfer.compiler.pipeline import make_plan, optimize
 from twinfer.errors import DeviceError, ExecutionError, UnsupportedError
-from twinfer.graph.network import Network
-from twinfer.graph.types import Array
 from twinfer_accel.backend import OpenCLBackend
 from twinfer_accel.devices.tuning_files import Schedules
 from twinfer_accel.kernels.generate import generate
@@ -39,15 +36,7 @@ Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
-class Subject:
-    network: Network
-    inputs: Mapping[str, Array]
-    device: str | None
-    precision: str
-
-
-@dataclass(frozen=True)
-class Outcome:
+class Winners:
     schedules: Schedules
     """The winners that passed the check."""
     findings: list[Finding]
@@ -57,16 +46,15 @@ class Outcome:
 
 
 class Tuner:
-    def __init__(self, subject: Subject) -> None:
-        self._subject, backend = subject, OpenCLBackend(subject.device)
+    def __init__(self, job: Job) -> None:
+        self._job, backend = job, OpenCLBackend(job.device)
         self.device = backend.device
         if self.device.target.is_cpu:
             raise UnsupportedError(
                 f"{backend.device_name} is a CPU, whose tiles follow from its registers and "
                 "caches. Only a GPU has schedules to tune"
             )
-        options = options_for([backend], subject.precision)
-        optimized = optimize(subject.network, [backend], options=options)
+        optimized = optimize(job.network, [backend], options=job.options_on([backend]))
         self.searches: dict[str, Search] = {}
         self._keys: dict[int, str] = {}
         """By position in the plan."""
@@ -96,7 +84,7 @@ class Tuner:
                 while len(children) < len(batch):
                     children.append(stack.enter_context(Child()))
                 for child, schedules in zip(children, batch):
-                    child.start(_try, self._subject, schedules)
+                    child.start(_try, self._job, schedules)
                 for child in children[: len(batch)]:
                     try:
                         child.receive()  # It has compiled its trial.
@@ -108,25 +96,22 @@ class Tuner:
                         children.remove(child)
                     on_trial()
 
-    def verify(self, progress: Progress = lambda done, of: None) -> Outcome:
+    def verify(self, progress: Progress = lambda done, of: None) -> Winners:
         """Check the model with the winners. One that fails gives way to the next fastest."""
-        subject, findings = self._subject, []
-        job = Job(
-            subject.network, "opencl", subject.device, subject.inputs, precision=subject.precision
-        )
+        job, findings = self._job, []
         with Checker() as checker:
             for _ in range(_CHECKS):
                 winners = {key: best for key, s in self.searches.items() if (best := s.best)}
-                tuned = partial(_using, subject.device, winners)
+                tuned = partial(_using, job.device, winners)
                 result = checker.run(replace(job, context=tuned), progress)
                 findings += result.findings
                 if result.verdict is not Verdict.DISAGREE:
-                    return Outcome(self._judged(winners, result), findings, result.verdict)
+                    return Winners(self._judged(winners, result), findings, result.verdict)
                 first = next(x for x in result.findings if x.verdict is Verdict.DISAGREE)
                 if (key := self._keys.get(first.step, "")) not in winners:
                     break
                 self.searches[key].strike(winners[key])
-        return Outcome({}, findings, Verdict.DISAGREE)
+        return Winners({}, findings, Verdict.DISAGREE)
 
     def seconds(self, schedules: Schedules) -> float:
         """Of all steps that were measured, with these in place of their present schedules."""
@@ -160,17 +145,16 @@ def _using(device: str | None, schedules: Schedules) -> Iterator[OpenCLBackend]:
         backend.device.target = before
 
 
-def _try(
-    parent: Connection, subject: Subject, schedules: Schedules
-) -> dict[tuple[str, Schedule], float]:
+def _try(parent: Connection, job: Job, schedules: Schedules) -> dict[tuple[str, Schedule], float]:
     """Compile a trial, wait for its turn on the device, and time each of its schedules."""
+    assert job.inputs is not None
     # Trial programs would push the user's out of the cache.
     os.environ["TWINFER_CACHE_MB"] = "0"
-    with _using(subject.device, schedules) as backend:
-        model = CompiledModel(subject.network, [backend], options_for([backend], subject.precision))
+    with _using(job.device, schedules) as backend:
+        model = CompiledModel(job.network, [backend], job.options_on([backend]))
         parent.send("compiled")
         parent.recv()
-        times = step_times(backend.device, model, subject.inputs, _TIMING_SECONDS)
+        times = step_times(backend.device, model, job.inputs, _TIMING_SECONDS)
     found = defaultdict(list)
     for _, seconds, choice, floor in times:
         if choice:

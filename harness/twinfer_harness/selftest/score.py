@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from twinfer_harness.results.result import StepRecord
 from twinfer_harness.selftest.faults import FAULTS
-from twinfer_harness.selftest.trials import TOLERANCES, Outcome
+from twinfer_harness.selftest.trials import TOLERANCES, TrialResult
 
 CATCH_TARGET, NAMING_TARGET = 0.98, 0.95
 
@@ -19,42 +19,42 @@ HEADER = (
 class Score:
     """Every rate is over the faults that had an effect."""
 
-    outcomes: Sequence[Outcome]
+    results: Sequence[TrialResult]
 
     @property
-    def counted(self) -> list[Outcome]:
-        return [outcome for outcome in self.outcomes if outcome.has_effect]
+    def counted(self) -> list[TrialResult]:
+        return [result for result in self.results if result.has_effect]
 
     @property
     def passes(self) -> bool:
         counted = self.counted
         return (
             bool(counted)
-            and sum(outcome.is_caught for outcome in counted) / len(counted) >= CATCH_TARGET
-            and sum(outcome.is_named for outcome in counted) / len(counted) >= NAMING_TARGET
+            and sum(result.is_caught for result in counted) / len(counted) >= CATCH_TARGET
+            and sum(result.is_named for result in counted) / len(counted) >= NAMING_TARGET
         )
 
     def rows(self) -> Iterator[tuple[object, ...]]:
         """Under `HEADER`: one for each family, and one for all."""
-        families: dict[str, list[Outcome]] = {}
-        for outcome in self.counted:
-            families.setdefault(FAULTS[outcome.trial.fault].family, []).append(outcome)
-        for family, outcomes in (families | {"all": self.counted}).items():
-            columns = zip(*((o.is_caught, o.is_named, *o.fails_allclose) for o in outcomes))
+        families: dict[str, list[TrialResult]] = {}
+        for result in self.counted:
+            families.setdefault(FAULTS[result.trial.fault].family, []).append(result)
+        for family, results in (families | {"all": self.counted}).items():
+            columns = zip(*((x.is_caught, x.is_named, *x.fails_allclose) for x in results))
             rates = (f"{sum(column)} ({sum(column) / len(column):.1%})" for column in columns)
-            yield family, len({outcome.trial.fault for outcome in outcomes}), len(outcomes), *rates
+            yield family, len({result.trial.fault for result in results}), len(results), *rates
 
     def remarks(self) -> Iterator[str]:
         """A line for each fault that was missed, was laid at another step or had no effect."""
-        for outcome in self.outcomes:
-            trial = outcome.trial
-            what = f"{trial.fault} in {trial.subject} at {_step(outcome.planted_in)}"
-            if not outcome.has_effect:
+        for result in self.results:
+            trial = result.trial
+            what = f"{trial.fault} in {trial.subject} at {_step(result.planted_in)}"
+            if not result.has_effect:
                 yield f"no effect: {what}"
-            elif not outcome.is_caught:
-                yield f"missed: {what}; the verdict was {outcome.verdict.name.lower()}"
-            elif outcome.named and not outcome.is_named:
-                yield f"wrong step: {what}; named {_step(outcome.named)}: {outcome.message}"
+            elif not result.is_caught:
+                yield f"missed: {what}; the verdict was {result.verdict.name.lower()}"
+            elif result.named and not result.is_named:
+                yield f"wrong step: {what}; named {_step(result.named)}: {result.message}"
 
 
 def _step(step: StepRecord) -> str:

@@ -3,14 +3,12 @@
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cache
-from queue import SimpleQueue
 
 from twinfer.errors import TwinferError
-from twinfer_harness.isolation import Checker, Job
+from twinfer_harness.isolation import Checker, Job, in_parallel
 from twinfer_harness.results.result import Result, StepRecord
 from twinfer_harness.selftest.faults import FAULTS
 from twinfer_harness.selftest.networks import NETWORKS
@@ -66,7 +64,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     trial: Trial
     planted_in: StepRecord
     has_effect: bool
@@ -120,28 +118,11 @@ def _subjects(fault: Fault, device: str | None, seed: int) -> list[Subject]:
     return list(dict.fromkeys(subjects))
 
 
-def run_trials(trials: Sequence[Trial], jobs: int = 1) -> Iterator[Outcome]:
-    """In order, after a clean run of each network has agreed."""
-    with ExitStack() as stack:
-        idle: SimpleQueue[Checker] = SimpleQueue()
-        for _ in range(jobs):
-            idle.put(stack.enter_context(Checker()))
-        pool = ThreadPoolExecutor(jobs)
-        stack.callback(pool.shutdown, cancel_futures=True)
-
-        def clean_run(subject: Subject) -> tuple[Result, Testimony]:
-            with ExitStack() as loan:
-                loan.callback(idle.put, checker := idle.get())
-                return _clean_run(checker, subject)
-
-        def run(trial: Trial) -> Outcome:
-            with ExitStack() as loan:
-                loan.callback(idle.put, checker := idle.get())
-                return _run(checker, trial, *clean[trial.subject])
-
-        subjects = dict.fromkeys(trial.subject for trial in trials)
-        clean = dict(zip(subjects, pool.map(clean_run, subjects)))
-        yield from pool.map(run, trials)
+def run_trials(trials: Sequence[Trial], jobs: int = 1) -> Iterator[TrialResult]:
+    """The results as they come, after a clean run of each network has agreed."""
+    subjects = dict.fromkeys(trial.subject for trial in trials)
+    clean = dict(in_parallel(lambda checker, x: (x, _clean_run(checker, x)), subjects, jobs))
+    return in_parallel(lambda checker, x: _run(checker, x, *clean[x.subject]), trials, jobs)
 
 
 def _clean_run(checker: Checker, subject: Subject) -> tuple[Result, Testimony]:
@@ -155,7 +136,7 @@ def _clean_run(checker: Checker, subject: Subject) -> tuple[Result, Testimony]:
     return result, first
 
 
-def _run(checker: Checker, trial: Trial, sound: Result, clean: Testimony) -> Outcome:
+def _run(checker: Checker, trial: Trial, sound: Result, clean: Testimony) -> TrialResult:
     job, effect = replace(trial.subject.job, context=trial.planted), FAULTS[trial.fault].effect
     if effect in (Effect.CRASH, Effect.HANG):
         with Checker(_HANG_SECONDS) if effect is Effect.HANG else Checker() as doomed:
@@ -168,4 +149,4 @@ def _run(checker: Checker, trial: Trial, sound: Result, clean: Testimony) -> Out
     first = next(iter(result.findings), None)
     named, message = (result.plan.steps[first.step], first.message) if first else (None, "")
     planted_in = sound.plan.steps[trial.position]
-    return Outcome(trial, planted_in, has_effect, result.verdict, named, message, fails)
+    return TrialResult(trial, planted_in, has_effect, result.verdict, named, message, fails)

@@ -1,12 +1,7 @@
 """Runs a network without the checker, to learn what a planted fault really changed."""
 
 import hashlib
-import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,6 +17,9 @@ from twinfer_harness.inputs.generated import generate_inputs
 from twinfer_harness.isolation import Checker, Job
 from twinfer_harness.results.result import Result
 from twinfer_harness.selftest.planting import PlantingError
+from twinfer_harness.system.children import ChildDiedError, TaskError
+
+_PATIENCE_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -44,32 +42,18 @@ class Testimony:
         )
 
 
-@dataclass(frozen=True)
-class Witness:
-    """The context of a job. Once the check is over, it plants the fault afresh and testifies.
-
-    That happens in the checker's child, where the programs are already built.
-    """
-
-    job: Job
-    path: Path
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        with self.job.context():
-            yield
-        with self.job.context():
-            testimony = _testify(self.job)
-        self.path.write_bytes(pickle.dumps(testimony))
-
-
 def check_and_witness(checker: Checker, job: Job) -> tuple[Result, Testimony]:
-    with TemporaryDirectory(prefix="twinfer-") as folder:
-        path = Path(folder, "testimony")
-        result = checker.run(replace(job, context=Witness(job, path)))
-        if not path.exists():
-            raise PlantingError(f"the child process was lost under {job.context}")
-        return result, pickle.loads(path.read_bytes())
+    """Both happen in the checker's child, so that the programs are built once."""
+    result = checker.run(job)
+    try:
+        return result, checker.child.call(_testify_planted, job, seconds=_PATIENCE_SECONDS)
+    except (ChildDiedError, TaskError, TimeoutError):
+        raise PlantingError(f"the child process was lost under {job.context}") from None
+
+
+def _testify_planted(job: Job) -> Testimony:
+    with job.context():
+        return _testify(job)
 
 
 def _testify(job: Job) -> Testimony:

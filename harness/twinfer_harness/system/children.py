@@ -7,7 +7,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
@@ -92,22 +91,6 @@ class Child:
         if kind is KeyboardInterrupt:
             self.process.kill()
         self.close()
-
-
-@contextmanager
-def worker(count: int = 1) -> Iterator[ProcessPoolExecutor]:
-    """A pool of `count` children, which an interrupt does not wait for."""
-    others = set(multiprocessing.active_children())
-    with ProcessPoolExecutor(count, _CONTEXT, follow_parent) as pool:
-        try:
-            with _holding_interrupts():
-                for _ in range(count):
-                    pool.submit(int)  # A task that finds no idle child starts one.
-            yield pool
-        except KeyboardInterrupt:
-            for child in set(multiprocessing.active_children()) - others:
-                child.kill()
-            raise
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """A model's names are only ever shown as text."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 NAMES_SHOWN = 10
 
@@ -10,6 +10,10 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def first_few(words: Sequence[str], most: int, separator: str = ", ") -> str:
+    shown = separator.join(words[:most])
+    return f"{shown} and {len(words) - most} more" if len(words) > most else shown
+
+
 def listed(names: Collection[str]) -> str:
-    shown = ", ".join(map(repr, list(names)[:NAMES_SHOWN])) or "nothing"
-    return shown + (f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else "")
+    return first_few(list(map(repr, names)), NAMES_SHOWN) or "nothing"

@@ -12,7 +12,7 @@ from twinfer import NetworkBuilder, ops
 from twinfer_harness.cli import fuzz
 from twinfer_harness.inputs.sketch import trivial_network
 from twinfer_harness.isolation import InProcess, Job
-from twinfer_harness.search.fuzz.campaign import Fate, campaign, run_case
+from twinfer_harness.search.fuzz.campaign import campaign, run_case
 from twinfer_harness.search.fuzz.generator import fuzz_case
 from twinfer_harness.verdict import Verdict
 
@@ -77,14 +77,18 @@ def test_a_crash_is_a_failure_and_the_campaign_goes_on():
     )
     template = Job(trivial_network(), "reference", context=reference_faults.crashing_convolution)
     crashed, after = campaign(template, seeds)
-    assert (crashed.fate, crashed.symptom.is_fatal, after.fate) == (Fate.DISAGREE, True, Fate.AGREE)
+    assert (crashed.verdict, crashed.symptom.is_fatal, after.verdict) == (
+        Verdict.DISAGREE,
+        True,
+        Verdict.AGREE,
+    )
 
 
 def test_a_kernel_that_does_not_compile_is_a_failure():
     fault = reference_faults.uncompilable_convolution
     seed = next(filter(has_convolution, range(50)))
     outcome = run_case(InProcess(), Job(trivial_network(), "reference", context=fault), seed)
-    assert (outcome.fate, outcome.symptom.kind) == (Fate.DISAGREE, "DeviceError")
+    assert (outcome.verdict, outcome.symptom.kind) == (Verdict.DISAGREE, "DeviceError")
 
 
 def test_an_overflow_of_half_is_not_the_backends_fault_and_hides_none(monkeypatch):
@@ -96,10 +100,10 @@ def test_an_overflow_of_half_is_not_the_backends_fault_and_hides_none(monkeypatc
     monkeypatch.setattr("twinfer_harness.search.fuzz.accepted.fuzz_case", lambda seed: case)
     template = Job(trivial_network(), "reference", precision="float16")
     sound = run_case(InProcess(), template, 0)
-    assert (sound.fate, sound.symptom.is_overflow) == (Fate.INCONCLUSIVE, True)
+    assert (sound.verdict, sound.symptom.is_overflow) == (Verdict.INCONCLUSIVE, True)
     with reference_faults.dropped_channel_tail():
         faulty = run_case(InProcess(), template, 0)
-    assert (faulty.fate, faulty.symptom.operator) == (Fate.DISAGREE, "Conv")
+    assert (faulty.verdict, faulty.symptom.operator) == (Verdict.DISAGREE, "Conv")
 
 
 def test_an_exact_normalisation_whose_squares_exceed_float32_is_no_fault():
@@ -134,4 +138,4 @@ def test_a_time_budget_ends_a_campaign(twinfer_command):
 @pytest.mark.parametrize("seed", range(20))
 def test_opencl_survives(seed, device):
     outcome = run_case(InProcess(), Job(trivial_network(), device=device), seed)
-    assert outcome.fate in (Fate.AGREE, Fate.INCONCLUSIVE), outcome
+    assert outcome.verdict in (Verdict.AGREE, Verdict.INCONCLUSIVE), outcome

@@ -15,6 +15,7 @@ from twinfer import ops
 from twinfer_accel.devices import tuning_files
 from twinfer_harness.bench.profile import profile
 from twinfer_harness.inputs.generated import generate_inputs
+from twinfer_harness.isolation import Job
 from twinfer_harness.search import tune
 from twinfer_harness.verdict import Verdict
 
@@ -43,7 +44,7 @@ def test_the_winners_join_what_was_stored(twinfer_command, tmp_path, monkeypatch
 @pytest.mark.parametrize("has_second", [True, False])
 def test_a_fast_schedule_that_is_wrong_is_dropped(monkeypatch, has_second):
     network = product()
-    tuner = tune.Tuner(tune.Subject(network, generate_inputs(network, 0), "emulated", "float32"))
+    tuner = tune.Tuner(Job(network, "opencl", "emulated", generate_inputs(network, 0)))
     ((key, search),) = tuner.searches.items()
     wrong, right = search.take(widely=True), search.take(widely=True)
     search.record(wrong, 1.0)
@@ -118,7 +119,7 @@ def test_the_present_schedules_are_timed_though_their_batch_fails(monkeypatch):
         close = mock.Mock()
 
     monkeypatch.setattr(tune, "Child", FailingAtFirst)
-    tuner = tune.Tuner(tune.Subject(network, generate_inputs(network, 0), "emulated", "float32"))
+    tuner = tune.Tuner(Job(network, "opencl", "emulated", generate_inputs(network, 0)))
     tuner.measure(trials=6, jobs=2)
     (search,) = tuner.searches.values()
     assert (len(tried), len(search.seconds), search.best) == (7, 5, search.present)

@@ -11,7 +11,7 @@ from twinfer_harness.selftest.faults import FAULTS
 from twinfer_harness.selftest.planting import Devices, PlantingError
 from twinfer_harness.selftest.score import Score
 from twinfer_harness.selftest.sites import sites_of
-from twinfer_harness.selftest.trials import Outcome, Subject, Trial, choose_trials, run_trials
+from twinfer_harness.selftest.trials import Subject, Trial, TrialResult, choose_trials, run_trials
 from twinfer_harness.selftest.witness import check_and_witness
 from twinfer_harness.verdict import Verdict
 
@@ -63,7 +63,7 @@ def step(name):
 
 
 TRIAL = Trial("bias_dropped", Subject("mobile", None, 0), 1)
-NAMED = Outcome(TRIAL, step("a"), True, Verdict.DISAGREE, step("a"), "", (False, True))
+NAMED = TrialResult(TRIAL, step("a"), True, Verdict.DISAGREE, step("a"), "", (False, True))
 ASTRAY = replace(NAMED, named=step("b"), message="it differs")
 MISSED = replace(NAMED, verdict=Verdict.INCONCLUSIVE)
 IDLE = replace(NAMED, has_effect=False, verdict=Verdict.AGREE, named=None)

@@ -28,7 +28,7 @@ family = Family("launches")
 Launch = Callable[[], None]
 
 
-def _change_parts(patches: Patches, change: Callable[[Kernel, Array], Kernel]) -> None:
+def change_parts(patches: Patches, change: Callable[[Kernel, Array], Kernel]) -> None:
     def generate(original: Original, *given: object) -> Iterator[tuple[Kernel, Array]]:
         for kernel, packed in original(*given):
             yield change(kernel, packed), packed
@@ -38,7 +38,7 @@ def _change_parts(patches: Patches, change: Callable[[Kernel, Array], Kernel]) -
 
 @family.kernel_fault(lambda site: any(k.items > k.group_size for k in site.kernels))
 def launch_one_group_short(patches: Patches, group: Group) -> None:
-    _change_parts(patches, lambda k, _: replace(k, items=k.items - k.group_size or k.items))
+    change_parts(patches, lambda k, _: replace(k, items=k.items - k.group_size or k.items))
 
 
 @family.kernel_fault(lambda site: site.runs(ops.Filter))
@@ -47,7 +47,7 @@ def half_the_constants_uploaded(patches: Patches, group: Group) -> None:
         packed[packed.size // 8 * 4 :] = 0
         return kernel
 
-    _change_parts(patches, truncate)
+    change_parts(patches, truncate)
 
 
 @family.fault(lambda site: site.is_kernel)

@@ -1,17 +1,15 @@
 """A GPU's workspace that is too small, misplaced, or read before it is written."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from twinfer.backends.fusion.stream import KernelComponentGroup as Group
 from twinfer.backends.plan import Plan
 from twinfer.compiler.planner import place
-from twinfer.graph.types import Array
 from twinfer.placement.blocks import ALIGNMENT
 from twinfer.placement.search import SearchStrategy
 from twinfer_accel.execution import workload
-from twinfer_accel.kernels.code import Kernel
-from twinfer_harness.selftest.planting import Devices, Effect, Family, Original, Patches, Planter
+from twinfer_harness.selftest.faults.launches import change_parts
+from twinfer_harness.selftest.planting import Devices, Effect, Family, Patches, Planter
 from twinfer_harness.selftest.sites import Site
 
 family = Family("workspace")
@@ -23,11 +21,8 @@ def _has_workspace(site: Site) -> bool:
 
 @family.kernel_fault(_has_workspace, Effect.CERTAIN, on=Devices.EMULATED)
 def workspace_declared_too_small(patches: Patches, group: Group) -> None:
-    def generate(original: Original, *given: object) -> Iterator[tuple[Kernel, Array]]:
-        for kernel, packed in original(*given):
-            yield replace(kernel, workspace_bytes=kernel.workspace_bytes - 2 * ALIGNMENT), packed
-
-    patches.wrap(workload, "generate", generate)
+    short = 2 * ALIGNMENT
+    change_parts(patches, lambda k, _: replace(k, workspace_bytes=k.workspace_bytes - short))
 
 
 @family.kernel_fault(lambda site: site.uses_winograd, on=Devices.EMULATED)
