@@ -68,7 +68,8 @@ class OpenCLBackend(Backend):
         self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor]
     ) -> FusionPolicy:
         target = self.device.target
-        return (OpenCLFusion if target.is_cpu else SiblingFusion)(graph, mem_map, target)
+        policy = OpenCLFusion if target.is_cpu else SiblingFusion
+        return policy(graph, mem_map, target)
 
     def order(self, steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]) -> list[Step]:
         return lowest_peak_order(steps, tensors)
@@ -84,4 +85,4 @@ class OpenCLBackend(Backend):
         return program_source(distinct(kernels), self.device.target)
 
     def create_workloads(self, groups: Sequence[KernelComponentGroup]) -> list[Workload]:
-        return list(build_workloads(self.device, groups))
+        return list(build_workloads(self.device, groups, self.device.target))

@@ -7,13 +7,13 @@ rename, so processes need no lock, and one that fails its checksum counts as mis
 import contextlib
 import hashlib
 import os
-import tempfile
 import warnings
 from pathlib import Path
 
 import platformdirs
 
 from twinfer.errors import ArgumentError
+from twinfer.whole_files import written_whole
 
 _TAG = b"twinfer program 1\n"
 _DEFAULT_MEGABYTES = 1024
@@ -85,20 +85,16 @@ class ProgramCache:
 
     def _store(self, name: str, content: bytes) -> Path:
         self._folder.mkdir(parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(".partial", dir=self._folder)
-        try:
-            with open(descriptor, "wb") as stream:
-                stream.write(content)
-            return Path(partial).replace(self._folder / name)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        with written_whole(self._folder / name) as stream:
+            stream.write(content)
+        return self._folder / name
 
     def _trim(self) -> None:
         """Drop the least recently used files. Other processes may be doing the same."""
         files = []
         for entry in os.scandir(self._folder):
             with contextlib.suppress(FileNotFoundError):
-                if entry.name.endswith((".bin", ".cl", ".partial")):
+                if entry.name.endswith((".bin", ".cl")):
                     files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
         excess = sum(size for _, size, _ in files) + self._room - self._limit
         for _, size, path in sorted(files):

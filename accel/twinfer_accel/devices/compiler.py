@@ -44,11 +44,13 @@ class Compiler:
         ]
         for start in range(0, len(missing), self.builders):
             own, *others = missing[start : start + self.builders]
+            if not self._cache.is_writable():
+                others = []
             if self._entry.is_pocl:
                 linker.require(self._entry)
             with ExitStack() as stack:
                 children = []
-                for names in others if self._cache.is_writable() else ():
+                for names in others:
                     with suppress(OSError):
                         device = list_devices().index(self._entry)
                         order = [device, sources[names], names, self._is_team]

@@ -52,6 +52,13 @@ class Device:
         self._programs: dict[tuple[str, ...], Program] = {}
         self._building = threading.Lock()
 
+    def require_allocatable(self, size: int, contents: str) -> None:
+        if size > self.max_allocation:
+            raise DeviceError(
+                f"{size} bytes of {contents} exceed the largest buffer of {self.entry.name}, "
+                f"{self.max_allocation} bytes"
+            )
+
     def build(self, kernels: Sequence[Kernel]) -> dict[str, Program]:
         """The program of each kernel, by name. Equal kernels compile once."""
         parts = _shares(distinct(kernels), self.compiler.builders)

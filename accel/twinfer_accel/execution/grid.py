@@ -15,7 +15,6 @@ from twinfer.graph.types import Array
 from twinfer_accel.devices.device import Device, Program, driver_errors
 from twinfer_accel.execution.launcher import Compiled, Launcher, Place
 from twinfer_accel.kernels.code import Kernel
-from twinfer_accel.memory.limits import require_allocatable
 from twinfer_accel.memory.queue import Queue
 
 binding_order: ContextVar[list["GridLauncher"] | None] = ContextVar("binding_order", default=None)
@@ -117,6 +116,6 @@ def _on_device(device: Device, array: Array, access: int, what: str) -> list[cl.
     """A copy of the array, unless it is empty."""
     if not array.size:
         return []
-    require_allocatable(device, array.size, what)
+    device.require_allocatable(array.size, what)
     with driver_errors(f"allocating {array.size} bytes of {what}"):
         return [cl.Buffer(device.context, access | cl.mem_flags.COPY_HOST_PTR, hostbuf=array)]

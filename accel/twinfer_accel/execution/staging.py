@@ -85,4 +85,4 @@ class StagedStream(OpenCLStream):
 def create_stream(device: Device, threads: int | None) -> OpenCLStream:
     """A GPU that shares the host's memory gains nothing from a second copy."""
     is_apart = device.is_emulated or not device.entry.handle.host_unified_memory
-    return (StagedStream if is_apart else OpenCLStream)(device, threads)
+    return StagedStream(device, threads) if is_apart else OpenCLStream(device, threads)

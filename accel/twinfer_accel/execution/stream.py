@@ -23,14 +23,16 @@ class OpenCLStream(Stream):
         self.queue = TeamQueue(device, threads) if device.target.is_cpu else Queue(device)
         self.status = Status(self.queue)
         self._copies: list[cl.Event] = []
-        """Dropping the event of a copy would wait for it."""
+        """The copies under way. Dropping the event of one would wait for it."""
 
     def upload(self, handle: TensorHandle, array: Array) -> None:
-        if not self._copy(handle, np.ascontiguousarray(array), to_device=True):
+        is_queued = self._copy(handle, np.ascontiguousarray(array), to_device=True)
+        if not is_queued:
             super().upload(handle, array)
 
     def download(self, handle: TensorHandle, array: Array) -> None:
-        if not (array.flags.c_contiguous and self._copy(handle, array, to_device=False)):
+        is_queued = self._copy(handle, array, to_device=False)
+        if not is_queued:
             super().download(handle, array)
 
     def finish(self) -> None:
@@ -54,6 +56,8 @@ class OpenCLStream(Stream):
         tensor = handle.get_tensor()
         held = tensor.storage.memory
         if not (held and held.size == array.nbytes > 0 and handle.get_parent() is None):
+            return False
+        if not array.flags.c_contiguous:
             return False
         memory = tensor.kernel_access()
         buffer = buffer_of(memory)

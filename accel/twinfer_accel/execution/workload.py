@@ -23,16 +23,11 @@ from twinfer_accel.memory.storage import buffer_of, storage_of
 
 
 def build_workloads(
-    device: Device, groups: Sequence[KernelComponentGroup]
-) -> list["OpenCLWorkload"]:
-    return _built(device, groups, device.target)
-
-
-def _built(
     device: Device, groups: Sequence[KernelComponentGroup], target: Target
 ) -> list["OpenCLWorkload"]:
-    """A kernel that needs many registers may get a smaller work-group than its device allows.
+    """Generate and compile each group's kernels.
 
+    A kernel that needs many registers may get a smaller work-group than its device allows.
     Only its build tells, and it is then written again within that limit.
     """
     compiled = TeamKernel if target.is_cpu else GridKernel
@@ -51,7 +46,7 @@ def _built(
         limits = ((x.kernel, programs[x.kernel.name].largest_group(x.kernel.name)) for x in own)
         if exceeded := [limit for kernel, limit in limits if kernel.group_size > limit]:
             narrower = replace(target, max_group=min(exceeded), tuned={})
-            (workloads[position],) = _built(device, [groups[position]], narrower)
+            (workloads[position],) = build_workloads(device, [groups[position]], narrower)
     return workloads
 
 
@@ -92,13 +87,10 @@ class Launch(Repeatable):
 
     def __call__(self) -> None:
         watch, descriptor, checked = self._watch, self._descriptor, self._checked
-        self._is_steady = (
-            watch is not None
-            and descriptor.inputs == checked.inputs
-            and descriptor.outputs == checked.outputs
-            and self._backend.log is None
-            and watch.try_to_queue(self._enqueue)
-        )
+        is_same = descriptor.inputs == checked.inputs and descriptor.outputs == checked.outputs
+        self._is_steady = False
+        if watch and is_same and self._backend.log is None:
+            self._is_steady = watch.try_to_queue(self._enqueue)
         if not self._is_steady:
             self._bind_and_enqueue()
 

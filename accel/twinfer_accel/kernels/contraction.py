@@ -158,7 +158,8 @@ class Convolution(Contraction):
         channel = self.matrix(batch) * self.depth + k
         # An index knows only its range, so a window without padding is not tested.
         padded = isinstance(self.op, ops.ConvTranspose) or any(map(any, self.op.window.pads))
-        return self.op.layout.pack(image, channel, source), inside(source, self._inputs) * padded
+        guards = inside(source, self._inputs) if padded else []
+        return self.op.layout.pack(image, channel, source), guards
 
     def right(self, batch: Index, tap: Coords, k: Index, column: Index) -> Coords:
         return (self.matrix(batch) * self.columns + column, k, *tap)
@@ -221,6 +222,8 @@ class TransposedConvolution(Convolution):
 
 def contraction_of(kernel: Fused) -> Contraction:
     op = kernel.anchor.op
-    if isinstance(op, ops.Filter):
-        return (Convolution if isinstance(op, ops.Conv) else TransposedConvolution)(kernel, op)
+    if isinstance(op, ops.Conv):
+        return Convolution(kernel, op)
+    if isinstance(op, ops.ConvTranspose):
+        return TransposedConvolution(kernel, op)
     return MatrixProduct(kernel)

@@ -25,11 +25,11 @@ from twinfer_accel.kernels.scalars import C_TYPES, DOUBLE
 from twinfer_accel.kernels.target import Target
 
 _INLINERS: dict[type[ops.Op], Inliner] = {
-    ops.AveragePool: windows.average_pool,
+    ops.AveragePool: windows.pool,
     ops.Conv: windows.depthwise,
     ops.Gather: movement.gather,
     ops.GatherElements: movement.gather_elements,
-    ops.MaxPool: windows.max_pool,
+    ops.MaxPool: windows.pool,
     ops.Pad: movement.pad,
     ops.Resize: resize.resize,
 }
@@ -71,7 +71,8 @@ def generate(group: KernelComponentGroup, target: Target) -> Iterator[tuple[Kern
     elif not target.is_cpu and group.policy.winograd_size(anchor):
         yield from gpu_winograd.generate(blank, title)
     elif all(blank.shape(anchor.destinations[0])):
-        (cpu_schedule if target.is_cpu else gpu_schedule).write(blank)
+        schedule = cpu_schedule if target.is_cpu else gpu_schedule
+        schedule.write(blank)
         yield blank.code.finish(title)
 
 
@@ -87,14 +88,19 @@ def _sibling(whole: Fused, group: KernelComponentGroup, components: list[KernelC
 
 def _copies(blank: Fused, op: ops.Concat | ops.Split) -> Iterator[Fused]:
     anchor, joins = blank.anchor, isinstance(op, ops.Concat)
-    (whole,), parts = (anchor.destinations, anchor.sources)[:: 1 if joins else -1]
+    if joins:
+        (whole,), parts = anchor.destinations, anchor.sources
+    else:
+        (whole,), parts = anchor.sources, anchor.destinations
     starts = itertools.accumulate((blank.shape(part)[op.axis] for part in parts), initial=0)
 
     def copy(part: int, start: int) -> Callable[[Fused, Point], None]:
         def body(kernel: Fused, point: Point) -> None:
-            moved = point.at(c + start * (axis == op.axis) for axis, c in enumerate(point.coords))
-            source, target = ((part, point), (whole, moved))[:: 1 if joins else -1]
-            kernel.store(*target, kernel.value(*source))
+            moved = point.at(c + start if a == op.axis else c for a, c in enumerate(point.coords))
+            if joins:
+                kernel.store(whole, moved, kernel.value(part, point))
+            else:
+                kernel.store(part, point, kernel.value(whole, moved))
 
         return body
 

@@ -127,7 +127,7 @@ class Index:
             part = value if atom == variable else Index(((atom, 1),))
             if isinstance(atom, _Division) and _uses(atom, variable):
                 dividend = atom.dividend.substitute(variable, value)
-                part = divmod(dividend, atom.divisor)[atom.is_remainder]
+                part = dividend % atom.divisor if atom.is_remainder else dividend // atom.divisor
             total += part * factor
         return total
 

@@ -36,7 +36,7 @@ def pad(kernel: Fused, op: ops.Pad, component: KernelComponent, point: Point) ->
         condition
         for at, extent, padded in axes
         if padded
-        for condition in at.within(0, extent - (point.width - 1) * point.varies(at))
+        for condition in at.within(0, extent - point.width + 1 if point.varies(at) else extent)
     ]
     with code.when(inside):
         code.line(f"{result} = {kernel.value(x, point.at(at for at, _, _ in axes))};")
@@ -52,7 +52,7 @@ def _fold(code: Code, mode: PadMode, at: Index, extent: int) -> Index:
         return code.index("edge", f"{at} < 0 ? 0 : {at} >= {extent} ? {extent - 1} : {at}", extent)
     period = {PadMode.WRAP: extent, PadMode.REFLECT: 2 * extent - 2}.get(mode, 2 * extent)
     phase = (at + period * -(min(at.low, 0) // period)) % period
-    mirrored = Index.of(period - (mode is PadMode.SYMMETRIC)) - phase
+    mirrored = Index.of(period - 1 if mode is PadMode.SYMMETRIC else period) - phase
     return code.index("fold", f"{phase} < {extent} ? {phase} : {mirrored}", extent)
 
 

@@ -15,7 +15,8 @@ def program_source(kernels: Sequence[Kernel], target: Target) -> str:
     # Each fused operator must round on its own. Clang contracts only within a statement, which
     # is how sums get their FMAs on a CPU; on a GPU, sums call fma().
     parts = [f"#pragma OPENCL FP_CONTRACT {'ON' if target.is_cpu else 'OFF'}"]
-    parts += ["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * target.has_double
+    if target.has_double:
+        parts.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable")
     parts += dict.fromkeys(helper for kernel in kernels for helper in kernel.helpers)
     for kernel in kernels:
         head = f"__kernel __attribute__((reqd_work_group_size({kernel.group_size}, 1, 1)))"

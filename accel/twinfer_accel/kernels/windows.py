@@ -1,9 +1,8 @@
 """Pooling and depthwise convolution, one output at a time."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 import numpy as np
 
@@ -55,12 +54,10 @@ def _lanes_differ(op: ops.Pool | ops.Conv, point: Point) -> bool:
     return any(map(point.varies, op.layout.unpack(point.coords)[2]))
 
 
-def _in_all_lanes(
-    kernel: Fused, op: ops.Pool, component: KernelComponent, point: Point, pool: Callable[[], str]
-) -> str:
-    """`pool` tests the first lane's taps only, which will do unless the others cross an edge."""
+def pool(kernel: Fused, op: ops.Pool, component: KernelComponent, point: Point) -> str:
+    """Pool by the first lane's taps, unless the other lanes' cross an edge."""
     if not _lanes_differ(op, point):
-        return pool()
+        return _pooled(kernel, op, component, point)
     code, (_, _, output) = kernel.code, op.layout.unpack(point.coords)
     extents = op.layout.unpack(kernel.shape(component.sources[0]))[2]
     starts, interior = under_tap(op.window, output, [Index()] * len(output)), []
@@ -71,7 +68,7 @@ def _in_all_lanes(
     m = kernel.math(component.destinations[0], point)
     result = m.let(m.number(0))
     with code.block(f"if ({' && '.join(interior) or 1})"):
-        code.line(f"{result} = {pool()};")
+        code.line(f"{result} = {_pooled(kernel, op, component, point)};")
     usual = kernel.split_vectors
     with code.block("else"):
         code.line(f"{result} = {by_lanes(kernel, component, point)};")
@@ -79,17 +76,9 @@ def _in_all_lanes(
     return result
 
 
-def max_pool(kernel: Fused, op: ops.MaxPool, component: KernelComponent, point: Point) -> str:
-    return _in_all_lanes(kernel, op, component, point, partial(_max, kernel, op, component, point))
-
-
-def average_pool(
-    kernel: Fused, op: ops.AveragePool, component: KernelComponent, point: Point
-) -> str:
-    return _in_all_lanes(kernel, op, component, point, partial(_mean, kernel, op, component, point))
-
-
-def _max(kernel: Fused, op: ops.MaxPool, component: KernelComponent, point: Point) -> str:
+def _pooled(kernel: Fused, op: ops.Pool, component: KernelComponent, point: Point) -> str:
+    if isinstance(op, ops.AveragePool):
+        return _mean(kernel, op, component, point)
     m = kernel.math(component.sources[0], point)
     best = m.let(m.number(lowest(m.dtype)))
     with _taps(kernel, op, component.sources[0], point) as (_, value):

@@ -13,7 +13,6 @@ from twinfer.tensors.storage import DeviceBuffer
 from twinfer_accel.devices.device import Device, driver_errors
 from twinfer_accel.host_memory import aligned_bytes
 from twinfer_accel.memory.extent import Extent
-from twinfer_accel.memory.limits import require_allocatable
 from twinfer_accel.memory.queue import Queue
 
 
@@ -33,7 +32,7 @@ class Buffer(DeviceBuffer):
     def __init__(self, device: Device, size: int, imported: Array | None = None) -> None:
         super().__init__(size)
         self._queues: set[Queue] = set()
-        require_allocatable(device, size, "tensors")
+        device.require_allocatable(size, "tensors")
         self.device = device
         self.host = imported if imported is not None and size else aligned_bytes(max(size, 1))
         self.is_mirror = imported is not None and not device.shares_host_memory

@@ -86,4 +86,5 @@ class EmulatedBuffer(Buffer):
 
 
 def create_buffer(device: Device, size: int, imported: Array | None = None) -> Buffer:
-    return (EmulatedBuffer if device.is_emulated else Buffer)(device, size, imported)
+    kind = EmulatedBuffer if device.is_emulated else Buffer
+    return kind(device, size, imported)

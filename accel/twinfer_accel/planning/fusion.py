@@ -207,9 +207,8 @@ class OpenCLFusion(AnchoredPolicy):
         )
 
     def _device_merges(self, depthwise: KernelComponent, pointwise: KernelComponent) -> bool:
-        context, target = self.graph.context, self.target
-        merges = separable.merges if target.is_cpu else gpu_schedule.merges
-        return merges(depthwise, pointwise, context, target)
+        merges = separable.merges if self.target.is_cpu else gpu_schedule.merges
+        return merges(depthwise, pointwise, self.graph.context, self.target)
 
     def _start_group(self, tree: list[KernelComponent]) -> None:
         anchor, tree = tree[-1], [*self._merge_source(tree), *tree]

@@ -89,7 +89,9 @@ def _show_steps(naming: Naming) -> None:
             if tensor := plan.tensors.get(name):
                 life, info = lives[tensor.root], tensor.info
                 offset = plan.placements[tensor.root].offset + info.offset_first_element
-                role = "window" if tensor.parent else "in place" * (name != life.roots[0])
+                role = "" if name == life.roots[0] else "in place"
+                if tensor.parent:
+                    role = "window"
                 size = info.tensor_type.size * info.data_type.itemsize
                 where = (f"{life.first}-{life.last}", offset, size, f"{info.tensor_type} {role}")
             label = step.label if len(step.label) <= 40 else step.label[:37] + "..."

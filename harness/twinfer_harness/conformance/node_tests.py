@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
+import numpy as np
 import onnx
 import typer
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
@@ -23,6 +24,7 @@ from onnx.reference.ops import op_softmax
 
 import twinfer
 from twinfer import onnx_backend
+from twinfer.graph.types import DTYPE_NAMES
 from twinfer_harness.diffs.coverage import coverage, under_test
 from twinfer_harness.isolation import Checker, in_parallel
 from twinfer_harness.results.coverage import Coverage
@@ -59,16 +61,7 @@ INEXACT_CASES = {
 }
 """Why each of these cases fails a result that is rounded once. They are held to that result."""
 
-_ORDINARY_TYPES = frozenset(
-    onnx.TensorProto.DataType.Value(name)
-    for name in (
-        "BOOL",
-        "FLOAT16",
-        "FLOAT",
-        "DOUBLE",
-        *(f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)),
-    )
-)
+_ORDINARY_TYPES = {helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in DTYPE_NAMES}
 _LONGEST_CAUSE = 200
 
 

@@ -8,24 +8,13 @@ from twinfer.numpy_backend.backend import NumpyBackend
 from twinfer_harness.results.coverage import Coverage
 
 
-def is_reference(backend: Backend) -> bool:
-    return type(backend) is NumpyBackend
-
-
 def under_test(backends: Sequence[Backend]) -> Backend:
     """The first that is not the reference. The reference is under test only when it is alone."""
-    return next((backend for backend in backends if not is_reference(backend)), backends[0])
+    return next((x for x in backends if type(x) is not NumpyBackend), backends[0])
 
 
 def coverage(plan: Plan, tested: Backend) -> Coverage:
-    backends = list(runners(plan).values())
+    """Counts the steps that compute. The others only copy."""
+    steps = (step for step in plan.steps if step.kind in (StepKind.KERNEL, StepKind.VIEW))
+    backends = [plan.tensors[step.outputs[0]].backend for step in steps]
     return Coverage(backends.count(tested), len(backends))
-
-
-def runners(plan: Plan) -> dict[int, Backend]:
-    """The backend of each step that computes, by position. The other steps only copy."""
-    return {
-        position: plan.tensors[step.outputs[0]].backend
-        for position, step in enumerate(plan.steps)
-        if step.kind in (StepKind.KERNEL, StepKind.VIEW)
-    }

@@ -92,7 +92,9 @@ class Repeats:
             for turn in _TURNS:
                 # No backend works in spaced arrays, so all tensors stay in working memory.
                 outputs = self._run(path, replace(turn, spacing=2))
-                for position, name in () if turn.takes_others else self._changed(path, outputs):
+                if turn.takes_others:
+                    continue
+                for position, name in self._changed(path, outputs):
                     message += ", and they start at this step"
                     return [failed.naming.finding(Kind.VALUE, position, name, message)]
         return []

@@ -39,7 +39,9 @@ def replay(log: Sequence[Call], is_complete: bool = True) -> Iterator[tuple[int,
             miscounted.add(call.buffer)
             counts = f"{call.driver_maps} open maps of its buffer, but the states claim {claimed}"
             yield position, f"after {call.name}, the driver counts {counts}"
-    for held in maps.values() if is_complete else ():
+    if not is_complete:
+        return
+    for held in maps.values():
         for position, call in held.values():
             yield position, f"it is still {call.after.name} when the run ends"
 

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from twinfer.errors import BindingError
 from twinfer.graph.types import Array, TensorType
 
@@ -17,11 +15,9 @@ class RawTensor:
     content: bytes
 
     def as_array(self, name: str, tensor: TensorType) -> Array:
-        needed = tensor.size * tensor.dtype.itemsize
-        if len(self.content) != needed:
+        if len(self.content) != tensor.nbytes:
             raise BindingError(
-                f"{name!r} is {tensor}, which takes {needed:,} bytes, "
+                f"{name!r} is {tensor}, which takes {tensor.nbytes:,} bytes, "
                 f"but its raw file has {len(self.content):,}"
             )
-        stored = np.dtype("uint8") if tensor.dtype.kind == "b" else tensor.dtype.newbyteorder("<")
-        return np.frombuffer(self.content, stored).astype(tensor.dtype).reshape(tensor.shape)
+        return tensor.read(self.content).copy()

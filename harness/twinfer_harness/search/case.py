@@ -54,7 +54,7 @@ class Case:
 
     def __str__(self) -> str:
         nodes = len(self.network.nodes)
-        return f"{nodes} node{'s' * (nodes != 1)}, largest tensor {self.largest:,}"
+        return f"{nodes} {'node' if nodes == 1 else 'nodes'}, largest tensor {self.largest:,}"
 
     def rebuilt(
         self,
@@ -112,7 +112,8 @@ class Case:
     def trimmings(self) -> Iterator["Case"]:
         """Each lacks one output or one bias."""
         network = self.network
-        for name, tensor in network.outputs.items() if len(network.outputs) > 1 else ():
+        droppable = network.outputs if len(network.outputs) > 1 else {}
+        for name, tensor in droppable.items():
             others = {other: x for other, x in network.outputs.items() if other != name}
             results = network.producers[tensor].outputs if tensor in network.producers else ()
             if not results or any(network.readers[x] or x in others.values() for x in results):

@@ -58,10 +58,10 @@ class Tuner:
         self.searches: dict[str, Search] = {}
         self._keys: dict[int, str] = {}
         """By position in the plan."""
-        for position, step in enumerate(
-            make_plan(optimized, twinfer.ConstantMemoryStrategy(), builds=False).steps
-        ):
-            for kernel, _ in generate(step.group, self.device.target) if step.group else ():
+        plan = make_plan(optimized, twinfer.ConstantMemoryStrategy(), builds=False)
+        groups = {position: step.group for position, step in enumerate(plan.steps) if step.group}
+        for position, group in groups.items():
+            for kernel, _ in generate(group, self.device.target):
                 if choice := kernel.choice:
                     self._keys[position] = choice.key
                     if choice.key not in self.searches:

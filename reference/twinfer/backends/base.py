@@ -8,7 +8,6 @@ from twinfer.backends.fusion.context import MemoryDescriptor
 from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.backends.fusion.policy import FusionPolicy
 from twinfer.backends.fusion.stream import KernelComponentGroup
-from twinfer.backends.order import by_depth
 from twinfer.backends.plan import Lifetime, PlannedTensor, Step
 from twinfer.backends.workload import Stream, Workload, WorkloadFactory
 from twinfer.graph.network import Network, Node
@@ -81,8 +80,16 @@ class Backend(StorageBackend):
         return {}
 
     def order(self, steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]) -> list[Step]:
-        """A topological order for the steps between the inputs and the outputs."""
-        return by_depth(steps)
+        """A topological order for the steps between the inputs and the outputs.
+
+        By default that is by longest distance from a source, ties by insertion.
+        """
+        made_at: dict[str, int] = {}
+        depths = {}
+        for step in steps:
+            depths[step.guid] = 1 + max((made_at.get(name, 0) for name in step.inputs), default=0)
+            made_at.update(dict.fromkeys(step.outputs, depths[step.guid]))
+        return sorted(steps, key=lambda step: (depths[step.guid], step.guid))
 
     @abstractmethod
     def lifetimes(

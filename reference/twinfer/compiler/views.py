@@ -50,7 +50,7 @@ def windows_of(
             return {}
     starts = itertools.accumulate((network.types[name].shape[op.axis] for name in parts), initial=0)
     return {
-        name: View(whole, tuple(start * (axis == op.axis) for axis in range(parent.rank)))
+        name: View(whole, tuple(start if axis == op.axis else 0 for axis in range(parent.rank)))
         for name, start in zip(parts, starts)
     }
 

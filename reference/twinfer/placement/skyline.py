@@ -255,7 +255,7 @@ class SkylineSearch:
         live, slack, failures = self._sets.live, self._slack, self._failures
         self.work += stop - first
         ratings = [
-            (((ways + (slack[s] > 0)) << 16) // failures[s], s)
+            (((ways + 1 if slack[s] > 0 else ways) << 16) // failures[s], s)
             for s in range(first, stop)
             if (ways := (candidates & live[s]).bit_count()) or not slack[s]
         ]

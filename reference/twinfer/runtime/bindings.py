@@ -22,13 +22,12 @@ Bindings: TypeAlias = Mapping[int, Any] | Iterable[tuple[int, Any]]
 def as_pairs(bindings: Bindings) -> list[tuple[int, Any]]:
     given = bindings.items() if isinstance(bindings, Mapping) else bindings
     try:
-        pairs = [(operator.index(binding_id), data) for binding_id, data in given]
+        return [(operator.index(binding_id), data) for binding_id, data in given]
     except (TypeError, ValueError):
         raise BindingError(
             "bindings are a mapping or a list of (binding id, array) pairs, where a binding id "
             "is a position among the network's inputs or outputs"
         ) from None
-    return pairs
 
 
 def require_array(array: Any, expected: TensorType, what: str) -> None:

@@ -42,7 +42,9 @@ class Recording:
         if backend.log is not None or backend.uses_shifting:
             return False
         try:
-            return self._slots == self._recorded and self._replay.run(inputs, outputs)
+            if self._slots != self._recorded:
+                return False
+            return self._replay.run(inputs, outputs)
         except TwinferError:
             raise
         except Exception as error:

@@ -75,7 +75,9 @@ class NetworkRunner:
                     self.imported_inputs.release(memory)
                     self.imported_outputs.release(memory)
                 return
-            has_run = observer is None and self._replay_at_once(memory, inputs, outputs)
+            has_run = False
+            if observer is None:
+                has_run = self._replay_at_once(memory, inputs, outputs)
             if not has_run:
                 self._run(memory, inputs, outputs, (), (), observer)
 

@@ -121,7 +121,7 @@ def test_single_axis_follows_its_definition(blocks):
     for block in sorted(blocks, key=lambda block: -block.mem_size):
         free = next(b for b in bins if not any(live_together(other, block) for other in b))
         free.append(replace(block, offset=0))
-    expected = [MemBin(tenants, tenants[0].mem_size) for tenants in bins if tenants]
+    expected = [MemBin(blocks, blocks[0].mem_size) for blocks in bins if blocks]
     assert SingleAxisPriorityList().optimize(blocks) == expected
 
 

@@ -13,7 +13,7 @@ from twinfer import DeviceError, ops
 from twinfer_accel.devices import advice
 from twinfer_accel.devices.cache import ProgramCache
 from twinfer_accel.devices.compiler import Compiler
-from twinfer_accel.execution.cpu.queue import crew_of
+from twinfer_accel.execution.cpu.queue import thread_pool_of
 from twinfer_accel.kernels.cpu import team
 
 PRELUDE = """
@@ -216,11 +216,11 @@ def test_helpers_are_launched_once_they_are_ready():
     backend = twinfer.backend("opencl", "cpu", threads=2)
     if backend.device.target.units < 2:
         pytest.skip("needs two cores")
-    crew = crew_of(backend.device)
+    pool = thread_pool_of(backend.device)
     twinfer.load(softmax(256), backend).run(X)
-    crew._preparing.join()
+    pool._preparing.join()
     assert (twinfer.load(softmax(256), backend).run(X)["y"] == 1 / 64).all()
-    assert crew._hired
+    assert pool._launched
 
 
 def test_a_thread_with_a_small_stack_can_run_a_model():

@@ -20,7 +20,15 @@ from twinfer_accel.kernels.gpu.tilings import legal_tile, ranked_tiles
 from twinfer_accel.kernels.target import Target
 from twinfer_accel.tuning.search import Search
 
-H100 = Target(False, 4, 132, 1024, 48 * 1024, True, features=frozenset(ptx.DEFINITIONS))
+H100 = Target(
+    is_cpu=False,
+    lanes=4,
+    units=132,
+    max_group=1024,
+    local_bytes=48 * 1024,
+    has_double=True,
+    features=frozenset(ptx.DEFINITIONS),
+)
 VERSION_1 = (
     '{"format_version": 1, "device": "Mali G7", "driver": "r4.1", "schedules": {"a": "4 8"}}'
 )

@@ -13,7 +13,7 @@ import twinfer
 from support.checking import Sketch
 from twinfer import ops
 from twinfer_accel.execution import workload
-from twinfer_accel.execution.cpu.queue import crew_of
+from twinfer_accel.execution.cpu.queue import thread_pool_of
 from twinfer_accel.execution.grid import GridLauncher
 
 SHAPE = (128, 256)
@@ -182,7 +182,7 @@ def test_threads_limits_the_helpers(threads, require_device, monkeypatch):
     backend = twinfer.backend("opencl", require_device("cpu"), threads)
     asked = set()
     monkeypatch.setattr(
-        crew_of(backend.device), "muster", lambda helpers, program: asked.add(helpers)
+        thread_pool_of(backend.device), "start_helpers", lambda helpers, program: asked.add(helpers)
     )
     np.testing.assert_equal(
         twinfer.load(network(), backend).run({"x": (x := noise())}), expected(x)

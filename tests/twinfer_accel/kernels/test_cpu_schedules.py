@@ -140,7 +140,8 @@ def test_constant_powers_keep_their_special_values(device):
 
 @pytest.mark.parametrize(("lanes", "registers"), FAMILIES.values())
 def test_a_large_product_fills_most_of_the_registers(lanes, registers):
-    tile = choose_tile(3136, 768, Target(True, lanes, 2, 1, 0, registers=registers))
+    cpu = Target(is_cpu=True, lanes=lanes, units=2, max_group=1, local_bytes=0, registers=registers)
+    tile = choose_tile(3136, 768, cpu)
     assert tile.lanes == lanes
     assert 0.7 * registers <= tile.rows * tile.vectors < registers
 

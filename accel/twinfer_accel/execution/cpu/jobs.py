@@ -57,16 +57,16 @@ class TeamStep:
     """Held here because `words` has only their address."""
 
 
-class Crew:
+class ThreadPool:
     """The work-groups that help callers with their jobs, and leave when none has come lately."""
 
     def __init__(self, context: cl.Context) -> None:
-        counters = aligned_bytes(4 * team.Crew.SIZE)
+        counters = aligned_bytes(4 * team.Pool.SIZE)
         self.address = counters.ctypes.data
         self._counters = counters.data.cast("I")
-        self._departed = int(team.Crew.DEPARTED)
-        self._hired = 0
-        self._hiring = threading.Lock()
+        self._departed = int(team.Pool.DEPARTED)
+        self._launched = 0
+        self._launching = threading.Lock()
         self._kernel: cl.Kernel | None = None
         self._preparing: threading.Thread | None = None
         with driver_errors("starting threads"):
@@ -75,11 +75,11 @@ class Crew:
             self._memory = cl.Buffer(context, cl.mem_flags.USE_HOST_PTR, hostbuf=counters)
         atexit.register(self._dismiss)
 
-    def muster(self, helpers: int, program: TeamProgram) -> None:
+    def start_helpers(self, helpers: int, program: TeamProgram) -> None:
         """Launch as many helpers as are missing, without waiting for them. Any program will do."""
-        if (self._hired - self._counters[self._departed]) % 2**32 >= helpers:
+        if (self._launched - self._counters[self._departed]) % 2**32 >= helpers:
             return
-        with self._hiring, driver_errors("starting threads"):
+        with self._launching, driver_errors("starting threads"):
             if self._preparing is None:
                 self._preparing = threading.Thread(
                     target=self._prepare, args=[program], daemon=False
@@ -88,11 +88,11 @@ class Crew:
                     self._preparing.start()
             if self._kernel is None:
                 return
-            missing = helpers - (self._hired - self._counters[self._departed]) % 2**32
-            if missing > 0 and not self._counters[team.Crew.IS_DISMISSED]:
-                self._counters[team.Crew.LEADERS_CORE] = libc().sched_getcpu() % 2**32
+            missing = helpers - (self._launched - self._counters[self._departed]) % 2**32
+            if missing > 0 and not self._counters[team.Pool.IS_DISMISSED]:
+                self._counters[team.Pool.LEADERS_CORE] = libc().sched_getcpu() % 2**32
                 # An interrupt is raised after a call, so here it cannot part the count and launch.
-                self._hired += missing
+                self._launched += missing
                 cl.enqueue_nd_range_kernel(self._queue, self._kernel, (missing,), (1,))
                 self._queue.flush()
 
@@ -113,8 +113,8 @@ class Crew:
             # A helper may have held the queue's lock at the fork, so releasing it could hang.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
             return
-        with self._hiring:
-            self._counters[team.Crew.IS_DISMISSED] = 1
+        with self._launching:
+            self._counters[team.Pool.IS_DISMISSED] = 1
         self._queue.finish()
 
 
@@ -122,10 +122,10 @@ class Job:
     """Steps that `workers` threads do in order. `table` holds their words, end to end."""
 
     def __init__(
-        self, steps: Sequence[TeamStep], workers: int, crew: Crew, queue: cl.CommandQueue
+        self, steps: Sequence[TeamStep], workers: int, pool: ThreadPool, queue: cl.CommandQueue
     ) -> None:
         self.table = np.array([word for step in steps for word in step.words], np.uint64)
-        self._steps, self._crew, self._queue = steps, crew, queue
+        self._steps, self._pool, self._queue = steps, pool, queue
         workers = min(workers, max((step.words[2] for step in steps), default=1))
         self._helpers = workers - 1
         self._counters = aligned_bytes(4 * team.LINE * (1 + len(steps) * (workers + 1)))
@@ -134,7 +134,7 @@ class Job:
         start = self.table.ctypes.data
         for _, run in itertools.groupby(steps, lambda x: bool(x.program.code) or x.program):
             part = list(run)
-            fields = (start, self._counters.ctypes.data, len(part), workers, crew.address)
+            fields = (start, self._counters.ctypes.data, len(part), workers, pool.address)
             words = np.array(fields, np.uint64)
             self._parts.append((part[0].program, words, ctypes.c_void_p(words.ctypes.data)))
             start += self.table.itemsize * sum(len(step.words) for step in part)
@@ -150,7 +150,7 @@ class Job:
                 self._launch(program, words)
                 continue
             if self._helpers:
-                self._crew.muster(self._helpers, program)
+                self._pool.start_helpers(self._helpers, program)
             if not self._runs_to_time:
                 program.code.lead(address)
                 continue

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import pyopencl as cl
 
 from twinfer_accel.devices.device import Device
-from twinfer_accel.execution.cpu.jobs import Crew, Job, TeamStep
+from twinfer_accel.execution.cpu.jobs import Job, TeamStep, ThreadPool
 from twinfer_accel.memory.queue import Queue
 
 _KEPT_JOBS = 8
 
 
 @functools.cache
-def crew_of(device: Device) -> Crew:
-    return Crew(device.context)
+def thread_pool_of(device: Device) -> ThreadPool:
+    return ThreadPool(device.context)
 
 
 class TeamQueue(Queue):
@@ -30,7 +30,7 @@ class TeamQueue(Queue):
         self._flushing = threading.RLock()
 
     def job(self, steps: Sequence[TeamStep]) -> Job:
-        return Job(steps, self._workers, crew_of(self.device), self._queue)
+        return Job(steps, self._workers, thread_pool_of(self.device), self._queue)
 
     def flushed(self) -> cl.CommandQueue:
         with self._flushing:

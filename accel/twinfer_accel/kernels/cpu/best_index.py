@@ -10,8 +10,8 @@ from twinfer_accel.kernels.cpu import loops
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Index, Point, ceil_div, vector_pieces
-from twinfer_accel.kernels.rows import Rows
-from twinfer_accel.kernels.scalars import FLOAT, INT, LONG, c_type, highest, lowest, swizzle
+from twinfer_accel.kernels.rows import Rows, across_lanes
+from twinfer_accel.kernels.scalars import FLOAT, INT, LONG, c_type, highest, lowest
 
 
 def applies(kernel: Fused) -> bool:
@@ -41,10 +41,7 @@ def _write_row(kernel: Fused, rows: Rows, row: Point) -> None:
             rank = _rank(kernel, m, rows.element(Point(row.coords, at, width), Index.of(at)))
             places = m.let(f"{at} + {splat(', '.join(map(str, range(width))), INT, width)}")
             code.line(f"{total} = {m.extreme(total, '>', m.let(term(rank, places)))};")
-        for half in (width >> step for step in range(1, width.bit_length())):
-            low, high = (total + swizzle(first, half) for first in (0, half))
-            total = code.let(INT, half, m.extreme(low, ">", high))
-        return total
+        return across_lanes(m, lambda half, a, b: half.extreme(a, ">", b), total)
 
     best = largest(lambda rank, place: rank)
     negated = largest(lambda rank, place: f"{rank} == {best} ? -{place} : {m.number(lowest(INT))}")

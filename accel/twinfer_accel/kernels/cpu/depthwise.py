@@ -11,13 +11,14 @@ import numpy as np
 
 from twinfer.graph import ops
 from twinfer.graph.types import DataLayout
-from twinfer_accel.kernels.code import splat
+from twinfer_accel.kernels.code import lanes_of, splat
 from twinfer_accel.kernels.cpu import x86
 from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
+from twinfer_accel.kernels.cpu.tiles import FMA_LATENCY, LOAD_COST
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Coords, Index, Point, ceil_div, unflatten, vector_pieces
-from twinfer_accel.kernels.scalars import c_type, swizzle
+from twinfer_accel.kernels.scalars import c_type
 from twinfer_accel.kernels.windows import (
     depthwise_weights,
     inside,
@@ -26,6 +27,9 @@ from twinfer_accel.kernels.windows import (
     under_tap,
     with_bias,
 )
+
+_LONGEST_RUN = 8
+"""A run is written out in full, so this limits its code."""
 
 Finish: TypeAlias = Callable[[Point, str], None]
 
@@ -61,9 +65,11 @@ def _run_length(width: int, window: ops.Window, registers: int) -> int:
 
     def cost(run: int) -> float:
         loads = min(run * taps, (run - 1) * stride + window.spans[-1]) + taps
-        return ceil_div(width, run) * (max(run * taps, loads, 4 * taps) + loads / 4)
+        return ceil_div(width, run) * (
+            max(run * taps, loads, FMA_LATENCY * taps) + loads * LOAD_COST
+        )
 
-    return min(range(1, min(width, 8, max(registers - taps - 2, 1)) + 1), key=cost)
+    return min(range(1, min(width, _LONGEST_RUN, max(registers - taps - 2, 1)) + 1), key=cost)
 
 
 def write(kernel: Fused) -> None:
@@ -112,9 +118,10 @@ def _input(kernel: Fused, op: ops.Conv, point: Point, k: int) -> str:
     first = code.variable("c", point.coords[-1] // each * depth, kernel.shape(x)[-1])
     inputs, groups = Point((*point.coords[:-1], Index.of(first)), first), point.width // each
     held: dict[int, str] = {}
-    for start, width in vector_pieces(groups * depth, point.width) if groups > 1 else [(k, 1)]:
+    pieces = vector_pieces(groups * depth, point.width) if groups > 1 else [(k, 1)]
+    for start, width in pieces:
         value = kernel.value(x, inputs.part(start, width))
-        held |= {start + lane: value + swizzle(lane, 1) * (width > 1) for lane in range(width)}
+        held.update(enumerate(lanes_of(value, width), start))
     lanes = ", ".join(held[lane // each * depth + k] for lane in range(point.width))
     return code.let(kernel.dtype(x), point.width, splat(lanes, kernel.dtype(x), point.width))
 

@@ -233,7 +233,7 @@ class TileWriter:
         unguarded = partial(self._multiply_values, guarded=False)
         if step is not None:
             unguarded = partial(self.multiply_from, self._starts, step)
-        ends = [tuple(Index.of((n - 1) * last) for n in product.taps) for last in (0, 1)]
+        ends = [(Index(),) * len(product.taps), tuple(Index.of(n - 1) for n in product.taps)]
         interior = [
             test
             for row in self.rows

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from twinfer.graph.types import DType
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import Contraction
+from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.index import (
     Index,
     Point,
@@ -13,7 +14,8 @@ from twinfer_accel.kernels.index import (
     flatten,
     vector_pieces,
 )
-from twinfer_accel.kernels.scalars import CHAR, INT, UCHAR, c_type, literal, swizzle
+from twinfer_accel.kernels.rows import across_lanes
+from twinfer_accel.kernels.scalars import CHAR, INT, UCHAR, c_type, literal
 
 _COPY_WIDTH = 16
 
@@ -57,9 +59,7 @@ class Block:
         with code.loop("vector", terms // width, unroll=4) as vector:
             held = self._at(start + vector * width, width)
             code.line(f"{total} += {code.convert(held, self.dtype, INT, width)};")
-        while width > 1:
-            width //= 2
-            total = code.let(INT, width, " + ".join(total + swizzle(n, width) for n in (0, width)))
+        total = across_lanes(Math(code, INT, width), lambda _, a, b: f"{a} + {b}", total)
         for k in range(terms - terms % _COPY_WIDTH, terms):
             code.line(f"{total} += {self._at(start + k, 1)};")
         return total

@@ -105,7 +105,8 @@ class _Writer:
         self.panels = ceil_div(product.columns, tile.columns)
         centre = _centre_for_quads(product, weights)
         by_quads, self.centre = centre is not None, centre or 0
-        self.dot = (x86.dot_quads if by_quads else x86.dot_pairs)(self.code, tile.lanes)
+        define_dot = x86.dot_quads if by_quads else x86.dot_pairs
+        self.dot = define_dot(self.code, tile.lanes)
         self.block = Block(product, UCHAR if by_quads else SHORT)
         # Weights that are read only once are cheaper to widen than to fetch wide.
         stay_bytes = product.rows == tile.rows and _holds(CHAR, weights)
@@ -209,7 +210,9 @@ class _Writer:
         """`share` adds what the centre of the weights contributes to the row."""
         code, lanes = self.code, self.tile.lanes
         for start, width in vector_pieces(columns, lanes):
-            value = f"{sums}[{start // lanes}]" + swizzle(start % lanes, width) * (width < lanes)
+            value = f"{sums}[{start // lanes}]"
+            if width < lanes:
+                value += swizzle(start % lanes, width)
             at = code.variable("column", panel * self.tile.columns + start, self.product.columns)
             self.product.finish(batch, row, at, width, code.let(INT, width, value + share))
 

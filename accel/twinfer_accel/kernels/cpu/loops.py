@@ -59,7 +59,9 @@ def between(code: Code, stem: str, first: Index, stop: Index, count: int) -> Ite
 def _share(code: Code, stem: str, part: Index, size: int, count: int) -> Iterator[Index]:
     """Loop over the `part`-th run of `size` in range(`count`)."""
     name, start = code.name(stem), part * size
-    stop = " && ".join([f"{name} < {start + size}", *[f"{name} < {count}"] * bool(count % size)])
+    stop = f"{name} < {start + size}"
+    if count % size:
+        stop += f" && {name} < {count}"
     with code.block(f"for (int {name} = {start}; {stop}; {name}++)"):
         yield Index.of(Variable(name, count))
 
@@ -80,7 +82,8 @@ def pointwise(kernel: Fused, shape: Shape, body: Body, widest: int = 0, cost: in
     with _share(code, "row", row_part, rows_each, space.outer) as row:
         with _share(code, "vector", vector_part, vectors_each, vectors) as vector:
             body(kernel, space.point(row, code.variable("i", vector * width, space.inner), width))
-        with code.when(vector_part.within(parts[1] - 1, parts[1]) * bool(tail)):
+        is_last = vector_part.within(parts[1] - 1, parts[1]) if tail else []
+        with code.when(is_last):
             for start, narrow in vector_pieces(tail, width):
                 at = code.variable("i", str(vectors * width + start), space.inner)
                 body(kernel, space.point(row, at, narrow))

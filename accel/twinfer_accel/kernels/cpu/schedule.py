@@ -34,7 +34,8 @@ def write(kernel: Fused) -> None:
         winograd.Writer(kernel, plan).write()
     elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
         product = contraction_of(kernel)
-        (narrow if narrow.applies(product) else gemm).write(product)
+        schedule = narrow if narrow.applies(product) else gemm
+        schedule.write(product)
     elif isinstance(op, ROW_OPERATORS):
         loops.rows(kernel)
     else:

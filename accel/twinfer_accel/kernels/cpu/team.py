@@ -33,13 +33,13 @@ class Task(enum.IntEnum):
     INTRODUCE = 0
     """Write the addresses of `lead` and `run_item` there."""
     HELP = 1
-    """They are a crew's counters: take a seat in each job that offers one."""
+    """They are a thread pool's counters: help with each job that has room."""
     WORK = 2
     """They are a job: do it."""
 
 
-class Crew(enum.IntEnum):
-    """Positions among a crew's 32-bit counters."""
+class Pool(enum.IntEnum):
+    """Positions among a thread pool's 32-bit counters."""
 
     SEATS = 0
     JOB = 2
@@ -204,16 +204,16 @@ APART void lead(__global const Job *job)
 {{
     __global int *crew = (__global int *)job->crew;
     const int seats = job->workers - 1;
-    if (!seats || SWAP(crew + {Crew.IS_TAKEN}, 1)) {{
+    if (!seats || SWAP(crew + {Pool.IS_TAKEN}, 1)) {{
         work(job, 0, 1);
         return;
     }}
-    *(__global ulong *)(crew + {Crew.JOB}) = (ulong)job;
-    POST(crew + {Crew.LEADERS_CORE}, own_core());
-    POST(crew + {Crew.SEATS}, seats);
+    *(__global ulong *)(crew + {Pool.JOB}) = (ulong)job;
+    POST(crew + {Pool.LEADERS_CORE}, own_core());
+    POST(crew + {Pool.SEATS}, seats);
     work(job, 0, job->workers);
-    wait_for((__global int *)job->counters, seats - SWAP(crew + {Crew.SEATS}, 0));
-    POST(crew + {Crew.IS_TAKEN}, 0);
+    wait_for((__global int *)job->counters, seats - SWAP(crew + {Pool.SEATS}, 0));
+    POST(crew + {Pool.IS_TAKEN}, 0);
     clear_counters(job);
 }}
 
@@ -221,18 +221,18 @@ static void help(__global int *crew)
 {{
     ulong idle_since = __builtin_ia32_rdtsc();
     for (uint spins = 1; (ulong)__builtin_ia32_rdtsc() - idle_since < PATIENCE; spins++) {{
-        if (PEEK(crew + {Crew.IS_DISMISSED})) break;
-        if (spins % 256 == 1) step_aside(PEEK(crew + {Crew.LEADERS_CORE}));
-        const int seat = PEEK(crew + {Crew.SEATS});
-        if (seat && __sync_bool_compare_and_swap(crew + {Crew.SEATS}, seat, seat - 1)) {{
-            __global const Job *job = (__global const Job *)*(__global ulong *)(crew + {Crew.JOB});
+        if (PEEK(crew + {Pool.IS_DISMISSED})) break;
+        if (spins % 256 == 1) step_aside(PEEK(crew + {Pool.LEADERS_CORE}));
+        const int seat = PEEK(crew + {Pool.SEATS});
+        if (seat && __sync_bool_compare_and_swap(crew + {Pool.SEATS}, seat, seat - 1)) {{
+            __global const Job *job = (__global const Job *)*(__global ulong *)(crew + {Pool.JOB});
             work(job, seat, job->workers);
             TAKE((__global int *)job->counters, 1);
             idle_since = __builtin_ia32_rdtsc();
         }}
         relax(spins);
     }}
-    TAKE(crew + {Crew.DEPARTED}, 1);
+    TAKE(crew + {Pool.DEPARTED}, 1);
 }}
 
 // Second names for two functions, under which their addresses may be taken.

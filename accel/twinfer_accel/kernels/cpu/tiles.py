@@ -14,6 +14,9 @@ from twinfer_accel.kernels.target import Target
 MAX_ROWS = 8
 """Each row of a tile may need a general register for its pointer."""
 _MAX_VECTORS = 8
+FMA_LATENCY = 4
+LOAD_COST = 1 / 4
+"""The cycles by which loading a vector hinders the FMAs."""
 
 
 @dataclass(frozen=True)
@@ -41,31 +44,30 @@ class Tile:
     def cycles(self, rows: int, columns: int) -> float:
         """For each term of a whole product."""
         full, rest = divmod(ceil_div(columns, self.lanes), self.vectors)
-        panels = full * self.panel_cycles(self.vectors) + (rest and self.panel_cycles(rest))
+        panels = full * self.panel_cycles(self.vectors)
+        if rest:
+            panels += self.panel_cycles(rest)
         return ceil_div(rows, self.rows) * panels
 
     def panel_cycles(self, vectors: int) -> float:
-        """Two FMAs or two loads a cycle, and an FMA's latency of four.
+        """Two FMAs or two loads a cycle, and no less than an FMA's latency.
 
         Loads also hinder a little, a vector's the more, since it comes from further away.
         """
-        busy = max(self.rows * vectors / 2, (self.rows + vectors) / 2, 4)
-        return busy + self.rows / 8 + vectors / 4
-
-
-def choose_tile(rows: int, columns: int, target: Target) -> Tile:
-    return _best_tile(rows, columns, target.lanes, target.registers)
+        busy = max(self.rows * vectors / 2, (self.rows + vectors) / 2, FMA_LATENCY)
+        return busy + self.rows / 8 + vectors * LOAD_COST
 
 
 @cache
-def _best_tile(rows: int, columns: int, lanes: int, registers: int) -> Tile:
-    lanes = min(lanes, max(4, 1 << (columns - 1).bit_length()))
+def choose_tile(rows: int, columns: int, target: Target) -> Tile:
+    lanes = min(target.lanes, max(4, 1 << (columns - 1).bit_length()))
     tiles = [
         Tile(height, vectors, lanes)
         for height in range(1, min(rows, MAX_ROWS) + 1)
         for vectors in range(1, min(ceil_div(columns, lanes), _MAX_VECTORS) + 1)
     ]
-    return min((t for t in tiles if t.fits(registers)), key=lambda t: t.cycles(rows, columns))
+    fitting = (tile for tile in tiles if tile.fits(target.registers))
+    return min(fitting, key=lambda tile: tile.cycles(rows, columns))
 
 
 class Sums:

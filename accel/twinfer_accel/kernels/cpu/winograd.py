@@ -48,6 +48,12 @@ _SKEW = 16
 """Floats between planes, so that they do not all fall in one set of the cache."""
 _MEMORY_BYTES, _SHARED_CACHE_BYTES = 8, 24
 """What the cores together get from memory in a cycle, and what one gets from the last cache."""
+_INWARD_CYCLES, _OUTWARD_CYCLES = 5, 4
+"""To transform one vector of a patch's inputs, and one of its sums."""
+_SPILL_COST = 0.25
+"""How much slower an item gets for each cache's worth that it stages beyond half of one."""
+_IMBALANCE = 0.25
+"""The part of an item by which the last core is taken to finish late."""
 
 
 @dataclass(frozen=True)
@@ -66,17 +72,15 @@ def schedule(conv: KernelComponent, context: WorkloadContext, target: Target) ->
     if (weights := suitable_weights(conv, context)) is None:
         return None
     shape = context.infos[conv.destinations[0]].shape
-    limits = (target.lanes, target.registers, target.units, target.cache_bytes, target.local_bytes)
-    best = _fastest(shape, weights.shape[1], *limits)
+    best = _fastest(shape, weights.shape[1], target)
     return best if best and np.isfinite(weights).all() else None
 
 
 @lru_cache(maxsize=256)
-def _fastest(
-    shape: Shape, depth: int, lanes: int, registers: int, units: int, cache: int, stack: int
-) -> Schedule | None:
+def _fastest(shape: Shape, depth: int, target: Target) -> Schedule | None:
     images, height, width, columns = shape
-    pixels, target = images * height * width, Target(True, lanes, units, 1, 0, registers=registers)
+    pixels = images * height * width
+    lanes, units, cache = target.lanes, target.units, target.cache_bytes
 
     def candidates(size: int) -> Iterator[tuple[float, Schedule]]:
         places, count = (size + 2) ** 2, images * ceil_div(height, size) * ceil_div(width, size)
@@ -88,18 +92,18 @@ def _fastest(
                 ceil_div(columns, tile.columns),
             )
             staged = 4 * places * (patches * (depth + tile.columns) + 2 * _SKEW)
-            if staged > stack or wanted > count:
+            if staged > target.local_bytes or wanted > count:
                 continue
-            spilling = 1 + 0.25 * max(staged / cache - 0.5, 0)
+            spilling = 1 + _SPILL_COST * max(staged / cache - 0.5, 0)
             for groups in {1, min(units, panels)}:
                 share = ceil_div(panels, groups) / panels
                 products = places * depth * tile.cycles(patches, columns)
                 fetching = weight_bytes / _SHARED_CACHE_BYTES * min(2 * weight_bytes / cache, 1)
-                outward = 4 * places * patches * columns / math.gcd(columns, lanes)
-                inward = 5 * places * patches * ceil_div(depth, lanes)
+                outward = _OUTWARD_CYCLES * places * patches * columns / math.gcd(columns, lanes)
+                inward = _INWARD_CYCLES * places * patches * ceil_div(depth, lanes)
                 item = (inward + share * (products + fetching + outward)) * spilling
                 turns = ceil_div(ceil_div(count, patches) * groups, units)
-                cycles = (turns + 0.25) * item + weight_bytes / _MEMORY_BYTES
+                cycles = (turns + _IMBALANCE) * item + weight_bytes / _MEMORY_BYTES
                 yield cycles, Schedule(size, tile, patches, groups)
 
     plain = 9 * depth * choose_tile(pixels, columns, target).cycles(pixels, columns) / units

@@ -39,12 +39,16 @@ def write_test(path: Path, case: Case, job: Job, symptom: Symptom) -> list[Path]
 def _imports(case: Case, symptom: Symptom, has_file: bool) -> Iterator[str]:
     nodes = case.network.nodes
     has_fraction = any("Fraction(" in str(literal(node.op)) for node in nodes)
-    standard = ["from fractions import Fraction"] * has_fraction
-    standard += ["from pathlib import Path"] * has_file
-    yield from [*standard, ""] if standard else ()
+    if has_fraction:
+        yield "from fractions import Fraction"
+    if has_file:
+        yield "from pathlib import Path"
+    if has_fraction or has_file:
+        yield ""
     yield from ("import numpy as np", "", "import twinfer")
-    yield from ["from twinfer import ops"] if nodes else ()
-    yield f"from twinfer_harness.isolation import {'Checker, ' * symptom.is_fatal}Job"
+    if nodes:
+        yield "from twinfer import ops"
+    yield f"from twinfer_harness.isolation import {'Checker, Job' if symptom.is_fatal else 'Job'}"
     yield "from twinfer_harness.verdict import Verdict"
 
 

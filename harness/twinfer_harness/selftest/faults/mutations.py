@@ -7,10 +7,10 @@ from typing import Any
 
 from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.graph import ops
+from twinfer_accel.kernels.code import lanes_of
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Point
-from twinfer_accel.kernels.scalars import swizzle
 from twinfer_harness.selftest.planting import Original, Patches
 from twinfer_harness.selftest.sites import is_a
 
@@ -48,7 +48,7 @@ def change_stores(patches: Patches, change: Callable[[Fused, Store, Point, str],
         def store(at: Point, element: str) -> None:
             original(kernel, tensor, at, element)
 
-        for lane in range(point.width):
-            change(kernel, store, point.part(lane), value + swizzle(lane, 1) * (point.width > 1))
+        for lane, element in enumerate(lanes_of(value, point.width)):
+            change(kernel, store, point.part(lane), element)
 
     patches.wrap(Fused, "store", lanes)

@@ -67,7 +67,8 @@ class KernelComponentGraph(Uncopyable):
         policy = self.context.backend.fusion_policy(self, mem_map)
         groups: list[KernelComponentGroup] = []
         for component in policy.walk():
-            if not (groups and groups[-1].add_component(component)):
+            has_joined = groups[-1].add_component(component) if groups else False
+            if not has_joined:
                 groups.append(KernelComponentGroup(policy))
                 groups[-1].add_component(component)
         memory = dict(mem_map)

@@ -119,8 +119,8 @@ class Cast(Op):
 
     dtype: DType
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        return TensorType(operands[0].shape, np.dtype(self.dtype))
+    def _infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape, np.dtype(self.dtype))
 
 
 @dataclass(frozen=True)
@@ -131,11 +131,10 @@ class BatchNorm(Op):
     epsilon: float
     arity = (5, 5)
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        x, *statistics = operands
+    def _infer(self, x: TensorType, *statistics: TensorType) -> TensorType:
         require_float(x)
         require_axis(self.axis, x)
-        require_one_dtype(operands)
+        require_one_dtype([x, *statistics])
         for vector in statistics:
             require(vector.shape == (x.shape[self.axis],), f"{vector} does not fit {x}")
         return x

@@ -18,8 +18,7 @@ def inverse(perm: tuple[int, ...]) -> tuple[int, ...]:
 class Reshape(Op):
     shape: Shape
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def _infer(self, x: TensorType) -> TensorType:
         require(
             min(self.shape, default=0) >= 0 and math.prod(self.shape) == x.size,
             f"cannot reshape {x} to {list(self.shape)}",
@@ -38,8 +37,7 @@ class Reorder(Op):
         """The input axis behind each output axis."""
         return self.perm
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def _infer(self, x: TensorType) -> TensorType:
         require(sorted(self.perm) == list(range(x.rank)), f"{list(self.perm)} does not permute {x}")
         quantization = x.quantization
         if quantization and quantization.axis is not None:
@@ -65,8 +63,7 @@ class Permute(Reorder):
 class Broadcast(Op):
     shape: Shape
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def _infer(self, x: TensorType) -> TensorType:
         require(
             broadcast_shapes(x.shape, self.shape) == self.shape,
             f"cannot broadcast {x} to {list(self.shape)}",
@@ -82,8 +79,7 @@ class Slice(Op):
     steps: Shape
     sizes: Shape
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def _infer(self, x: TensorType) -> TensorType:
         require(
             len(self.starts) == len(self.steps) == len(self.sizes) == x.rank,
             f"the slice differs in rank from {x}",
@@ -111,8 +107,7 @@ class Pad(Op):
     mode: PadMode = PadMode.CONSTANT
     value: float = 0
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def _infer(self, x: TensorType) -> TensorType:
         require(len(self.pads) == x.rank, f"the pads differ in rank from {x}")
         for pad, extent in zip(self.pads, x.shape):
             require(min(pad) >= 0, "pads must not be negative")
@@ -146,8 +141,7 @@ class Split(Op):
     axis: int
     sizes: Shape
 
-    def _infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        (x,) = operands
+    def _infer(self, x: TensorType) -> tuple[TensorType, ...]:
         require_axis(self.axis, x)
         require(
             min(self.sizes, default=-1) >= 0 and sum(self.sizes) == x.shape[self.axis],
@@ -166,8 +160,7 @@ class Gather(Op):
     axis: int
     arity = (2, 2)
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        x, indices = operands
+    def _infer(self, x: TensorType, indices: TensorType) -> TensorType:
         require_axis(self.axis, x)
         require(indices.dtype.kind == "i", f"indices must be signed integers, not {indices}")
         require(x.shape[self.axis] or not indices.size, "cannot gather from an empty axis")
@@ -181,9 +174,8 @@ class GatherElements(Op):
     axis: int
     arity = (2, 2)
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        x, indices = operands
-        Gather(self.axis).result_types(operands)
+    def _infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        Gather(self.axis).result_types([x, indices])
         others = zip(_resized(indices, self.axis, 0).shape, x.shape)
         require(
             indices.rank == x.rank and all(ours <= theirs for ours, theirs in others),
@@ -200,8 +192,7 @@ class BatchToSpace(Op):
     crops: Pads = ((0, 0), (0, 0))
     layout: DataLayout = DataLayout.NHWC
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def _infer(self, x: TensorType) -> TensorType:
         require(x.rank == 4 and min(self.block) > 0, f"block {self.block} does not fit {x}")
         batch, channels, extents = self.layout.unpack(x.shape)
         cells = math.prod(self.block)
@@ -220,8 +211,7 @@ class DepthToSpace(Op):
     block: int
     layout: DataLayout = DataLayout.NHWC
 
-    def _infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def _infer(self, x: TensorType) -> TensorType:
         require(x.rank == 4 and self.block > 0, f"block {self.block} does not fit {x}")
         batch, channels, extents = self.layout.unpack(x.shape)
         require(channels % self.block**2 == 0, f"block {self.block} does not divide {x}")

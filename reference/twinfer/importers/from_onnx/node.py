@@ -92,7 +92,8 @@ def subgraphs(proto: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 def _inputs(proto: onnx.NodeProto) -> tuple[str, ...]:
     captured: dict[str, None] = {}
-    for graph in subgraphs(proto) if proto.op_type == "If" else ():
+    branches = subgraphs(proto) if proto.op_type == "If" else []
+    for graph in branches:
         own = {name for node in graph.node for name in node.output} | {""}
         own |= initializers(graph).keys()
         read = [*(name for node in graph.node for name in _inputs(node))]

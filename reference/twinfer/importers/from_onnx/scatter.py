@@ -81,7 +81,8 @@ def _scattered(node: OnnxNode, x: Value, places: Value, updates: Value) -> Value
         return x
     batch, extent, width = x.shape
     rows = updates.reshape((places.size, width))
-    aimed = (_known_updates if places.is_constant else _sought_updates)(places, extent)
+    find_updates = _known_updates if places.is_constant else _sought_updates
+    aimed = find_updates(places, extent)
     if reduction is None:
         aimed = reduce(aimed, [2], Reduction.MAX).reshape((batch, extent))
         own = aimed.constant(np.arange(batch * extent).reshape(batch, extent))
