@@ -236,7 +236,7 @@ def test_litert_may_compute_a_hard_swish_in_sixths(tmp_path):
     assert compare(model, inputs | {"y0": y}).verdict is Verdict.DISAGREE
 
 
-@pytest.mark.parametrize("kind, other", [("ADD", -np.inf), ("SUB", -np.inf), ("MUL", 3e38)])
+@pytest.mark.parametrize(("kind", "other"), [("ADD", -np.inf), ("SUB", -np.inf), ("MUL", 3e38)])
 def test_litert_may_clamp_an_infinity_to_the_largest_float(kind, other, tmp_path):
     x, largest = np.float32([2, -3, 4, 5, 6]), np.finfo(np.float32).max
     content, inputs = single_operator(kind, Input(x), np.float32([other, other, 1, 2, 3]))

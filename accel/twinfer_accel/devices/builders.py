@@ -23,7 +23,7 @@ def builders() -> int:
 
 
 def has_interpreter() -> bool:
-    """A frozen or embedding application is no Python that could be started again."""
+    """Whether Python can be started again. A frozen or embedding application cannot."""
     return not getattr(sys, "frozen", False) and "python" in Path(sys.executable or "").name.lower()
 
 

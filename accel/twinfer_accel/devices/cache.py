@@ -60,7 +60,7 @@ class ProgramCache:
         return binary
 
     def write(self, key: str, binary: bytes) -> None:
-        """Warns, once, if the folder cannot take it."""
+        """Store a binary. Warns, once, if the folder cannot take it."""
         if not self._limit:
             return
         try:

@@ -87,7 +87,7 @@ class Compiler:
             return self.from_source(source, files.is_complete)
 
     def from_source(self, source: str, is_cached: bool = False) -> cl.Program:
-        """A cached build may run in the background, and so leaves the warning filters alone."""
+        """Build a source. A cached one may be in the background, so it sets no warning filter."""
         if self._entry.is_pocl:
             require_room()
         with self._building(source), nullcontext() if is_cached else _quietly():

@@ -107,7 +107,7 @@ _opening = threading.Lock()
 
 
 def open_entry(entry: DeviceEntry, way: Way) -> Device:
-    """Each device is opened once in a process."""
+    """The entry's device, which is opened once in a process."""
     with _opening:
         if entry not in _open:
             _open[entry] = Device(entry, way)

@@ -15,7 +15,7 @@ _EXHAUSTED = (
 
 
 class Process:
-    """A driver's threads and locks do not survive a fork, so any call after one may hang."""
+    """Knows of a fork. A driver loses its threads and locks in one, so any call may then hang."""
 
     has_driver = False
     is_forked = False

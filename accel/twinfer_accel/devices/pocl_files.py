@@ -20,7 +20,7 @@ _BITCODE = "program.bc"
 
 
 def _offsets_key(library: Path) -> str:
-    """Offsets are true only of these very bytes."""
+    """The cache key of offsets, which are true only of these very bytes."""
     return hashlib.sha256(library.read_bytes()).hexdigest()
 
 

@@ -38,7 +38,7 @@ def scratch_folder() -> Path:
 
 
 def require_room() -> None:
-    """PoCL aborts if it cannot write. The folder is made again if someone has deleted it."""
+    """Raise unless PoCL can write, or it would abort. A deleted folder is made again."""
     try:
         _require_usable(scratch_folder())
     except OSError as error:

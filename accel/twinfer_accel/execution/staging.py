@@ -43,7 +43,10 @@ def _copy(target: Array, source: Array) -> None:
 
 
 class StagedStream(OpenCLStream):
-    """The n-th copy after a `finish` uses the n-th pinned array, so a repeated run makes none."""
+    """Copies through pinned arrays.
+
+    The n-th copy after a `finish` uses the n-th pinned array, so a repeated run makes none.
+    """
 
     def __init__(self, device: Device, threads: int | None = None) -> None:
         super().__init__(device, threads)
@@ -83,6 +86,6 @@ class StagedStream(OpenCLStream):
 
 
 def create_stream(device: Device, threads: int | None) -> OpenCLStream:
-    """A GPU that shares the host's memory gains nothing from a second copy."""
+    """A stream that stages its copies, unless the device shares the host's memory."""
     is_apart = device.is_emulated or not device.entry.handle.host_unified_memory
     return StagedStream(device, threads) if is_apart else OpenCLStream(device, threads)

@@ -51,7 +51,7 @@ def build_workloads(
 
 
 class OpenCLWorkload(Workload):
-    """Its constants are packed with its kernels, so it reads none through a handle."""
+    """A group's kernels. Its constants are packed with them, and not read through handles."""
 
     def __init__(
         self,

@@ -98,7 +98,9 @@ class Kernel:
 
 
 class Code:
-    """The PoCL wheel does not inline built-in functions, not even `vload` or `fma`.
+    """The source of one kernel, as it is written.
+
+    The PoCL wheel does not inline built-in functions, not even `vload` or `fma`.
 
     So for a CPU the hot operations are spelled without them, in Clang's dialect.
     """

@@ -30,7 +30,7 @@ def _nearest_table(nearest: Nearest, sampling: Sampling, extent: int) -> Array:
 
 
 def _filter(op: ops.Resize, t: Array) -> Array:
-    """The cubic is factored, so that it is exactly 0 at a distance of 1 or 2."""
+    """The weight at distance `t`. The cubic is factored, so that it is exactly 0 at 1 and 2."""
     if op.interpolation is Interpolation.LINEAR:
         return np.asarray((1 - t).clip(0))
     a = op.cubic_coefficient

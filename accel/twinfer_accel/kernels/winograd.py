@@ -119,7 +119,7 @@ class Patches:
         return value
 
     def any_not_finite(self, value: str, width: int) -> str:
-        """The transforms spread an infinity or a NaN over a patch, so such a one is done again."""
+        """A test for an infinity or NaN. The transforms spread one, so its patch is redone."""
         total = across_lanes(Math(self.code, FLOAT, width), lambda _, a, b: f"{a} + {b}", value)
         return f"{total} - {total} != 0.0f"
 

@@ -217,7 +217,7 @@ def _passes_order_on(network: Network, node: Node) -> bool:
 
 
 def _rounds_alike(op: ops.Op, order: Order) -> bool:
-    """A resize interpolates axis by axis, so its last bit depends on which comes first."""
+    """Whether `order` keeps the bits. A resize's depend on which axis it interpolates first."""
     if not isinstance(op, ops.Resize) or op.interpolation is ops.Interpolation.NEAREST:
         return True
     sampled = [axis for axis in order if op.axes[axis]]

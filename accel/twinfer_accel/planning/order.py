@@ -78,7 +78,7 @@ def lowest_peak_order(steps: Sequence[Step], tensors: Mapping[str, PlannedTensor
 
 
 def _last_first(steps: Sequence[Step], search: _Search) -> list[Step]:
-    """The given order keeps a reader near its producer, so it stands unless another is lower."""
+    """A beam search. The given order keeps readers near producers, so it wins a tie."""
     given, beam = search.start, [search.start]
     for index in range(len(steps)):
         given = search.take(given, index)

@@ -104,7 +104,7 @@ def span(event: cl.Event) -> float:
 def _by_the_clock(
     device: Device, model: CompiledModel, inputs: Mapping[str, Array]
 ) -> Iterator[list[StepTime]]:
-    """A CPU's steps are no launches of their own, so each is waited for."""
+    """Time each step by waiting for it, since a CPU's steps are no launches of their own."""
     run: list[StepTime] = []
     start = 0.0
 

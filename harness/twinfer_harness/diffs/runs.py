@@ -81,7 +81,7 @@ class Runs:
 
     @contextmanager
     def _errors_as_findings(self) -> Iterator[None]:
-        """An error in a run that was not traced has no step, so it stands at the first output."""
+        """Turn an error into a finding. An untraced run's stands at the first output."""
         try:
             yield
         except DeviceError:

@@ -141,7 +141,7 @@ class Trace:
             yield self._naming.finding(Kind.VALUE, position, None, message)
 
     def _blame_stray_writes(self) -> None:
-        """A sweep that covers several steps cannot tell which wrote, so watch each in a new run."""
+        """Watch each step in a new run, since a sweep over several cannot tell which wrote."""
         positions, found = itertools.count(), list[Finding]()
         self._path.arena.poison()
         self._path.run(
@@ -196,7 +196,7 @@ def kind_of(error: TwinferError) -> Kind:
 
 
 def _nears_the_end_of_half(array: Array) -> bool:
-    """Roundings on the way may carry a value that is a little smaller over the end."""
+    """Whether roundings on the way could carry a value past the largest half."""
     return array.dtype.kind == "f" and bool((abs(array[np.isfinite(array)]) > 2**15).any())
 
 

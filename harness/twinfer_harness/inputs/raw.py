@@ -10,7 +10,7 @@ RAW_SUFFIXES = (".bin", ".raw")
 
 @dataclass(frozen=True)
 class RawTensor:
-    """The file says nothing of type or shape, so both are the model's."""
+    """A file's bare bytes, whose type and shape are the model's."""
 
     content: bytes
 

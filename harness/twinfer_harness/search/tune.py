@@ -68,7 +68,7 @@ class Tuner:
                         self.searches[choice.key] = Search(choice.chosen, choice.ranked())
 
     def measure(self, trials: int, jobs: int, progress: Progress = lambda done, of: None) -> None:
-        """The first trial has the present schedules. One that fails loses its candidates."""
+        """Time trials, the present schedules first. One that fails loses its candidates."""
         plans = (self._next(widely=number < trials / 2) for number in range(trials))
         done = itertools.count(1)
         self._run(filter(None, plans), min(jobs, trials), lambda: progress(next(done), trials))

@@ -95,7 +95,7 @@ class Child:
 
 @contextmanager
 def _holding_interrupts() -> Iterator[None]:
-    """A child inherits the mask, so Ctrl-C prints no traceback while it is still importing."""
+    """Block Ctrl-C. A child inherits that, and so prints no traceback while it imports."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return

@@ -20,7 +20,7 @@ from twinfer.tensors.storage import DeviceBuffer, Storage
 
 
 class NumpyStream(Stream):
-    """An overflow of half waits for `finish`, so that an observer still sees every step."""
+    """Keeps an overflow of half until `finish`, so that an observer still sees every step."""
 
     def __init__(self) -> None:
         self.overflows: list[HalfOverflowError] = []

@@ -234,7 +234,7 @@ class WindowInfo(TensorInfo):
         self._locked = True
 
     def require_fit(self) -> None:
-        """A parent without storage may be reshaped, which strands its windows."""
+        """Raise if the parent no longer holds this. One without storage may be reshaped."""
         parent = self._parent
         if isinstance(parent, WindowInfo):
             parent.require_fit()

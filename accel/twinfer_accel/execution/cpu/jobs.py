@@ -97,7 +97,7 @@ class ThreadPool:
                 self._queue.flush()
 
     def _prepare(self, program: TeamProgram) -> None:
-        """The driver may take longer over a cached program than a run does, so none waits."""
+        """Make the helpers' kernel. That may take longer than a run does, so none waits."""
         try:
             kernel = program.kernel(team.NAME)
         except DeviceError as error:
@@ -108,7 +108,7 @@ class ThreadPool:
         self._kernel = kernel
 
     def _dismiss(self) -> None:
-        """Helpers must be gone before their counters are freed, though daemon threads run on."""
+        """Stop the helpers before their counters are freed, though daemon threads run on."""
         if Process.is_forked:
             # A helper may have held the queue's lock at the fork, so releasing it could hang.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))

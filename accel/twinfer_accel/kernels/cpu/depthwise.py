@@ -60,7 +60,7 @@ def _lanes(kernel: Fused) -> int:
 
 
 def _run_length(width: int, window: ops.Window, registers: int) -> int:
-    """Neighbours share their loads, so a long run is cheaper, unless it overhangs the row."""
+    """The cheapest count of pixels to do at once. Neighbours share loads, but may overhang."""
     taps, stride = window.kernel[-1], window.strides[-1]
 
     def cost(run: int) -> float:

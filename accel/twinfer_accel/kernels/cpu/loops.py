@@ -67,7 +67,10 @@ def _share(code: Code, stem: str, part: Index, size: int, count: int) -> Iterato
 
 
 def pointwise(kernel: Fused, shape: Shape, body: Body, widest: int = 0, cost: int = 1) -> None:
-    """Vectors never overlap, so a kernel may work in place. A point is `cost` elements' work."""
+    """Write `body` for each vector of `shape`.
+
+    Vectors never overlap, so a kernel may work in place. A point is `cost` elements' work.
+    """
     code, space = kernel.code, Space(kernel, shape, body)
     width = vector_pieces(space.inner, widest or kernel.target.lanes)[0][1]
     vectors, tail = divmod(space.inner, width)

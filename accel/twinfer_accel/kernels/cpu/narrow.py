@@ -23,7 +23,7 @@ _FOLDING = 6
 
 
 def _phases(op: ops.Op) -> Shape:
-    """A transposed convolution has a batch for each place within a stride."""
+    """The places within a stride, for each of which a transposed convolution has a batch."""
     assert isinstance(op, ops.Filter)
     return tuple(s if isinstance(op, ops.ConvTranspose) else 1 for s in op.window.strides)
 

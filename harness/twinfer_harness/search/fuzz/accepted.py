@@ -40,7 +40,7 @@ def first_accepted(template: Job, cases: Iterable[Case]) -> Job:
 def _accepted_part(
     case: Case, backends: Sequence[Backend], options: twinfer.Options
 ) -> Case | None:
-    """A backend is asked about nodes as the passes leave them, and a cut may change those."""
+    """Cut until the backend accepts all. Each cut may change what the passes leave it."""
     catch_all, tested = twinfer.backend("reference"), under_test(backends)
     while True:
         optimized = twinfer.optimize(case.network, [*backends, catch_all], options=options)
