@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from twinfer.graph import ops
-from twinfer.importers.from_onnx import microsoft
+from twinfer.importers.from_onnx import microsoft, transformers
 from twinfer.importers.from_onnx import reader as onnx_reader
 from twinfer.importers.from_tflite import quantized
 from twinfer.importers.from_tflite import reader as tflite_reader
@@ -18,6 +18,7 @@ def _rows() -> Iterator[tuple[str, set[str]]]:
     yield "ONNX", set(onnx_reader.LOWERINGS)
     yield "ONNX, through their function bodies", set(THROUGH_BODIES)
     yield f"ONNX, `{microsoft.DOMAIN}`", {kind.split(".")[-1] for kind in microsoft.LOWERINGS}
+    yield "ONNX Runtime's transformers", {kind.split(".")[-1] for kind in transformers.LOWERINGS}
     yield "TFLite, float and quantised", floats & integers
     yield "TFLite, float only", floats - integers
     yield "TFLite, quantised only", integers - floats

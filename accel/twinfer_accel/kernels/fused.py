@@ -75,6 +75,10 @@ class Fused:
     def constant(self, tensor: int) -> Array | None:
         return self.group.context.constants.get(tensor)
 
+    def maker(self, tensor: int) -> KernelComponent | None:
+        """The component that computes a tensor, if it does so within this kernel."""
+        return self._makers.get(tensor)
+
     def math(self, tensor: int, point: Point) -> Math:
         return Math(self.code, self.dtype(tensor), point.width)
 

@@ -8,7 +8,7 @@ from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.graph import ops
 from twinfer.graph.types import Array, TensorType
-from twinfer_accel.kernels import movement, resize, windows
+from twinfer_accel.kernels import movement, packed, resize, windows
 from twinfer_accel.kernels.anchors import AnchoredPolicy
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.contraction import contraction_of
@@ -27,6 +27,7 @@ from twinfer_accel.kernels.target import Target
 _INLINERS: dict[type[ops.Op], Inliner] = {
     ops.AveragePool: windows.pool,
     ops.Conv: windows.depthwise,
+    ops.Dequantize: packed.dequantize,
     ops.Gather: movement.gather,
     ops.GatherElements: movement.gather_elements,
     ops.MaxPool: windows.pool,

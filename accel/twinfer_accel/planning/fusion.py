@@ -102,6 +102,8 @@ class OpenCLFusion(AnchoredPolicy):
         op, shape = reader.op, self._shape(tree[-1].destinations[0])
         if tree[-1].stage is not reader.stage or isinstance(op, ops.Concat | ops.Split):
             return False
+        if isinstance(op, ops.MatMul) and isinstance(tree[-1].op, ops.Dequantize):
+            return tree[-1].destinations[0] != reader.sources[0]
         if isinstance(op, ops.ELEMENTWISE):
             if math.prod(shape) == math.prod(self._shape(reader.destinations[0])):
                 return True

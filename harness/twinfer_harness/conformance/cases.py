@@ -72,6 +72,20 @@ def matrix_product(s: Sketch) -> Iterator[str]:
 
 
 @case
+def packed_weights(s: Sketch) -> Iterator[str]:
+    def weights(bits: int, block: int, depth: int, columns: int, zeros: str = "") -> str:
+        blocks = (-(-depth // block), columns)
+        operands = [s.w(-(-depth * bits // 8), columns, dtype="uint8"), s.w(*blocks)]
+        if zeros:
+            operands.append(s.w(*blocks, dtype=zeros))
+        return s.add(ops.Dequantize(bits, block, depth), *operands)
+
+    yield s.add(ops.MatMul(), s.x(1, 32), weights(4, 16, 32, 43))
+    yield s.add(ops.MatMul(), s.x(7, 21), weights(2, 16, 21, 11, "uint8"))
+    yield weights(8, 2, 3, 9, "float32")
+
+
+@case
 def integer_sums(s: Sketch) -> Iterator[str]:
     for groups, outputs in (1, 9), (8, 8):
         op = ops.Conv(Window((3, 3), pads=SAME), groups, NHWC, zero_point=131)

@@ -178,6 +178,7 @@ class FoldingBuilder(NetworkBuilder):
     def _append(self, node: Node) -> None:
         self.admit_op(node.op, node.inputs[0])
         folds = all(x in self.constants for x in node.inputs) and self._terms(node) <= _MOST_TERMS
+        folds = folds and not isinstance(node.op, ops.Dequantize)
         if not folds or (self.keeps_inexact and self._is_inexact(node)):
             enforce(self.limits, "max_nodes", len(self._nodes) + 1, "the model, as primitives,")
             self._producers.update(dict.fromkeys(node.outputs, len(self._nodes)))

@@ -118,7 +118,7 @@ def _share_out(product: Contraction, tiling: Tiling) -> tuple[int, Coords]:
     return chunks, unflatten(item, (chunks, product.batches, panels))
 
 
-def write(product: Contraction) -> None:
+def write(product: Contraction, panel_type: type[Panel] = Panel) -> None:
     """An item takes one panel of columns through one chunk of rows, a block of depth at a time."""
     code, tiling = product.kernel.code, _choose_tiling(product)
     tile, (chunks, (chunk, batch, panel)) = tiling.tile, _share_out(product, tiling)
@@ -129,7 +129,7 @@ def write(product: Contraction) -> None:
     kept = on_stack(code, "kept", product.dtype, most * size) if blocks > 1 else None
     for columns, conditions in tile.panel_kinds(panel, product.columns):
         with code.when(conditions), code.loop("block", blocks, unroll=1) as block:
-            part = Panel(product, tile, batch, panel, columns)
+            part = panel_type(product, tile, batch, panel, columns)
             part.first, part.depth = block * depth, depth
             if most >= _WORTH_PACKING:
                 part.pack()

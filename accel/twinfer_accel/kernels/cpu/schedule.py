@@ -10,6 +10,7 @@ from twinfer_accel.kernels.cpu import (
     integer_gemm,
     loops,
     narrow,
+    packed,
     separable,
     winograd,
 )
@@ -24,6 +25,8 @@ def write(kernel: Fused) -> None:
         depthwise.write(kernel)
     elif integer_gemm.applies(kernel):
         integer_gemm.write(contraction_of(kernel))
+    elif packed.applies(kernel):
+        packed.write(contraction_of(kernel))
     elif best_index.applies(kernel):
         best_index.write(kernel)
     elif depthwise.is_transposed(kernel):

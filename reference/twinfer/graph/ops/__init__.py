@@ -20,6 +20,7 @@ from twinfer.graph.ops.movement import (
     Transfer,
     Transpose,
 )
+from twinfer.graph.ops.packed import Dequantize
 from twinfer.graph.ops.pooling import AveragePool, MaxPool, Pool
 from twinfer.graph.ops.reduction import CumSum, Normalize, Reduce, Reduction, Softmax, TopIndices
 from twinfer.graph.ops.resize import Interpolation, Nearest, Resize, Sampling
@@ -36,6 +37,7 @@ PRIMITIVES: tuple[type[Op], ...] = (
     ConvTranspose,
     CumSum,
     DepthToSpace,
+    Dequantize,
     Elementwise,
     Gather,
     GatherElements,
@@ -72,6 +74,7 @@ __all__ = [
     "ConvTranspose",
     "CumSum",
     "DepthToSpace",
+    "Dequantize",
     "Elementwise",
     "Filter",
     "Function",

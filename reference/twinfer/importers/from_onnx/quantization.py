@@ -13,6 +13,7 @@ from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.from_onnx.tensors import to_dtype
 from twinfer.importers.recipes.indexing import gather
 from twinfer.importers.recipes.linear import matmul, reduce
+from twinfer.importers.recipes.packing import packed_weights
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -29,6 +30,8 @@ def quantize_linear(node: OnnxNode, x: Value, scale: Value, zero: Value | None =
 
 
 def dequantize_linear(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) -> Value:
+    if _is_blocked_matrix(node, x, scale, zero):
+        return packed_weights(x, scale, zero, node.get("block_size"))
     steps = x.cast(np.float32)
     if zero is not None and not _is_zero(zero):
         steps = steps - _spread(node, zero.cast(np.float32), x)
@@ -83,6 +86,22 @@ def qlinear_matmul(node: OnnxNode, *operands: Value) -> Value:
     by_row, by_column = _along(a_scale, sums, -2 if b.rank > 1 else -1), _along(b_scale, sums, -1)
     gain = by_row.widened() * by_column.widened() / _along(scale, sums, -2).widened()
     return stored(sums.cast(np.float32) * gain, _along(zero, sums, -2), zero.dtype)
+
+
+def _is_blocked_matrix(node: OnnxNode, x: Value, scale: Value, zero: Value | None) -> bool:
+    """Whether `x` is the weights of a product, in blocks along its depth."""
+    return (
+        node.get("block_size", 0) > 0
+        and all(operand.is_constant for operand in (x, scale, zero or x))
+        and x.rank == scale.rank == 2
+        and x.size > 0
+        and scale.size > 1
+        and x.axis(node.get("axis")) == 0
+        and x.dtype.itemsize == 1
+        and "int" in x.dtype.name
+        and (zero is None or zero.dtype == x.dtype)
+        and scale.dtype == _chosen_dtype(node, "output_dtype", scale.dtype) == np.float32
+    )
 
 
 def _chosen_dtype(node: OnnxNode, attribute: str, default: DTypeLike) -> DType:

@@ -31,6 +31,7 @@ from twinfer.importers.from_onnx import (
     rows,
     scatter,
     softmax,
+    transformers,
 )
 from twinfer.importers.from_onnx.local_functions import expanded_nodes
 from twinfer.importers.from_onnx.node import FIRST_OPSET, OnnxNode, initializers, standard_opset
@@ -202,7 +203,7 @@ def _add_node(translation: Translation, node: OnnxNode) -> None:
 def _require_valid(node: OnnxNode) -> None:
     if node.kind in microsoft.LOWERINGS:
         microsoft.require_valid(node)
-    else:
+    elif node.kind not in transformers.LOWERINGS:
         require_valid(node)
 
 
@@ -217,6 +218,8 @@ def _lowering(builder: FoldingBuilder, node: OnnxNode) -> Lowering | None:
         return partial(constants.constant, builder)
     if node.kind == "If":
         return partial(branches.chosen_branch, partial(_lowering_if_valid, builder))
+    if node.kind in transformers.LOWERINGS:
+        return transformers.LOWERINGS[node.kind]
     own = LOWERINGS.get(node.kind) or microsoft.LOWERINGS.get(node.kind)
     return own or functions.inlined(node, partial(_lowering, builder))
 

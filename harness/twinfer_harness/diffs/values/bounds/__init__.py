@@ -17,6 +17,7 @@ from twinfer_harness.diffs.values.bounds import (
     linear,
     movement,
     normalization,
+    packed,
     pooling,
     reduction,
     resize,
@@ -30,6 +31,7 @@ RULES: dict[type[ops.Op], Callable[..., Estimate]] = {
     ops.Conv: linear.convolution,
     ops.ConvTranspose: linear.convolution,
     ops.CumSum: reduction.cumulative_sum,
+    ops.Dequantize: packed.dequantize,
     ops.Elementwise: elementwise.elementwise,
     ops.Gather: choices.gather,
     ops.GatherElements: choices.gather,
@@ -44,7 +46,7 @@ RULES: dict[type[ops.Op], Callable[..., Estimate]] = {
 }
 """Arithmetic in float32. Each rule takes the operator, the context and the operands."""
 
-_ANY_TYPE = (ops.Cast, ops.Gather, ops.GatherElements)
+_ANY_TYPE = (ops.Cast, ops.Dequantize, ops.Gather, ops.GatherElements)
 _ORDERINGS = COMPARISONS | {ops.Function.WHERE}
 
 
