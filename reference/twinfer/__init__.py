@@ -6,6 +6,7 @@ from types import ModuleType
 from twinfer.api.compiled import CompiledModel
 from twinfer.api.model import Model, load
 from twinfer.api.resident import ResidentRun
+from twinfer.api.sequence import SequenceRun
 from twinfer.backends.base import Backend
 from twinfer.backends.fusion.components import (
     ComponentServices,
@@ -142,6 +143,7 @@ __all__ = [
     "Region",
     "Replay",
     "ResidentRun",
+    "SequenceRun",
     "Runtime",
     "SearchStrategy",
     "SingleAxisPriorityList",

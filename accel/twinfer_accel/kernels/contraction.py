@@ -105,7 +105,7 @@ class MatrixProduct(Contraction):
         self._inner = (*leading, height) if shared else (height,)
         self.batches, self.rows = math.prod(self._outer), math.prod(self._inner)
 
-    def _row_coords(self, batch: Index, row: Index) -> Coords:
+    def row_coords(self, batch: Index, row: Index) -> Coords:
         return (*unflatten(batch, self._outer), *unflatten(row, self._inner))
 
     def _broadcast(self, tensor: int, leading: Coords) -> Coords:
@@ -114,7 +114,7 @@ class MatrixProduct(Contraction):
         return tuple(coord if extent > 1 else Index() for coord, extent in zip(own, shape))
 
     def left(self, batch: Index, row: Index, tap: Coords, k: Index) -> tuple[Coords, list[str]]:
-        coords = self._row_coords(batch, row)
+        coords = self.row_coords(batch, row)
         return (*self._broadcast(self.x, coords[:-1]), coords[-1], k), []
 
     def right(self, batch: Index, tap: Coords, k: Index, column: Index) -> Coords:
@@ -127,7 +127,7 @@ class MatrixProduct(Contraction):
         return flatten(self.right(batch, (), Index(), Index())[:-2], self.kernel.shape(self.w)[:-2])
 
     def finish(self, batch: Index, row: Index, column: Variable, width: int, total: str) -> None:
-        coords = (*self._row_coords(batch, row), Index.of(column))
+        coords = (*self.row_coords(batch, row), Index.of(column))
         self.kernel.finish(Point(coords, column, width), total)
 
 

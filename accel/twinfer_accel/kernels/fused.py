@@ -43,6 +43,7 @@ class Fused:
         self.group, self._inliners = group, inliners
         self._makers = {tensor: c for c in group.components for tensor in c.destinations}
         self._pointers: dict[object, Address] = {}
+        self._known: dict[int, str] = {}
         self._heads: dict[int, KernelComponent] = {}
         """The merged convolution from which a tensor follows."""
         for c in group.components[: group.components.index(anchor)]:
@@ -64,6 +65,12 @@ class Fused:
         inner = copy.copy(self)
         inner.anchor = self._heads[tensor]
         return inner
+
+    def knowing(self, tensor: int, value: str) -> "Fused":
+        """This kernel, for a point at which the schedule itself has computed `tensor`."""
+        informed = copy.copy(self)
+        informed._known = {tensor: value}
+        return informed
 
     def shape(self, tensor: int) -> Shape:
         return self.group.context.infos[tensor].shape
@@ -104,6 +111,8 @@ class Fused:
 
     def value(self, tensor: int, point: Point) -> str:
         """Name the elements of an input, an inlined tensor or a merged convolution's result."""
+        if tensor in self._known:
+            return self._known[tensor]
         if address := self.address(tensor, point.coords):
             return self.load(address, point)
         if inner := self.merged(tensor):

@@ -4,12 +4,14 @@ import contextlib
 import copy
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from twinfer.api.arrays import as_array, shape_advice
+from twinfer.api.arrays import as_array, require_input_names, shape_advice
 from twinfer.api.compiled import CompiledModel, out_of_memory
+from twinfer.api.padded import PaddedCall
 from twinfer.api.resident import ResidentRun
+from twinfer.api.sequence import SequenceRun
 from twinfer.api.shapes import CompiledShapes
 from twinfer.backends import registry
 from twinfer.backends.base import Backend
@@ -21,6 +23,8 @@ from twinfer.garbage import collection_paused
 from twinfer.graph.network import Network, Signature
 from twinfer.graph.types import Array, Shape
 from twinfer.importers import Limits, ModelSource
+from twinfer.importers.lengths.padding import read_padded
+from twinfer.importers.limits import default_limits
 from twinfer.importers.shapes import DeclaredShape, OpenDimensionError, Shapes, resolve_shapes
 from twinfer.importers.sources import Reader, open_model
 from twinfer.tensors.handles import TensorHandle
@@ -51,7 +55,8 @@ class Model:
         self._given = dict(shapes or {})
         self._is_fixed = bool(shapes) or isinstance(source, Network)
         self._shapes, self._compiling = CompiledShapes(), threading.Lock()
-        self._latest: CompiledModel | OpenDimensionError
+        self._limits = limits or default_limits()
+        self._latest: CompiledModel | PaddedCall | OpenDimensionError
         self._read: Reader | None = open_model(source, limits=limits, signature=signature)
         """The model as it was read, kept only if other shapes may need it."""
         network = self._import_first(self._read)
@@ -71,18 +76,20 @@ class Model:
 
     @property
     def compiled(self) -> CompiledModel:
-        """The model at the shapes last used."""
-        if isinstance(self._latest, OpenDimensionError):
-            raise ArgumentError(f"{self._latest}, or run the model first")
-        return self._latest
+        """The model compiled for just the shapes last used."""
+        latest = self._used_last()
+        if isinstance(latest, CompiledModel):
+            return latest
+        with self._compiling:
+            return self._shapes.find(latest.shapes) or self._compile(latest.shapes)
 
     @property
     def inputs(self) -> dict[str, TensorInfo]:
-        return self.compiled.inputs
+        return self._used_last().inputs
 
     @property
     def outputs(self) -> dict[str, TensorInfo]:
-        return self.compiled.outputs
+        return self._used_last().outputs
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, as new arrays. Any number of threads may call this at once."""
@@ -91,13 +98,14 @@ class Model:
             return latest.run(inputs)
         if not isinstance(inputs, Mapping):
             raise BindingError("inputs are a dictionary of arrays under the model's names")
-        inputs = self._signature.unaliased(inputs)
-        if self._is_fixed and self._read is None:
-            return self.compiled.run(inputs)
-        shapes = self._settled({name: as_array(name, x).shape for name, x in inputs.items()})
-        with self._compiling:
-            compiled = self._latest = self._shapes.find(shapes) or self._compile(shapes)
-        return compiled.run(inputs)
+        return self._run(inputs)
+
+    def sequence(self, carry: Mapping[str, str] | None = None) -> SequenceRun:
+        """Runs that carry outputs into the next run's inputs, as a decoder does with its cache.
+
+        `carry` gives the output for each such input. By default `past…` takes `present…`.
+        """
+        return SequenceRun(self._run, self._declared, carry)
 
     def on_device(
         self,
@@ -106,6 +114,32 @@ class Model:
     ) -> ResidentRun:
         """A run, at the shapes last used, whose inputs and outputs stay on the device."""
         return self.compiled.on_device(inputs, outputs)
+
+    def _used_last(self) -> CompiledModel | PaddedCall:
+        if isinstance(latest := self._latest, OpenDimensionError):
+            raise ArgumentError(f"{latest}, or run the model first")
+        return latest
+
+    def _run(self, inputs: Mapping[str, Any], spent: Collection[str] = ()) -> dict[str, Array]:
+        """`run`, which may use up the arrays of the `spent` inputs."""
+        inputs = self._signature.unaliased(inputs)
+        if self._is_fixed and self._read is None:
+            return self.compiled.run(inputs)
+        shapes = self._settled({name: as_array(name, x).shape for name, x in inputs.items()})
+        with self._compiling:
+            found = self._latest = (
+                self._shapes.find_padded(shapes)
+                or self._shapes.find(shapes)
+                or self._compile_padded(shapes)
+                or self._compile(shapes)
+            )
+        if isinstance(found, CompiledModel):
+            return found.run(inputs)
+        require_input_names(inputs, list(shapes))
+        try:
+            return found.run(inputs, spent)
+        except MemoryError as error:
+            raise out_of_memory("running the model", error) from None
 
     def _import_first(self, read: Reader) -> Network | None:
         """The network, unless the shapes wait for a run. Notes what the model declares."""
@@ -151,6 +185,23 @@ class Model:
             return self._shapes.add(self._optimized(self._read(shapes)))
         except MemoryError as error:
             raise out_of_memory("loading the model for new shapes", error) from None
+
+    def _compile_padded(self, shapes: Mapping[str, Shape]) -> PaddedCall | None:
+        """Compile for every length up to a capacity, if the import can follow any length."""
+        assert self._read is not None
+        if self._is_fixed:
+            return None
+        try:
+            with collection_paused():
+                found = read_padded(self._read, self._declared, shapes, self._limits)
+                if found is None:
+                    return None
+                optimized, padding = self._optimized(found[0]), found[1]
+                del found  # Its folded weights need not be in memory beside the packed ones.
+                self._shapes.add(optimized, padding)
+        except MemoryError as error:
+            raise out_of_memory("loading the model for new shapes", error) from None
+        return self._shapes.find_padded(shapes)
 
     def _optimized(self, network: Network) -> OptimizedNetwork:
         optimized = optimize(network, self._backends, options=self._options)

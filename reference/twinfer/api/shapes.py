@@ -2,14 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
 from twinfer.api.compiled import CompiledModel
 from twinfer.api.memories import SharedMemory
+from twinfer.api.padded import PaddedCall
 from twinfer.backends.weights import Weights, bytes_held
 from twinfer.compiler.assignment import OptimizedNetwork
 from twinfer.graph.types import Shape
+from twinfer.importers.lengths.padding import Padding
+
+_Key: TypeAlias = frozenset[tuple[str, Shape]] | Padding
 
 _KEPT_BYTES = 256 * 2**20
 """What the other shapes may add to the latest one. A larger model may double its size."""
@@ -21,13 +26,24 @@ class CompiledShapes:
     """The shapes that were used last, for as many as fit."""
 
     def __init__(self) -> None:
-        self._models: dict[frozenset[tuple[str, Shape]], CompiledModel] = {}
+        self._models: dict[_Key, CompiledModel] = {}
         """In the order of their latest uses."""
         self._weights = Weights()
         self._idle: list[SharedMemory] = []
 
     def find(self, shapes: Mapping[str, Shape]) -> CompiledModel | None:
-        key = frozenset(shapes.items())
+        """The model that was compiled for just these shapes."""
+        return self._use(frozenset(shapes.items()))
+
+    def find_padded(self, shapes: Mapping[str, Shape]) -> PaddedCall | None:
+        """A call of the padded network that serves these shapes."""
+        for key, model in reversed(self._models.items()):
+            if isinstance(key, Padding) and (variables := key.match(shapes)):
+                self._use(key)
+                return PaddedCall(model, key, shapes, variables)
+        return None
+
+    def _use(self, key: _Key) -> CompiledModel | None:
         if model := self._models.pop(key, None):
             self._models[key] = model
         return model
@@ -42,10 +58,11 @@ class CompiledShapes:
         network = replace(optimized.network, constants=constants)
         return replace(optimized, network=network, weights=weights)
 
-    def add(self, optimized: OptimizedNetwork) -> CompiledModel:
+    def add(self, optimized: OptimizedNetwork, padding: Padding | None = None) -> CompiledModel:
         """Compile a network that `share_constants` gave, and drop the shapes that no longer fit."""
         model = CompiledModel(optimized, idle=self._idle)
-        self._models[frozenset((name, x.shape) for name, x in model.inputs.items())] = model
+        shapes = frozenset((name, x.shape) for name, x in model.inputs.items())
+        self._models[padding or shapes] = model
         own = _size([model])
         while _size(list(self._models.values())) > own + max(own, _KEPT_BYTES):
             del self._models[next(iter(self._models))]

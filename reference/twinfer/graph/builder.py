@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from twinfer.errors import GraphError
+from twinfer.graph.lengths import as_extent
 from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Op
 from twinfer.graph.types import Array, Quantization, TensorType
@@ -31,8 +32,8 @@ class NetworkBuilder:
         dtype: DTypeLike = "float32",
         quantization: Quantization | None = None,
     ) -> str:
-        declared = TensorType(tuple(map(int, shape)), np.dtype(dtype), quantization)
-        if min(declared.shape, default=0) < 0:
+        declared = TensorType(tuple(map(as_extent, shape)), np.dtype(dtype), quantization)
+        if any(extent < 0 for extent in declared.shape):
             raise GraphError(f"input {name!r} has a negative extent: {declared}")
         self._declare([name], [declared])
         self._inputs.append(name)

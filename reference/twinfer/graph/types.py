@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twinfer.errors import GraphError
+from twinfer.graph.lengths import as_extent
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -81,7 +82,7 @@ class TensorType:
         return np.require(np.frombuffer(data, stored).reshape(self.shape), self.dtype, "A")
 
     def with_shape(self, shape: Shape) -> "TensorType":
-        return TensorType(tuple(map(int, shape)), self.dtype, self.quantization)
+        return TensorType(tuple(map(as_extent, shape)), self.dtype, self.quantization)
 
     def __str__(self) -> str:
         return f"{_name(self.dtype)}{list(self.shape)}"

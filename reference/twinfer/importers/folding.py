@@ -124,6 +124,19 @@ class FoldingBuilder(NetworkBuilder):
             values.update(zip(node.outputs, results))
         return values[tensor]
 
+    def formula(self, tensor: str) -> Array | None:
+        """The elements of a short list that holds lengths. Only `FormulaBuilder` has any."""
+        return None
+
+    def numbers(self, numbers: ArrayLike, dtype: DType) -> str:
+        """A tensor that holds these numbers."""
+        return self.constant(np.asarray(numbers, dtype))
+
+    def count(self, extent: int) -> str:
+        """0, 1, 2 and so on below `extent`, as int64."""
+        self.admit([extent], np.dtype(np.int64))
+        return self.constant(np.arange(extent, dtype=np.int64))
+
     def fresh_name(self, stem: str) -> str:
         while (name := super().fresh_name(stem[:_LONGEST_STEM])) in self._model_names:
             pass
@@ -175,14 +188,18 @@ class FoldingBuilder(NetworkBuilder):
         )
         return rounds and self.types[node.outputs[0]].dtype in (np.float16, np.float32)
 
+    def _keep(self, node: Node) -> None:
+        """Leave a node for run time."""
+        enforce(self.limits, "max_nodes", len(self._nodes) + 1, "the model, as primitives,")
+        self._producers.update(dict.fromkeys(node.outputs, len(self._nodes)))
+        super()._append(node)
+
     def _append(self, node: Node) -> None:
         self.admit_op(node.op, node.inputs[0])
         folds = all(x in self.constants for x in node.inputs) and self._terms(node) <= _MOST_TERMS
         folds = folds and not isinstance(node.op, ops.Dequantize)
         if not folds or (self.keeps_inexact and self._is_inexact(node)):
-            enforce(self.limits, "max_nodes", len(self._nodes) + 1, "the model, as primitives,")
-            self._producers.update(dict.fromkeys(node.outputs, len(self._nodes)))
-            super()._append(node)
+            self._keep(node)
         if not folds:
             return
         self._hold(node.outputs)

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import TypeAlias
 
 from twinfer.errors import ArgumentError
+from twinfer.graph.lengths import is_length
 from twinfer.graph.network import Signature
 from twinfer.graph.types import Shape
 
@@ -101,7 +102,7 @@ def resolve_shapes(
 
 def _checked(name: str, declared: DeclaredShape, given: Sequence[int]) -> Shape:
     try:
-        shape = tuple(map(operator.index, given))
+        shape = tuple(x if is_length(x) else operator.index(x) for x in given)
     except TypeError:
         raise ArgumentError(
             f"the shape of input {name!r} must be a sequence of whole numbers, not {given!r}"
@@ -115,7 +116,7 @@ def _checked(name: str, declared: DeclaredShape, given: Sequence[int]) -> Shape:
 
 
 def _fault(declared: DeclaredShape, shape: Shape) -> str | None:
-    if min(shape, default=0) < 0:
+    if any(extent < 0 for extent in shape):
         return "an extent is negative"
     if declared.dimensions is None:
         return None

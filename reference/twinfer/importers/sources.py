@@ -163,7 +163,11 @@ def _open_file(path: Path, every_tensor: bool, limits: Limits, signature: str | 
             every_tensor=every_tensor,
         )
     from twinfer.importers.from_onnx.external import parse_onnx
+    from twinfer.importers.from_onnx.reader import read_onnx
+    from twinfer.importers.from_onnx.tensors import detached_weights
 
     model = parse_onnx(content, path, limits)
+    del content
     _refuse_signature(signature)
-    return _open_proto(model, every_tensor, limits)
+    model, detached = detached_weights(model)
+    return partial(read_onnx, model, limits=limits, every_tensor=every_tensor, detached=detached)

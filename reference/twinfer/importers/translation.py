@@ -12,6 +12,7 @@ from twinfer.graph.network import Network
 from twinfer.graph.types import Array, DType, Shape
 from twinfer.importers.arguments import Arguments, UndeterminedError
 from twinfer.importers.folding import FoldingBuilder
+from twinfer.importers.lengths.formulas import FormulaBuilder
 from twinfer.importers.limits import Limits
 from twinfer.importers.value import Value
 from twinfer.importers.wiring import SourceNode
@@ -64,9 +65,11 @@ class Translation:
         outputs: Sequence[str],
         limits: Limits,
         arguments: Arguments | None = None,
+        has_lengths: bool = False,
     ) -> None:
         results = (name for node in nodes for name in node.outputs)
-        self.builder = FoldingBuilder([*sources, *results], limits, arguments)
+        builder_type = FormulaBuilder if has_lengths else FoldingBuilder
+        self.builder: FoldingBuilder = builder_type([*sources, *results], limits, arguments)
         self._outputs = outputs
         self._read = {*outputs, *(name for node in nodes for name in node.inputs)} - {""}
         self._values: dict[str, Value] = {}

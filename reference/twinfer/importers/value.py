@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from twinfer.errors import GraphError, UnsupportedError
 from twinfer.graph import ops
+from twinfer.graph.lengths import is_same
 from twinfer.graph.ops import Function
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Array, DType, Shape
@@ -64,6 +65,9 @@ class Value:
         return elements
 
     def integers(self, role: str) -> tuple[int, ...]:
+        """As `array`. While the import follows lengths, some of these may be lengths."""
+        if (formula := self.builder.formula(self.name)) is not None:
+            return tuple(formula.flat)
         array = self.array(role)
         require(array.dtype.kind in "iu", f"{role} must be integers, not {array.dtype}")
         require(array.size <= _LONGEST_LIST, f"{role} cannot be {array.size} numbers")
@@ -90,10 +94,9 @@ class Value:
         """A new constant, of this tensor's type unless `dtype` is given."""
         dtype = np.dtype(self.dtype if dtype is None else dtype)
         try:
-            array = np.asarray(value, dtype)
+            return Value(self.builder, self.builder.numbers(value, dtype))
         except (OverflowError, ValueError):
             raise GraphError(f"{dtype} cannot hold {value!r}") from None
-        return Value(self.builder, self.builder.constant(array))
 
     def apply(self, op: ops.Op, *others: "Value | None") -> "Value":
         """The result of `op` on this tensor and `others`. None is an operand that is left out."""
@@ -139,11 +142,11 @@ class Value:
 
     def reshape(self, shape: Iterable[int]) -> "Value":
         shape = tuple(shape)
-        return self if shape == self.shape else self.apply(ops.Reshape(shape))
+        return self if is_same(shape, self.shape) else self.apply(ops.Reshape(shape))
 
     def broadcast(self, shape: Iterable[int]) -> "Value":
         shape = tuple(shape)
-        return self if shape == self.shape else self.apply(ops.Broadcast(shape))
+        return self if is_same(shape, self.shape) else self.apply(ops.Broadcast(shape))
 
     def transpose(self, perm: Iterable[int]) -> "Value":
         perm = tuple(perm)

@@ -9,8 +9,9 @@ import numpy as np
 
 from twinfer.graph import ops
 from twinfer_accel.kernels.code import Address, Code
-from twinfer_accel.kernels.contraction import Contraction
+from twinfer_accel.kernels.contraction import Contraction, MatrixProduct
 from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
+from twinfer_accel.kernels.cpu.masks import wanted_rows
 from twinfer_accel.kernels.cpu.panels import Panel
 from twinfer_accel.kernels.cpu.tiles import (
     Sums,
@@ -138,12 +139,12 @@ def write(product: Contraction, panel_type: type[Panel] = Panel) -> None:
                 if 1 < most <= _MANY_TILES and (blocks > 1 or product.columns > tile.columns):
                     writer.look_ahead(turn, most)
                 if kept is None:
-                    writer.multiply()
+                    writer.multiply_if_wanted()
                     writer.finish()
                     continue
                 with code.when(block.within(1, blocks)):
                     writer.sums.load(kept + turn * size, tile.columns)
-                writer.multiply()
+                writer.multiply_if_wanted()
                 with code.when(block.within(0, blocks - 1)):
                     writer.sums.store(kept + turn * size, tile.columns)
                 with code.block("else"):
@@ -220,7 +221,16 @@ class TileWriter:
                     )
                     product.finish(self.batch, self.rows[0] + r, column, narrow, held)
 
-    def multiply(self) -> None:
+    def multiply_if_wanted(self) -> None:
+        """Leave the sums at zero if the epilogue discards them all."""
+        product, conditions = self.product, []
+        if isinstance(product, MatrixProduct):
+            rows = [product.row_coords(self.batch, row) for row in self.rows]
+            conditions = wanted_rows(self.kernel, rows)
+        with self.code.when(conditions):
+            self._multiply()
+
+    def _multiply(self) -> None:
         product, code = self.product, self.code
         if not product.terms:
             return

@@ -4,6 +4,7 @@ from twinfer.graph import ops
 from twinfer_accel.kernels import windows
 from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.cpu import (
+    attention,
     best_index,
     depthwise,
     gemm,
@@ -23,6 +24,8 @@ def write(kernel: Fused) -> None:
     op = kernel.anchor.op
     if depthwise.applies(kernel):
         depthwise.write(kernel)
+    elif attention.applies(kernel):
+        attention.write(kernel)
     elif integer_gemm.applies(kernel):
         integer_gemm.write(contraction_of(kernel))
     elif packed.applies(kernel):

@@ -70,13 +70,14 @@ COMPARISONS = frozenset({Function.EQUAL, Function.LESS, Function.LESS_EQUAL})
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """As NumPy's, which cannot say why it refuses a negative or a huge extent."""
-    if len({*shapes}) == 1 and min(shapes[0], default=0) >= 0:
-        return shapes[0]
-    columns = [{*extents} - {1} for extents in zip_longest(*map(reversed, shapes), fillvalue=1)]
-    if any(len(column) > 1 or min(column, default=0) < 0 for column in columns):
-        listed = " and ".join(str(list(shape)) for shape in shapes)
-        raise GraphError(f"shapes {listed} do not broadcast")
-    return tuple(max(column, default=1) for column in reversed(columns))
+    result = []
+    for extents in zip_longest(*map(reversed, shapes), fillvalue=1):
+        first, *others = [extent for extent in extents if extent != 1] or [1]
+        if first < 0 or any(other != first for other in others):
+            listed = " and ".join(str(list(shape)) for shape in shapes)
+            raise GraphError(f"shapes {listed} do not broadcast")
+        result.append(first)
+    return tuple(reversed(result))
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ class Reshape(Op):
 
     def _infer(self, x: TensorType) -> TensorType:
         require(
-            min(self.shape, default=0) >= 0 and math.prod(self.shape) == x.size,
+            all(extent >= 0 for extent in self.shape) and math.prod(self.shape) == x.size,
             f"cannot reshape {x} to {list(self.shape)}",
         )
         return x.with_shape(self.shape)
@@ -144,7 +144,9 @@ class Split(Op):
     def _infer(self, x: TensorType) -> tuple[TensorType, ...]:
         require_axis(self.axis, x)
         require(
-            min(self.sizes, default=-1) >= 0 and sum(self.sizes) == x.shape[self.axis],
+            self.sizes
+            and all(size >= 0 for size in self.sizes)
+            and sum(self.sizes) == x.shape[self.axis],
             f"sizes {list(self.sizes)} do not split axis {self.axis} of {x}",
         )
         return tuple(_resized(x, self.axis, size) for size in self.sizes)

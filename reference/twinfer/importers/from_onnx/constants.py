@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from twinfer.errors import UnsupportedError
+from twinfer.graph.lengths import has_length
 from twinfer.graph.ops.base import require
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_onnx.node import OnnxNode
@@ -38,10 +39,14 @@ def constant_of_shape(node: OnnxNode, extents: Value) -> Value:
 
 
 def range_(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
-    first, end, step = (x.scalar("bounds") for x in (start, limit, delta))
+    read = Value.integer if start.dtype.kind in "iu" else Value.scalar
+    first, end, step = (read(x, "bounds") for x in (start, limit, delta))
     require(start.dtype == limit.dtype == delta.dtype != bool, "the bounds differ in type")
     require(step != 0, "delta is 0")
     steps = (end - first) / step if start.dtype.kind == "f" else -((first - end) // step)
+    if has_length((first, steps, step)):
+        counted = Value(start.builder, start.builder.count(max(steps, 0)))
+        return (counted * step + first).cast(start.dtype)
     require(math.isfinite(steps), "the range has no end")
     count = max(math.ceil(steps), 0)
     start.builder.admit([count], np.dtype(np.int64))

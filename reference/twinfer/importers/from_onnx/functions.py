@@ -9,7 +9,9 @@ import onnx
 from onnx import helper
 
 from twinfer.errors import GraphError, UnsupportedError
+from twinfer.graph.lengths import is_length
 from twinfer.graph.ops.base import require
+from twinfer.graph.types import Shape
 from twinfer.importers.from_onnx.node import OnnxNode, with_attributes
 from twinfer.importers.translation import Lowering, as_list
 from twinfer.importers.value import Value
@@ -80,7 +82,7 @@ def _body(schema: Any, node: OnnxNode, operands: Sequence[Value | None]) -> byte
     if version in fixed:
         return bytes(schema.get_function_with_opset_version(version))
     types = [
-        helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), _fixed(x.shape))
         if x
         else onnx.TypeProto()
         for x in operands
@@ -94,6 +96,10 @@ def _body(schema: Any, node: OnnxNode, operands: Sequence[Value | None]) -> byte
     if not content:
         raise UnsupportedError("in a form for which the standard gives no definition")
     return bytes(content)
+
+
+def _fixed(shape: Shape) -> list[int | None]:
+    return [None if is_length(extent) else extent for extent in shape]
 
 
 def _results(node: OnnxNode, computed: Sequence[Value | None]) -> list[Value]:

@@ -13,7 +13,10 @@ from twinfer.importers.value import Value
 def reshape(node: OnnxNode, x: Value, shape: Value) -> Value:
     extents = shape.integers("a shape")
     if node.get("allowzero"):
-        require(not {0, -1} <= {*extents}, f"with allowzero, {list(extents)} cannot hold 0 and -1")
+        require(
+            not (0 in extents and -1 in extents),
+            f"with allowzero, {list(extents)} cannot hold 0 and -1",
+        )
     else:
         fits = 0 not in extents[x.rank :]
         require(fits, f"{list(extents)} copies an axis beyond {list(x.shape)}")

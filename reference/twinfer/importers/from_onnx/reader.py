@@ -7,6 +7,7 @@ from functools import partial
 import onnx
 
 from twinfer.errors import ModelError, UnsupportedError
+from twinfer.graph.lengths import has_length
 from twinfer.graph.network import Network, Signature
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Shape
@@ -36,7 +37,7 @@ from twinfer.importers.from_onnx import (
 from twinfer.importers.from_onnx.local_functions import expanded_nodes
 from twinfer.importers.from_onnx.node import FIRST_OPSET, OnnxNode, initializers, standard_opset
 from twinfer.importers.from_onnx.schema import require_valid
-from twinfer.importers.from_onnx.tensors import to_array, to_dtype
+from twinfer.importers.from_onnx.tensors import admitted_type, to_array, to_dtype
 from twinfer.importers.limits import Limits
 from twinfer.importers.shapes import DeclaredShape, Open, ShapeSource, resolve_shapes
 from twinfer.importers.translation import Lowering, Translation, blaming
@@ -71,10 +72,12 @@ def read_onnx(
     limits: Limits,
     arguments: Arguments | None = None,
     every_tensor: bool = False,
+    detached: Mapping[str, bytes] | None = None,
 ) -> Network:
     """Import `model`. With `arguments`, inputs may carry attributes and have open shapes.
 
     `UndeterminedError` then means that nothing is amiss so far, but more must be known of them.
+    `detached` has the data that `detached_weights` took out of the model.
     """
     opset = _opset(model)
     with blaming("the model is invalid"):
@@ -91,8 +94,6 @@ def read_onnx(
         _require_text([*weights, *inputs, *outputs], nodes)
         defaults = _default_extents(model)
         nodes = in_order(nodes)
-    translation = Translation(nodes, [*inputs, *weights], outputs, limits, arguments)
-    translation.builder.keeps_inexact = every_tensor
     declared = {name: _declared_shape(kind, defaults) for name, kind in inputs.items()}
     if arguments is not None and not callable(shapes):
         declared = {
@@ -100,9 +101,12 @@ def read_onnx(
         }
     signature = Signature(optional_inputs=optional)
     settled = resolve_shapes(declared, shapes, signature)
+    has_lengths = any(map(has_length, settled.values()))
+    translation = Translation(nodes, [*inputs, *weights], outputs, limits, arguments, has_lengths)
+    translation.builder.keeps_inexact = every_tensor
     fed = {name: kind for name, kind in inputs.items() if name in settled or name not in optional}
     _add_inputs(translation, fed, settled)
-    _add_constants(translation, {x: w for x, w in weights.items() if x not in fed})
+    _add_constants(translation, {x: w for x, w in weights.items() if x not in fed}, detached or {})
     for node in nodes:
         _add_node(translation, node)
     return replace(translation.finish(every_tensor), signature=signature)
@@ -161,12 +165,19 @@ def _add_inputs(
 
 
 def _add_constants(
-    translation: Translation, weights: Mapping[str, onnx.TensorProto | onnx.SparseTensorProto]
+    translation: Translation,
+    weights: Mapping[str, onnx.TensorProto | onnx.SparseTensorProto],
+    detached: Mapping[str, bytes],
 ) -> None:
+    limits = translation.builder.limits
     for name, tensor in weights.items():
         try:
             with blaming(f"constant {name!r} is invalid"):
-                translation.add_constant(name, to_array(tensor, translation.builder.limits))
+                if name in detached and isinstance(tensor, onnx.TensorProto):
+                    array = admitted_type(tensor.dims, tensor, limits).read(detached[name])
+                else:
+                    array = to_array(tensor, limits)
+                translation.add_constant(name, array)
         except UnsupportedError as error:
             translation.refuse_tensor(name, f"constants {error}", is_input=False)
 

@@ -11,6 +11,8 @@ from twinfer.graph.ops.base import require
 from twinfer.graph.types import DTYPE_NAMES, Array, DType, TensorType
 from twinfer.importers.limits import Limits, admit_tensor
 
+_WEIGHT_TYPES = [getattr(onnx.TensorProto, x) for x in ("FLOAT", "FLOAT16", "INT8", "UINT8")]
+
 
 def to_dtype(code: int) -> DType:
     require(code != onnx.TensorProto.UNDEFINED, "the element type is missing")
@@ -29,6 +31,23 @@ def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, limits: Limits) 
         array = _dense(tensor, limits)
     array.flags.writeable = False
     return array
+
+
+def detached_weights(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, bytes]]:
+    """The model less the data of its weights, and that data by name. `model` is used up.
+
+    Protobuf copies data whenever it is read, so each import would have a copy of its own.
+    """
+    detached = {}
+    for name, tensor in {tensor.name: tensor for tensor in model.graph.initializer}.items():
+        is_plain = tensor.data_type in _WEIGHT_TYPES and not tensor.HasField("segment")
+        if is_plain and tensor.HasField("raw_data"):
+            detached[name] = tensor.raw_data
+            tensor.ClearField("raw_data")
+    # Protobuf frees a message's memory only with the whole message.
+    rest = onnx.ModelProto()
+    rest.CopyFrom(model)
+    return rest, detached
 
 
 def admitted_type(dims: Sequence[int], holder: onnx.TensorProto, limits: Limits) -> TensorType:

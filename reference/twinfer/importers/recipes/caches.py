@@ -3,7 +3,9 @@
 import numpy as np
 
 from twinfer.graph import ops
+from twinfer.graph.lengths import has_length
 from twinfer.graph.ops.base import require
+from twinfer.importers.lengths.formulas import Append
 from twinfer.importers.recipes.indexing import counting
 from twinfer.importers.recipes.movement import cut, pad, unsqueeze
 from twinfer.importers.value import Value
@@ -15,6 +17,8 @@ def appended(past: Value | None, new: Value, starts: Value | None, length: int) 
         return _lengthened(new, length)
     fits = past.rank == 4 and past.shape[:2] == new.shape[:2] and past.shape[3] == new.shape[3]
     require(fits, f"the cache {list(past.shape)} does not fit {list(new.shape)}")
+    if has_length((*past.shape, *new.shape, length)):
+        return past.apply(Append(length), new, starts)
     return written(past, new, starts, starts + new.shape[2], length)
 
 

@@ -63,16 +63,16 @@ def one_hot(indices: Value, classes: int, axis: int, on: Value, off: Value) -> V
 
 def counting(beside: Value, shape: Shape, axis: int) -> Value:
     """Each element's own coordinate along `axis`, ready to broadcast to `shape`."""
-    beside.builder.admit([shape[axis]], np.dtype(np.int64))
     line = [extent if other == axis else 1 for other, extent in enumerate(shape)]
-    return beside.constant(np.arange(shape[axis]).reshape(line), np.int64)
+    return Value(beside.builder, beside.builder.count(shape[axis])).reshape(line)
 
 
 def _require_within(indices: Value, extent: int) -> None:
     """Indices that are known at load are refused then, and others when the model runs."""
-    if indices.is_constant:
+    if indices.is_constant and indices.size and indices.dtype.kind in "iu":
         known = indices.array("indices")
-        require(((-extent <= known) & (known < extent)).all(), f"an index leaves {extent} elements")
+        fits = -extent <= int(known.min()) and int(known.max()) < extent
+        require(fits, f"an index leaves {extent} elements")
 
 
 def _indexed(x: Value, indices: Value, op: ops.Gather | ops.GatherElements) -> Value:

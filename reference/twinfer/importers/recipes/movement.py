@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from twinfer.errors import GraphError
 from twinfer.graph import ops
+from twinfer.graph.lengths import is_same
 from twinfer.graph.ops.base import require
 from twinfer.graph.ops.window import Pads
 from twinfer.graph.types import DataLayout
@@ -44,12 +45,27 @@ def unsqueeze(x: Value, axes: Sequence[int]) -> Value:
 def cut(x: Value, slices: Mapping[int, slice]) -> Value:
     """Apply a Python slice to each of the given axes."""
     require(all(each.step != 0 for each in slices.values()), "a step is 0")
-    kept = [range(extent)[slices.get(axis, slice(None))] for axis, extent in enumerate(x.shape)]
-    if kept == [range(extent) for extent in x.shape]:
+    runs = [_run(extent, slices.get(axis, slice(None))) for axis, extent in enumerate(x.shape)]
+    starts, steps, sizes = (tuple(run[part] for run in runs) for part in range(3))
+    if is_same(sizes, x.shape) and all(step == 1 for step in steps):
         return x
-    starts = tuple(run.start if run else 0 for run in kept)
-    steps = tuple(run.step if len(run) > 1 else 1 for run in kept)
-    return x.apply(ops.Slice(starts, steps, tuple(map(len, kept))))
+    return x.apply(ops.Slice(starts, steps, sizes))
+
+
+def _run(extent: int, kept: slice) -> tuple[int, int, int]:
+    """The start, step and size of `range(extent)[kept]`, which cannot take a length."""
+    step = 1 if kept.step is None else kept.step
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def bound(index: int | None, default: int) -> int:
+        if index is None:
+            return default
+        return max(min(index + extent if index < 0 else index, high), low)
+
+    start = bound(kept.start, low if step > 0 else high)
+    stop = bound(kept.stop, high if step > 0 else low)
+    size = max(-((start - stop) // step), 0)
+    return (start if size > 0 else 0), (step if size > 1 else 1), size
 
 
 def flip(x: Value, axis: int) -> Value:
@@ -79,7 +95,7 @@ def pad(
 ) -> Value:
     """Pad `x`, or crop it where pads are negative. A mode repeats only what the crop leaves."""
     require(len(pads) == x.rank, f"{len(pads)} pairs of pads do not fit {list(x.shape)}")
-    require(min((n + sum(p) for n, p in zip(x.shape, pads)), default=0) >= 0, "pads crop too much")
+    require(all(n + sum(p) >= 0 for n, p in zip(x.shape, pads)), "pads crop too much")
     added = tuple((max(before, 0), max(after, 0)) for before, after in pads)
     crops = {axis: slice(max(-a, 0), min(b, 0) or None) for axis, (a, b) in enumerate(pads)}
     if not any(map(any, added)):

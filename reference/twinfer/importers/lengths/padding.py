@@ -1,0 +1,177 @@
+"""Turns a network with lengths into an ordinary one, in which each length has a capacity."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from twinfer.errors import TwinferError
+from twinfer.graph import ops
+from twinfer.graph.lengths import Product, Sum, has_length, product_of
+from twinfer.graph.network import Network, Node
+from twinfer.graph.types import Shape
+from twinfer.importers.lengths.capacities import Demands
+from twinfer.importers.lengths.following import Pattern, follow_lengths
+from twinfer.importers.lengths.formulas import Append, lengths_in
+from twinfer.importers.lengths.room import Room
+from twinfer.importers.lengths.rules import RULES
+from twinfer.importers.limits import Limits, admit_network
+from twinfer.importers.shapes import DeclaredShape, Shapes
+from twinfer.importers.translation import as_list
+from twinfer.importers.value import Value
+
+Formulas: TypeAlias = tuple[Product, ...]
+
+
+@dataclass(frozen=True)
+class Cache:
+    """An input to which the model appends rows along `axis`, to give an output.
+
+    The padded network gives only the new rows, so a run never copies the cache's spare room.
+    """
+
+    input: str
+    axis: int
+    rows: Formulas
+    """The live shape of the new rows."""
+    starts: str | None
+    """If each batch entry has a length of its own, the added output that says where they go."""
+
+
+@dataclass(frozen=True, eq=False)
+class Padding:
+    """Which calls a padded network serves, and how its tensors stand for theirs."""
+
+    pattern: Pattern
+    demands: Demands
+    capacities: Mapping[Sum, int]
+    lengths: str
+    """The added input, which takes the values of `numbers`."""
+    numbers: Formulas
+    outputs: Mapping[str, Formulas]
+    """The live shape of each of the model's outputs."""
+    caches: Mapping[str, Cache]
+    """By the output's name."""
+
+    def match(self, shapes: Mapping[str, Shape]) -> list[int] | None:
+        """The variables' values in a call with these shapes, if this network serves it."""
+        values = self.pattern.match(shapes)
+        if values is None or self.demands.capacities(values) != self.capacities:
+            return None
+        return values
+
+
+def read_padded(
+    read: Callable[[Shapes], Network],
+    declared: Mapping[str, DeclaredShape],
+    shapes: Mapping[str, Shape],
+    limits: Limits,
+) -> tuple[Network, Padding] | None:
+    """A network that serves these shapes and many like them, if the import can follow a length.
+
+    Any fault gives None: the import for just these shapes then succeeds, or says what is wrong.
+    """
+    try:
+        followed = follow_lengths(read, declared, shapes)
+        return followed and _padded(*followed, shapes, limits)
+    except TwinferError:
+        return None
+
+
+def _padded(
+    network: Network, pattern: Pattern, shapes: Mapping[str, Shape], limits: Limits
+) -> tuple[Network, Padding] | None:
+    network, variables = _needed(network), pattern.match(shapes)
+    if variables is None:
+        return None
+    appends = dict(_appends(network))
+    demands = Demands.of(network.types.values(), (_growth(network, x) for x in appends.values()))
+    capacities = demands.capacities(variables)
+    room = Room(network, capacities, limits)
+    values, caches = _padded_values(room, network), {}
+    for name, tensor in network.outputs.items():
+        node = appends.get(name)
+        room.builder.output(values[node.inputs[1] if node else tensor].name, name)
+    for name, node in appends.items():
+        past, rows, *given = node.inputs
+        starts = room.builder.fresh_name("starts") if given else None
+        if starts:
+            room.builder.output(values[given[0]].name, starts)
+        caches[name] = Cache(past, _axis(node), _formulas(network, rows), starts)
+    padded = replace(room.build(), signature=network.signature)
+    admit_network(limits, padded)
+    outputs = {name: _formulas(network, tensor) for name, tensor in network.outputs.items()}
+    numbers = tuple(room.numbers)
+    return padded, Padding(
+        pattern, demands, capacities, room.lengths.name, numbers, outputs, caches
+    )
+
+
+def _padded_values(room: Room, network: Network) -> dict[str, Value]:
+    """Each tensor at its capacity, under its own name unless a rule handed on another."""
+    builder = room.builder
+    for name, array in network.constants.items():
+        builder.constant(array, name)
+        builder.types[name] = network.types[name]
+    values = {name: Value(builder, name) for name in (*network.inputs, *network.constants)}
+    for node in network.nodes:
+        builder.begin(node.origin[0])
+        operands = [values[name] for name in node.inputs]
+        shapes = [network.types[name].shape for name in (*node.inputs, *node.outputs)]
+        if operands and not (any(map(has_length, shapes)) or lengths_in(node.op)):
+            results = operands[0].apply_many(node.op, *operands[1:])
+        else:
+            results = as_list(RULES[type(node.op)](room, node.op, shapes, *operands))
+        names = builder.claim([y.name for y in results], node.outputs)
+        values.update(zip(node.outputs, (Value(builder, name) for name in names)))
+    return values
+
+
+def _needed(network: Network) -> Network:
+    """Only what the outputs need. Most of a model's `Shape` arithmetic has been used up."""
+    wanted, nodes = {*network.inputs, *network.outputs.values()}, []
+    for node in reversed(network.nodes):
+        if not wanted.isdisjoint(node.outputs):
+            wanted.update(node.inputs, node.outputs)
+            nodes.append(node)
+    return replace(
+        network,
+        nodes=tuple(reversed(nodes)),
+        types={name: x for name, x in network.types.items() if name in wanted},
+        constants={name: x for name, x in network.constants.items() if name in wanted},
+    )
+
+
+def _appends(network: Network) -> Iterator[tuple[str, Node]]:
+    """Each output that is an input with rows appended, where nothing else reads that input."""
+    bindings = Counter(network.outputs.values())
+    for name, tensor in network.outputs.items():
+        node = network.producers.get(tensor)
+        if not (node and isinstance(node.op, Append | ops.Concat)) or bindings[tensor] > 1:
+            continue
+        past, *others = node.inputs
+        if past not in network.inputs or past in bindings or len(network.readers[past]) > 1:
+            continue
+        if len(others) != (2 if isinstance(node.op, Append) else 1):
+            continue
+        before, added, after = (
+            product_of(network.types[x].shape[_axis(node)]) for x in (past, others[0], tensor)
+        )
+        sums = before.as_sum(), added.as_sum(), after.as_sum()
+        are_plain = all(x.scale == len(x.factors) == 1 for x in (before, after))
+        if are_plain and sums[0] and sums[1] and sums[0].plus(sums[1]) == sums[2]:
+            yield name, node
+
+
+def _growth(network: Network, node: Node) -> tuple[Sum, Sum]:
+    before, after = (_formulas(network, x)[_axis(node)] for x in (node.inputs[0], node.output))
+    return before.factors[0], after.factors[0]
+
+
+def _axis(node: Node) -> int:
+    assert isinstance(node.op, Append | ops.Concat)
+    return node.op.axis
+
+
+def _formulas(network: Network, tensor: str) -> Formulas:
+    return tuple(map(product_of, network.types[tensor].shape))
