@@ -230,6 +230,12 @@ class Fused:
         self, component: KernelComponent, point: Point, known: Mapping[int, str]
     ) -> str:
         op, sources, values = component.op, component.sources, dict(known)
+        if op == ops.Elementwise(ops.Function.WHERE):
+            # In a table, a mask's filling would keep a padded plan from sharing packed weights.
+            filling = self.constant(sources[2])
+            if filling is not None and filling.size == 1 and filling.item() == 0:
+                m = self.math(sources[2], point)
+                values[sources[2]] = m.let(m.number(filling.item()))
         for position, tensor in enumerate(sources):
             if tensor not in values:
                 shape = self.shape(tensor)

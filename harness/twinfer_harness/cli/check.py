@@ -19,6 +19,7 @@ from twinfer_harness.cli.terminal import (
     progress,
     say_report,
 )
+from twinfer_harness.inputs.lengths import padded_case
 from twinfer_harness.inputs.sketch import trivial_network
 from twinfer_harness.isolation import STEP_SECONDS, Checker, InProcess, Job
 from twinfer_harness.reports import report
@@ -44,6 +45,12 @@ def check(
     image: options.ImageOption = None,
     seed: options.SeedOption = 0,
     precision: options.PrecisionOption = options.Precision.FLOAT32,
+    follow_lengths: Annotated[
+        bool,
+        typer.Option(
+            "--follow-lengths", help="Check the plan that model.run shares among many lengths."
+        ),
+    ] = False,
     json_file: Annotated[
         Path | None, typer.Option("--json", help="The report, or a list of them. - is stdout.")
     ] = None,
@@ -66,6 +73,8 @@ def check(
     flags = [*options.as_flags(template), "--seed", str(seed)]
     if signature:
         flags += ["--signature", signature]
+    if follow_lengths:
+        flags.append("--follow-lengths")
     for flag, specs in ("--shape", shape), ("--input", input_files), ("--image", image):
         flags += [word for spec in specs or () for word in (flag, spec)]
     checker = InProcess() if in_process else Checker(timeout)
@@ -73,6 +82,9 @@ def check(
     def examine(model: str) -> Result:
         with progress(f"Checking {model}") as update:
             job = options.job_for(template, checker, model, shape, input_files, image, signature)
+            if follow_lengths:
+                network, inputs = padded_case(model, job.inputs or {}, signature)
+                job = replace(job, network=network, inputs=inputs)
             run = partial(checker.run, progress=update)
             result = _diagnosed(job, run) if bisect else run(job)
         result = old.compared(model, job, result) if old else result

@@ -84,6 +84,11 @@ class Model:
             return self._shapes.find(latest.shapes) or self._compile(latest.shapes)
 
     @property
+    def input_names(self) -> list[str]:
+        """Known from the load on, unlike `inputs`, which may have to wait for a run's shapes."""
+        return list(self._declared)
+
+    @property
     def inputs(self) -> dict[str, TensorInfo]:
         return self._used_last().inputs
 

@@ -95,7 +95,8 @@ def _split(room: Room, op: ops.Split, shapes: _Shapes, x: Value) -> list[Value]:
 
 
 def _concat(room: Room, op: ops.Concat, shapes: _Shapes, *parts: Value) -> Value:
-    *sizes, _ = (shape[op.axis] for shape in shapes)
+    filled = [at for at, part in enumerate(parts) if part.shape[op.axis]] or [0]
+    parts, sizes = tuple(parts[at] for at in filled), [shapes[at][op.axis] for at in filled]
     # Parts lie where they should up to the first open one. Each later part is written after it.
     count = next((at + 1 for at, size in enumerate(sizes) if is_length(size)), len(sizes))
     y = room.fitted(concat(parts[:count], op.axis), shapes[-1])

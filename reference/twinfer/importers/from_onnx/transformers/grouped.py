@@ -77,9 +77,11 @@ def _heads(node: OnnxNode, q: Value, k: Value | None, v: Value | None) -> list[V
 def _total_length(total: Value, grown: int) -> int:
     """If only the run can tell, the cache is taken to grow by the new tokens."""
     try:
-        return total.integer("total_sequence_length")
+        length = total.integer("total_sequence_length")
     except UnsupportedError:
         return grown
+    # The comparison tells an import that follows lengths how the two are related.
+    return grown if length == grown else length
 
 
 def _attended(

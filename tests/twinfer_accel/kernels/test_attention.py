@@ -1,0 +1,105 @@
+"""Attention as one step, packed weights and spare rows pass the three diffs, and faults do not."""
+
+import numpy as np
+import onnx
+import pytest
+
+import twinfer
+from support.checking import Sketch, assert_agrees
+from support.command_line import twinfer_command  # noqa: F401
+from support.decoders import cache, decoder, tokens
+from twinfer import ops
+from twinfer_accel.kernels.cpu import attention, gemm, packed
+from twinfer_harness.diffs.check import check
+from twinfer_harness.inputs.lengths import padded_case
+from twinfer_harness.inputs.noise import noise
+from twinfer_harness.verdict import Verdict
+
+pytestmark = pytest.mark.full
+
+
+def softmax_steps(result):
+    return [step.label for step in result.plan.steps if "Softmax" in step.label]
+
+
+def attending(s, rows, keys, depth, columns, live=None):
+    """Two heads on one set of keys, as PyTorch spells a softmax that may meet an empty row."""
+    k, v = s.add(ops.Transpose((0, 2, 1)), s.x(1, keys, depth)), s.x(1, keys, columns)
+    scores = s.f("add", s.add(ops.MatMul(), s.x(2, rows, depth), k), s.x(rows, keys))
+    zero = s.constant(np.float32(0))
+    if live is not None:
+        is_live = np.arange(keys) < live
+        scores = s.f("where", s.constant(is_live), scores, s.constant(np.float32(-np.inf)))
+        v = s.f("where", s.constant(is_live[:, None]), v, zero)
+    weights = s.add(ops.Softmax(2), scores)
+    if live is None:
+        weights = s.f("where", s.f("equal", weights, weights), weights, zero)
+    return s.add(ops.MatMul(), weights, v)
+
+
+def test_sizes_around_every_tile(require_device):
+    s = Sketch()
+    sizes = [(1, 13, 5, 7), (2, 24, 16, 72, 9), (9, 33, 3, 6), (35, 70, 12, 8, 33), (16, 2, 8, 1)]
+    network = s.done(*(attending(s, *each) for each in sizes))
+    result = assert_agrees(network, require_device("cpu"), noise(network, 0))
+    assert [label.count("MatMul") for label in softmax_steps(result)] == [2] * len(sizes)
+
+
+def test_rows_that_are_all_masked_stay_nan(require_device):
+    s = Sketch()
+    network = s.done(attending(s, 1, 8, 4, 4, live=0), attending(s, 16, 8, 4, 4, live=0))
+    outputs = twinfer.load(network, device=require_device("cpu")).run(noise(network, 0))
+    assert all(np.isnan(y).all() for y in outputs.values())
+
+
+@pytest.mark.parametrize(
+    ("spelling", "held", "count", "name"),
+    [("pytorch", 1030, 1, "cpu"), ("onnxruntime", 9, 19, "cpu"), ("onnxruntime", 9, 1, "emulated")],
+)
+def test_a_padded_decoder_agrees(spelling, held, count, name, require_device):
+    proto = decoder(spelling, four_bit=True)
+    network, inputs = padded_case(proto, tokens(held, count) | cache(held))
+    assert np.isnan(inputs["past_key_values.0.key"][:, :, held:]).all()
+    assert_agrees(network, require_device(name), inputs)
+
+
+def one_key_too_few(monkeypatch):
+    find = attention._Writer._find_live_keys
+
+    def wrong(self):
+        find(self)
+        self.live -= 1
+
+    monkeypatch.setattr(attention._Writer, "_find_live_keys", wrong)
+
+
+def first_blocks_scale(monkeypatch):
+    factors = packed._Strips.factors
+    monkeypatch.setattr(packed._Strips, "factors", lambda s, at, block: factors(s, at, block * 0))
+
+
+def tile_left_out_for_its_last_row(monkeypatch):
+    wanted = gemm.wanted_rows
+    monkeypatch.setattr(gemm, "wanted_rows", lambda kernel, rows: wanted(kernel, rows[-1:]))
+
+
+@pytest.mark.parametrize(
+    "plant", [one_key_too_few, first_blocks_scale, tile_left_out_for_its_last_row]
+)
+def test_a_planted_fault_is_found(plant, require_device, monkeypatch):
+    network, inputs = padded_case(decoder("onnxruntime", four_bit=True), tokens(0, 11) | cache(0))
+    plant(monkeypatch)
+    result = check(network, twinfer.backend("opencl", require_device("cpu")), inputs)
+    assert result.verdict is Verdict.DISAGREE
+
+
+def test_the_command_checks_the_padded_plan(twinfer_command, tmp_path):  # noqa: F811
+    model, inputs = tmp_path / "decoder.onnx", tmp_path / "inputs.npz"
+    onnx.save(decoder("pytorch"), model)
+    words = "check", model, "--backend", "reference", "--input", inputs, "--follow-lengths"
+    np.savez(inputs, **tokens(5, 1), **cache(5))
+    assert twinfer_command(*words).status == 0
+    np.savez(inputs, **tokens(0, 1), **cache(0))
+    outcome = twinfer_command(*words)
+    assert outcome.status == 2
+    assert "no length" in outcome.err
