@@ -19,6 +19,7 @@ TARGETS = {
     "quantized": ("Quantised models, speed over XNNPACK", "≥ 0.5"),
     "tiny": ("MLPerf Tiny models, speed over XNNPACK", "≥ 0.3"),
     "dynamic": ("Dynamic quantisation, speed over ONNX Runtime", ""),
+    "language": ("Language models, speed over ONNX Runtime", "≥ 1.0"),
     "warm": ("New process, warm cache, speed over ONNX Runtime", "≥ 0.33"),
     "cold": ("New process, cold cache, speed over tinygrad", "≥ 2"),
     "batch": ("Batch 10 over batch 1", "≤ 11"),

@@ -2,7 +2,7 @@
 
 Get the model, in float32 or with 4-bit weights, and its tokenizer:
 
-    pip install tokenizers huggingface_hub
+    pip install "tokenizers<1" huggingface_hub
     hf download HuggingFaceTB/SmolLM2-135M-Instruct --local-dir smol \\
         tokenizer.json onnx/model.onnx onnx/model_q4.onnx
     python examples/generate.py smol/onnx/model_q4.onnx smol/tokenizer.json "Why is the sky blue?"

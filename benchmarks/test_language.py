@@ -1,0 +1,71 @@
+"""`make bench`: a decoder with the sizes of SmolLM2-135M, and MiniLM on many lengths."""
+
+import json
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import twinfer
+from support.decoders import Sizes, decoder
+from support.more_models import minilm
+from twinfer_harness.bench.runtimes import available_threads
+from twinfer_harness.diffs.check import distance
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc"),
+    pytest.mark.section("language"),
+]
+
+SMOL = Sizes(vocabulary=49152, layers=30, heads=9, groups=3, channels=64, hidden=1536)
+
+
+@pytest.mark.parametrize("four_bit", [False, True], ids=["float32", "4-bit"])
+def test_generation(four_bit, tmp_path, bench):
+    path, figures = tmp_path / "decoder.onnx", {}
+    path.write_bytes(decoder("onnxruntime", four_bit, SMOL).SerializeToString())
+
+    def seconds(runtime):
+        program = Path(__file__).with_name("generation.py")
+        command = [sys.executable, program, runtime, path, str(available_threads())]
+        figures[runtime] = json.loads(subprocess.check_output(command))
+        return figures[runtime]["token"]
+
+    times = bench.alternate(partial(seconds, "twinfer"), partial(seconds, "onnxruntime"), rounds=2)
+    ours, theirs = figures["twinfer"], figures["onnxruntime"]
+    assert distance(np.array(ours["logits"]), np.array(theirs["logits"])) < 1e-3
+    name = "4-bit" if four_bit else "float32"
+    bench.row(f"{name}, a token", "ms", *times, times[1] / times[0])
+    for key, work in ("prompt", "128 tokens at once"), ("first", "first token of a new process"):
+        pair = ours[key] * 1e3, theirs[key] * 1e3
+        bench.row(f"{name}, {work}", "ms", *pair, pair[1] / pair[0])
+    bench.row(f"{name}, peak memory", "MiB", ours["peak"], theirs["peak"])
+
+
+def test_sentences_of_fifty_lengths(bench):
+    path, options = minilm("model.onnx"), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = available_threads()
+    session, model = onnxruntime.InferenceSession(path, options), twinfer.load(path, device="cpu")
+    random = np.random.default_rng(0)
+    sentences = [
+        {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        for ids in (random.integers(1000, 20000, (1, n)) for n in random.permutation(50) + 8)
+    ]
+
+    def seconds(run):
+        time.sleep(0.2)  # The other runtime's threads spin for a while.
+        start = time.perf_counter()
+        for inputs in sentences:
+            run(inputs)
+        return time.perf_counter() - start
+
+    (result,) = model.run(sentences[0]).values()
+    assert distance(result, session.run(None, sentences[0])[0]) < 1e-3
+    peer = partial(session.run, None)
+    ours, theirs = bench.alternate(partial(seconds, model.run), partial(seconds, peer))
+    bench.row("MiniLM, 8 to 57 tokens", "ms", ours, theirs, theirs / ours)
