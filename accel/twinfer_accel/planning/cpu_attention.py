@@ -61,7 +61,7 @@ class CpuAttentionFusion(OpenCLFusion):
         return [*self._cheap_makers(keys), *self._cheap_makers(values), *chain] if suits else []
 
     def _chain(self, head: KernelComponent) -> list[KernelComponent]:
-        """What maps the result of `head` element by element, then the one other reader of it all."""
+        """The elementwise maps of what `head` gives, then their one reader of another kind."""
         maps: dict[KernelComponent, None] = {}
         ends: set[KernelComponent] = set()
         pending = [head.destinations[0]]

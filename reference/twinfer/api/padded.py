@@ -49,8 +49,8 @@ class PaddedCall:
                 outputs[name] = whole[_corner(self._live(formulas))]
                 _append(cache, outputs[name], rows, results)
             else:
-                live = results[name][*_corner(self._live(formulas)), ...]
-                outputs[name] = live if live.shape == results[name].shape else live.copy()
+                whole, shape = results[name], self._live(formulas)
+                outputs[name] = whole if shape == whole.shape else whole[_corner(shape)].copy()
         return outputs
 
     def _live(self, formulas: Formulas) -> Shape:

@@ -34,6 +34,8 @@ class SequenceRun:
         self._lock = threading.Lock()
         for name in self._carry.keys() - declared.keys():
             raise ArgumentError(f"carry names {name!r}, which is not one of {list(declared)}")
+        if len(set(self._carry.values())) < len(self._carry):
+            raise ArgumentError("carry gives one output to several inputs")
         if not self._carry:
             raise ArgumentError(
                 "no input's name starts with 'past'; give carry={input name: output name}"

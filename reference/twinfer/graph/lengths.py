@@ -9,7 +9,7 @@ raises `SettledError`, and the import starts again with that dimension fixed.
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, cast
+from typing import Any, NamedTuple, NoReturn, SupportsInt, cast
 
 import numpy as np
 
@@ -102,7 +102,7 @@ class Variables:
         raise SettledError({number: Sum(self.values[number]) for number in numbers})
 
 
-def product_of(extent: "int | Length") -> Product:
+def product_of(extent: "SupportsInt") -> Product:
     """The formula of an extent. Two can be compared without assuming anything."""
     return extent.product if isinstance(extent, Length) else Product(int(extent))
 
@@ -196,7 +196,7 @@ class Length:
             definition = Sum.variable(number).plus(difference, -times)
             if abs(times) == 1 and all(each > 0 for _, each in definition.terms):
                 raise SettledError({number: definition})
-        self.variables.fix(self.product, other)
+        return self.variables.fix(self.product, other)
 
     def _needs_value(self, *others: object) -> NoReturn:
         self.variables.fix(self.product)

@@ -96,13 +96,15 @@ class _Writer(ABC):
             self._take_softmax()
             self.weigh()
         width = math.gcd(self.columns, self.kernel.target.lanes)
-        with code.loop("r", self.height, unroll=1) as r:
-            with code.loop("vector", self.columns // width, unroll=1) as vector:
-                column = code.variable("column", vector * width, self.columns)
-                row = code.index("row", Index.of(self.row) + r, self.row.extent)
-                point = Point(self.at(result, row, Index.of(column)), column, width)
-                place = self.results + Index.of(column) * self.height + r
-                self.kernel.finish(point, self.kernel.load(place, point))
+        with (
+            code.loop("r", self.height, unroll=1) as r,
+            code.loop("vector", self.columns // width, unroll=1) as vector,
+        ):
+            column = code.variable("column", vector * width, self.columns)
+            row = code.index("row", Index.of(self.row) + r, self.row.extent)
+            point = Point(self.at(result, row, Index.of(column)), column, width)
+            place = self.results + Index.of(column) * self.height + r
+            self.kernel.finish(point, self.kernel.load(place, point))
 
     @abstractmethod
     def score(self) -> None:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from twinfer.errors import UnsupportedError
-from twinfer.graph.lengths import has_length
+from twinfer.graph.lengths import as_extent, has_length
 from twinfer.graph.ops.base import require
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_onnx.node import OnnxNode
@@ -45,7 +45,7 @@ def range_(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
     require(step != 0, "delta is 0")
     steps = (end - first) / step if start.dtype.kind == "f" else -((first - end) // step)
     if has_length((first, steps, step)):
-        counted = Value(start.builder, start.builder.count(max(steps, 0)))
+        counted = Value(start.builder, start.builder.count(as_extent(max(steps, 0))))
         return (counted * step + first).cast(start.dtype)
     require(math.isfinite(steps), "the range has no end")
     count = max(math.ceil(steps), 0)

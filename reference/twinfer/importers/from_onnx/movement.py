@@ -9,6 +9,9 @@ from twinfer.importers.recipes import indexing, movement
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
+_FAR = 2**62
+"""A diagonal beyond any matrix, to which a row's number can still be added."""
+
 
 def reshape(node: OnnxNode, x: Value, shape: Value) -> Value:
     extents = shape.integers("a shape")
@@ -98,7 +101,7 @@ def gather_elements(node: OnnxNode, x: Value, indices: Value) -> Value:
 def trilu(node: OnnxNode, x: Value, k: Value | None = None) -> Value:
     matrix = x.shape[x.axis(-2) :]
     row, column = (indexing.counting(x, matrix, axis) for axis in (0, 1))
-    edge = row if k is None else row + k.reshape(()).clamp(-matrix[0], matrix[1])
+    edge = row if k is None else row + k.reshape(()).clamp(-_FAR, _FAR)
     return (edge <= column if node.get("upper") else column <= edge).where(x, 0)
 
 

@@ -1,1 +1,1 @@
-"""One import for many lengths: `following` keeps them as formulas, and `padding` gives them room."""
+"""One import for many lengths: `following` keeps them as formulas, `padding` gives them room."""

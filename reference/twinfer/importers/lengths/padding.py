@@ -1,13 +1,13 @@
 """Turns a network with lengths into an ordinary one, in which each length has a capacity."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from twinfer.errors import TwinferError
 from twinfer.graph import ops
-from twinfer.graph.lengths import Product, Sum, has_length, product_of
+from twinfer.graph.lengths import Product, SettledError, Sum, has_length, product_of
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Shape
 from twinfer.importers.lengths.capacities import Demands
@@ -17,7 +17,7 @@ from twinfer.importers.lengths.room import Room
 from twinfer.importers.lengths.rules import RULES
 from twinfer.importers.limits import Limits, admit_network
 from twinfer.importers.shapes import DeclaredShape, Shapes
-from twinfer.importers.translation import as_list
+from twinfer.importers.translation import as_list, blaming
 from twinfer.importers.value import Value
 
 Formulas: TypeAlias = tuple[Product, ...]
@@ -73,8 +73,9 @@ def read_padded(
     """
     try:
         followed = follow_lengths(read, declared, shapes)
-        return followed and _padded(*followed, shapes, limits)
-    except TwinferError:
+        with blaming("the model cannot be padded"):
+            return followed and _padded(*followed, shapes, limits)
+    except (TwinferError, SettledError):
         return None
 
 
