@@ -59,7 +59,8 @@ def read_tflite(
         if obstacle := tensors[name].obstacle:
             translation.refuse_tensor(name, f"{obstacle} inputs", is_input=True)
         else:
-            translation.add_input(name, shape, np.dtype(tensors[name].type_name))
+            # Asking for plain numbers fixes any length: only ONNX's lowerings can follow one.
+            translation.add_input(name, tuple(map(int, shape)), np.dtype(tensors[name].type_name))
             translation.builder.set_quantization(name, tensors[name].quantization)
     computed = {*graph.inputs, *(name for node in graph.nodes for name in node.outputs)}
     for name, tensor in tensors.items():
