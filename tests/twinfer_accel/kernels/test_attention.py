@@ -1,5 +1,7 @@
 """Attention as one step, packed weights and spare rows pass the three diffs, and faults do not."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -16,6 +18,11 @@ from twinfer_harness.inputs.noise import noise
 from twinfer_harness.verdict import Verdict
 
 pytestmark = pytest.mark.full
+
+
+def packed_weights(s, depth, columns):
+    codes, zeros = (s.w(depth // each, columns, dtype="uint8") for each in (2, 16))
+    return s.add(ops.Dequantize(4, 16, depth), codes, s.w(depth // 16, columns), zeros)
 
 
 def softmax_steps(result):
@@ -37,11 +44,15 @@ def attending(s, rows, keys, depth, columns, live=None):
     return s.add(ops.MatMul(), weights, v)
 
 
-def test_sizes_around_every_tile(require_device):
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_sizes_around_every_tile(lanes, require_device, monkeypatch):
+    device = twinfer.backend("opencl", require_device("cpu")).device
+    monkeypatch.setattr(device, "target", replace(device.target, lanes=lanes))
     s = Sketch()
     sizes = [(1, 13, 5, 7), (2, 24, 16, 72, 9), (9, 33, 3, 6), (35, 70, 12, 8, 33), (16, 2, 8, 1)]
-    network = s.done(*(attending(s, *each) for each in sizes))
-    result = assert_agrees(network, require_device("cpu"), noise(network, 0))
+    products = (s.add(ops.MatMul(), s.x(rows, 48), packed_weights(s, 48, 77)) for rows in (2, 37))
+    network = s.done(*(attending(s, *each) for each in sizes), *products)
+    result = assert_agrees(network, "cpu", noise(network, 0))
     assert [label.count("MatMul") for label in softmax_steps(result)] == [2] * len(sizes)
 
 

@@ -144,7 +144,8 @@ class _Writer(ABC):
     def value(self, key: Index, first: Index, width: int) -> str:
         lane = self.code.variable("channel", first, self.columns)
         coords = self.factor_at(self.kernel.anchor, 1, key, Index.of(lane))
-        return self.kernel.value(self.values, Point(coords, lane, width))
+        held = self.kernel.value(self.values, Point(coords, lane, width))
+        return self.kernel.factor(1, held, width)
 
     def stacked_queries(self) -> Address:
         """This item's queries as [channels, queries]."""
@@ -212,7 +213,8 @@ class _Writer(ABC):
                 f"{code.load(place, m.width)} * {gains[v]}",
                 self.softmax.destinations,
             )
-            code.store(place, m.width, mapped(source, value, self.weights, row, key, lane=lane))
+            weight = mapped(source, value, self.weights, row, key, lane=lane)
+            code.store(place, m.width, kernel.factor(0, weight, m.width))
 
         peaks = [m.let(m.number(-math.inf)) for _ in vectors]
         self.each_vector(bias)

@@ -63,7 +63,7 @@ def _change_layout(planter: Planter, change: Callable[[Node, Network], ops.Op]) 
     planter.wrap(OpenCLBackend, "lay_out", lay_out)
 
 
-@family.fault(lambda site: site.runs(ops.Softmax))
+@family.fault(lambda site: isinstance(site.anchor, ops.Softmax))
 def axis_not_moved_with_the_layout(planter: Planter) -> None:
     def change(node: Node, network: Network) -> ops.Op:
         op, rank = node.op, network.types[node.output].rank
