@@ -59,6 +59,19 @@ class DiscreteMotifs(FloatMotifs):
         lowest = 1 if function in DIVISIONS else 0
         return self.f(function, x, self.whole(lowest, 4, self.shape(x)[-1:], dtype))
 
+    def packed_product(self, x: str) -> str:
+        """A product with weights of a few bits."""
+        if len(self.shape(x)) < 2:
+            x = self.reshape(x, 2)
+        depth, columns = self.shape(x)[-1], self.extent()
+        op = ops.Dequantize(self.pick(2, 4, 4, 8), self.pick(3, 8, 16, 32), depth)
+        rows, blocks = math.ceil(depth / op.codes_per_byte), (math.ceil(depth / op.block), columns)
+        scales = self.random.standard_normal(blocks) * 2 / 2**op.bits / depth**0.5
+        operands = [self.whole(0, 256, (rows, columns), np.uint8), self.array(scales)]
+        if self.chance(0.5):
+            operands.append(self.whole(0, 2**op.bits, blocks, np.uint8))
+        return self.add(ops.MatMul(), x, self.add(op, *operands))
+
     def quantized(self, x: str) -> str:
         """Quantise, sum in int32, rescale, and dequantise."""
         x, layout = self.image(x)

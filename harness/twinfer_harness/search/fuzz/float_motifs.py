@@ -228,21 +228,8 @@ class FloatMotifs(RandomNetwork):
         shape = (*self.pick((), batch), depth, self.extent())
         if self.chance(0.25) and math.prod(shape) <= self.style.max_size:
             return self.add(ops.MatMul(), x, self.floats(shape))
-        if len(shape) == 2 and depth and not self.style.continuous and depth % 2 == shape[1] % 2:
-            return self.add(ops.MatMul(), x, self.packed_weights(*shape))
         y = self.add(ops.MatMul(), x, self.array(self.random.standard_normal(shape) / depth**0.5))
         return self.scale(y, shape[-1:]) if self.chance(0.5) else y
-
-    def packed_weights(self, depth: int, columns: int) -> str:
-        op = ops.Dequantize(self.pick(2, 4, 4, 8), self.pick(3, 8, 16, 32), depth)
-        rows, blocks = math.ceil(depth / op.codes_per_byte), (math.ceil(depth / op.block), columns)
-        operands = [
-            self.array(self.random.integers(0, 256, (rows, columns)), np.uint8),
-            self.array(self.random.standard_normal(blocks) * 2 / 2**op.bits / depth**0.5),
-        ]
-        if self.chance(0.5):
-            operands.append(self.array(self.random.integers(0, 2**op.bits, blocks), np.uint8))
-        return self.add(op, *operands)
 
     def gather(self, x: str) -> str:
         axis = self.axis(x)

@@ -96,6 +96,7 @@ class Generator(HostileMotifs):
                 self.ranking: 1,
                 self.integers: 1.5,
                 self.quantized: 1.5,
+                self.packed_product: 1,
             }
         if self.style.hostile:
             motifs |= {self.branches: 3, self.typed: 2, self.masked: 0.7, self.half: 1}
