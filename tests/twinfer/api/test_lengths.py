@@ -96,6 +96,7 @@ def test_shapes_that_the_model_does_not_take_are_refused_after_others():
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.full
 def test_an_error_keeps_the_cache(spelling):
     model = twinfer.load(decoder(spelling, sizes=Sizes(positions=7)), "reference")
     disturbed, calm = model.sequence(), model.sequence()
@@ -130,6 +131,7 @@ def test_what_a_sequence_cannot_carry_is_named():
         model.sequence({"past_key_values.0.key": "y"}).run(tokens(0, 2) | cache(0))
 
 
+@pytest.mark.full
 def test_the_example_generates_what_the_whole_text_predicts():
     generate = runpy.run_path(Path(__file__).parents[3] / "examples/generate.py")["generate"]
     proto, prompt = decoder("onnxruntime", four_bit=True), [3, 1, 4]
