@@ -1,18 +1,21 @@
 """The value diff for tensors that another runtime dumped, under the model's own names."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from twinfer.errors import ArgumentError, BindingError
 from twinfer.graph.network import Network
-from twinfer.graph.types import Array, TensorType
+from twinfer.graph.types import Array
 from twinfer.importers import ModelSource, read_model
 from twinfer.importers.shapes import OpenDimensionError, Shapes
 from twinfer.importers.sources import is_tflite
 from twinfer_harness.diffs.values.peer import PeerJudge
+from twinfer_harness.inputs.dumps import FittedDump, fit_dump
+from twinfer_harness.inputs.unknown_nodes import around_unknown_nodes
+from twinfer_harness.results.arithmetic import FORMATS, Arithmetic, arithmetic_named
 from twinfer_harness.results.findings import Finding, Kind
 from twinfer_harness.results.judgement import Judgement
-from twinfer_harness.system.text import NAMES_SHOWN, listed
+from twinfer_harness.system.text import listed
 from twinfer_harness.verdict import Verdict
 
 
@@ -21,10 +24,16 @@ class DumpResult:
     """A step is a position in `judgements`, which are in a topological order."""
 
     findings: list[Finding]
-    """Earliest first, with those that disagree before those that are inconclusive."""
+    """Those that no arithmetic explains, those that one does, then the inconclusive ones."""
     judgements: list[Judgement]
     tensors_to_add: list[str]
-    """What a dump should also hold, to settle the findings that are inconclusive."""
+    """What a dump should also hold, to settle the findings or to narrow them down."""
+    arithmetic: str = "float32"
+    """What the dump was judged against."""
+    fits: str | None = None
+    """The arithmetic that explains every disagreement, if there is one."""
+    notes: list[str] = field(default_factory=list)
+    """What was left out of the dump or the model, and what was transposed."""
 
     @property
     def verdict(self) -> Verdict:
@@ -36,40 +45,57 @@ def compare(
     dump: Mapping[str, Array],
     shapes: Shapes | None = None,
     *,
+    arithmetic: str | None = None,
     any_rounding: bool = False,
+    progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> DumpResult:
     """Judge each tensor of `dump` from the nearest earlier ones that it holds.
 
-    Raises `BindingError` or `ArgumentError` if the dump does not fit the model, or holds nothing
-    that the model computes.
+    `arithmetic` names how the runtime computed, if not in the model's own types. Raises
+    `BindingError` or `ArgumentError` if the dump does not fit the model, or holds nothing that the
+    model computes.
     """
-    outputs, network = _read(model, dump, shapes or {})
-    _require_fit(network, dump)
-    tensors = network.outputs
-    judged = _in_order(network, dump, outputs)
+    declared = None if arithmetic is None else arithmetic_named(arithmetic)
+    (outputs, network), unknown_nodes = around_unknown_nodes(
+        model, dump, lambda source: _read(source, dump, shapes or {})
+    )
+    fitted, tensors = fit_dump(network, dump), network.outputs
+    judged = _in_order(network, [*fitted.arrays, *fitted.misshapen], outputs)
     if not any(name in outputs or tensors[name] in network.producers for name in judged):
-        raise BindingError(f"there is nothing to judge; add the outputs {listed(outputs)}")
+        strangers = f"no tensor is called {listed(fitted.unknown)}, so " if fitted.unknown else ""
+        raise BindingError(
+            f"{strangers}there is nothing to judge; add the outputs {listed(outputs)}"
+        )
 
-    inputs = {name: dump[name] for name in network.inputs}
-    judge = PeerJudge(network, inputs, any_rounding, may_clamp=is_tflite(model))
-    judgements: list[Judgement] = []
-    findings, to_add = [], []
-    for name in judged:
-        judgement, wanted = judge.judge(tensors[name], dump[name], tensors)
-        if tensors[name] in network.constants and name not in outputs:
-            if judgement.verdict is Verdict.AGREE:
-                continue
-            count = f"{judgement.failures:,} of {judgement.elements:,}"
-            judgement = replace(judgement, reason=f"{count} elements are not the model's constant")
-        if judgement.verdict is not Verdict.AGREE:
-            details = (judgement.reason, judgement.worst, judgement.verdict, judgement.pattern)
-            findings.append(Finding(Kind.VALUE, len(judgements), judgement.nodes, name, *details))
-        judgements.append(replace(judgement, tensor=name))
-        to_add += wanted
+    declared = replace(declared or _of_types(network), any_rounding=any_rounding)
+    known = {name: fitted.arrays[name] for name in network.inputs}
+    for name in filter(fitted.arrays.__contains__, judged):
+        known.setdefault(tensors[name], fitted.arrays[name])
+    judge = PeerJudge(network, known, declared, is_tflite(model), progress)
+    judgements = list(_judged(judge, network, fitted, judged, outputs))
+    fits = _fits(judge, network, judgements)
+    findings = [
+        _finding(step, judgement, fits.get(step))
+        for step, judgement in enumerate(judgements)
+        if judgement.verdict is not Verdict.AGREE
+    ]
     missing = [name for name in outputs if name not in dump]
     findings += [_absence(network, name, len(judgements)) for name in missing]
-    findings.sort(key=lambda finding: finding.verdict is not Verdict.DISAGREE)
-    return DumpResult(findings, judgements, list(dict.fromkeys([*to_add, *missing])))
+    findings.sort(key=lambda finding: (finding.verdict is not Verdict.DISAGREE, bool(finding.fits)))
+    to_add = [
+        name
+        for step, judgement in enumerate(judgements)
+        if not fits.get(step) and judgement.tensor not in fitted.misshapen
+        for name in judge.tensors_to_add(tensors[judgement.tensor], judgement, tensors)
+    ]
+    return DumpResult(
+        findings,
+        judgements,
+        list(dict.fromkeys([*to_add, *missing])),
+        declared.name,
+        _coarsest(list(fits.values())),
+        list(_notes(fitted, unknown_nodes)),
+    )
 
 
 def _read(
@@ -97,22 +123,7 @@ def _require_inputs(inputs: Collection[str], dump: Mapping[str, Array]) -> None:
         )
 
 
-def _require_fit(network: Network, dump: Mapping[str, Array]) -> None:
-    faults = []
-    for name, array in dump.items():
-        if name in network.outputs:
-            declared = network.types[network.outputs[name]]
-            if (array.shape, array.dtype) != (declared.shape, declared.dtype):
-                faults.append(f"{name!r} is {TensorType(array.shape, array.dtype)}, not {declared}")
-    if len(faults) > NAMES_SHOWN:
-        faults[NAMES_SHOWN:] = [f"{len(faults) - NAMES_SHOWN} more have a wrong shape or type"]
-    if unknown := [name for name in dump if name not in network.outputs]:
-        faults.insert(0, f"no tensor of the model is called {listed(unknown)}")
-    if faults:
-        raise BindingError("\n  ".join(faults))
-
-
-def _in_order(network: Network, dump: Mapping[str, Array], outputs: Collection[str]) -> list[str]:
+def _in_order(network: Network, dump: Collection[str], outputs: Collection[str]) -> list[str]:
     """The names to judge: each tensor under its own name, then under any that alias it."""
     positions = {tensor: position for position, tensor in enumerate(network.producers)}
     return sorted(
@@ -121,7 +132,82 @@ def _in_order(network: Network, dump: Mapping[str, Array], outputs: Collection[s
     )
 
 
+def _of_types(network: Network) -> Arithmetic:
+    """That of a model whose floats are all of one type. A tensor's own type always counts too."""
+    types = {network.types[name].dtype for name in network.outputs.values()}
+    names = {FORMATS[dtype].name for dtype in types if dtype in FORMATS}
+    return arithmetic_named(names.pop()) if len(names) == 1 else Arithmetic()
+
+
+def _judged(
+    judge: PeerJudge,
+    network: Network,
+    fitted: FittedDump,
+    names: Sequence[str],
+    outputs: Collection[str],
+) -> Iterator[Judgement]:
+    """A constant that is as the model has it gets no judgement, since nothing computed it."""
+    for name in names:
+        tensor = network.outputs[name]
+        if name in fitted.misshapen:
+            shapes = f"{list(fitted.misshapen[name])}, not {list(network.types[tensor].shape)}"
+            yield Judgement(
+                name, _origin(network, name), Verdict.DISAGREE, f"its shape is {shapes}"
+            )
+            continue
+        judgement = replace(judge.judge(tensor, fitted.arrays[name]), tensor=name)
+        if tensor not in network.constants or name in outputs:
+            yield judgement
+        elif judgement.verdict is not Verdict.AGREE:
+            count = f"{judgement.failures:,} of {judgement.elements:,}"
+            yield replace(judgement, reason=f"{count} elements are not the model's constant")
+
+
+def _fits(
+    judge: PeerJudge, network: Network, judgements: Sequence[Judgement]
+) -> dict[int, Arithmetic | None]:
+    """By the step of each disagreement. The largest tensors, which show the most, go first."""
+    steps = [step for step, each in enumerate(judgements) if each.verdict is Verdict.DISAGREE]
+    fits: dict[int, Arithmetic | None] = dict.fromkeys(steps)
+    established: list[Arithmetic] = []
+    for step in sorted(steps, key=lambda step: -judgements[step].elements):
+        if judgements[step].elements:
+            fit = fits[step] = judge.fit(network.outputs[judgements[step].tensor], established)
+            if fit and fit not in established:
+                established.append(fit)
+    return fits
+
+
+def _coarsest(fits: Sequence[Arithmetic | None]) -> str | None:
+    found = [fit for fit in fits if fit]
+    if not found or len(found) < len(fits):
+        return None
+    return min(found, key=lambda x: (x.factors.bits, x.stores.bits, x.sums.bits, -x.winograd)).name
+
+
+def _finding(step: int, judgement: Judgement, fits: Arithmetic | None) -> Finding:
+    """An arithmetic that fits says more than a pattern does."""
+    finding = Finding(
+        *(Kind.VALUE, step, judgement.nodes, judgement.tensor),
+        *(judgement.reason, judgement.worst, judgement.verdict),
+    )
+    return replace(finding, fits=fits.name) if fits else replace(finding, pattern=judgement.pattern)
+
+
 def _absence(network: Network, output: str, step: int) -> Finding:
-    producer = network.producers.get(network.outputs[output])
-    nodes, message = producer.origin if producer else (), "the dump lacks this output of the model"
+    nodes, message = _origin(network, output), "the dump lacks this output of the model"
     return Finding(Kind.VALUE, step, nodes, output, message, verdict=Verdict.INCONCLUSIVE)
+
+
+def _origin(network: Network, name: str) -> tuple[str, ...]:
+    producer = network.producers.get(network.outputs[name])
+    return producer.origin if producer else ()
+
+
+def _notes(fitted: FittedDump, unknown_nodes: Sequence[str]) -> Iterator[str]:
+    if unknown_nodes:
+        yield f"not judged, since twinfer lacks them: {', '.join(unknown_nodes)}"
+    if fitted.unknown:
+        yield f"skipped, since no tensor of the model is called so: {listed(fitted.unknown)}"
+    if fitted.transposed:
+        yield f"read with the channels at the other end: {listed(fitted.transposed)}"

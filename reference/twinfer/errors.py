@@ -15,6 +15,9 @@ class ModelError(TwinferError):
 class UnsupportedError(TwinferError):
     """A valid model needs something that the importer or the backends lack."""
 
+    refused_results: tuple[str, ...] = ()
+    """The results of the nodes that the importer refused."""
+
 
 class DeviceError(TwinferError):
     """There is no usable device, or the device failed."""

@@ -1,22 +1,25 @@
 """`twinfer compare`."""
 
 import enum
-from collections.abc import Iterator
+import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from twinfer.errors import ArgumentError
 from twinfer_harness import compare as dumps
 from twinfer_harness.cli import options
 from twinfer_harness.cli.outputs import destinations
 from twinfer_harness.cli.terminal import Exit, progress, say_report
-from twinfer_harness.diffs.values.roundings import ANOTHER_RULE
-from twinfer_harness.reports import report
-from twinfer_harness.results.findings import Kind
-from twinfer_harness.system.destinations import JSON_REPORT
+from twinfer_harness.inputs.reading import Entry
+from twinfer_harness.reports import dump_report
+from twinfer_harness.reports.junit import dump_as_junit
+from twinfer_harness.reports.report import json_text
+from twinfer_harness.results.arithmetic import ARITHMETICS, arithmetic_named
+from twinfer_harness.system.destinations import HTML_REPORT, JSON_REPORT, JUNIT_REPORT
 from twinfer_harness.system.files import write_text
-from twinfer_harness.system.text import listed
 
 
 class Rounding(enum.StrEnum):
@@ -37,46 +40,64 @@ def compare(
     input_files: options.InputOption = None,
     image: options.ImageOption = None,
     shape: options.ShapeOption = None,
+    arithmetic: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help=f"How the runtime computed: {', '.join(ARITHMETICS)}; +winograd may follow.",
+            show_default="the model's types",
+        ),
+    ] = None,
     rounding: Annotated[
         Rounding, typer.Option(help="any accepts other ways to round a quantised result.")
     ] = Rounding.EXACT,
+    names: Annotated[
+        Path | None, typer.Option(help="A JSON object from the dump's names to the model's.")
+    ] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="The report, or -.")] = None,
+    junit: Annotated[Path | None, typer.Option(help="The report as JUnit XML.")] = None,
+    html: Annotated[Path | None, typer.Option(help="The report as one web page.")] = None,
 ) -> None:
-    """Judge the tensors that another runtime has dumped."""
+    """Judge what another runtime gave: its final outputs, or any tensors that it dumped."""
     files, dump = [*dumped, *(input_files or ())], " and ".join(dumped)
-    with destinations({JSON_REPORT: json_file}, [model], files):
-        shapes, any_rounding = options.parse_shapes(shape), rounding is Rounding.ANY
-        with progress(f"Comparing {dump}"):
+    reports = {JSON_REPORT: json_file, JUNIT_REPORT: junit, HTML_REPORT: html}
+    if arithmetic is not None:
+        arithmetic_named(arithmetic)  # A wrong name is no fault of the dump.
+    with destinations(reports, [model], files):
+        shapes = options.parse_shapes(shape)
+        with progress(f"Comparing {dump}") as update:
             inputs, settings = options.read_inputs(input_files, image)
             results, _ = options.read_inputs(dumped, None)
+            if names:
+                results = _renamed(results, names)
             with options.fitting(model, shapes, settings, files) as fitter:
-                arrays = fitter.dump(inputs, results)
-                result = dumps.compare(model, arrays, shapes, any_rounding=any_rounding)
-        say_report(_as_lines(result, model, dump), Exit[result.verdict.name])
+                result = dumps.compare(
+                    model,
+                    fitter.dump(inputs, results),
+                    shapes,
+                    arithmetic=arithmetic,
+                    any_rounding=rounding is Rounding.ANY,
+                    progress=update,
+                )
+        say_report(dump_report.as_lines(result, model, dump), Exit[result.verdict.name])
         if json_file:
-            write_text(json_file, report.json_text(_as_json(result, model, dump)))
+            write_text(json_file, json_text(dump_report.as_json(result, model, dump)))
+        if junit:
+            write_text(junit, dump_as_junit(result, model))
+        if html:
+            from twinfer_harness.reports.html import dump_as_html  # Jinja takes long to import.
+
+            write_text(html, dump_as_html(result, model, dump))
     raise typer.Exit(Exit[result.verdict.name])
 
 
-def _as_lines(result: dumps.DumpResult, model: str, dump: str) -> Iterator[str]:
-    yield f"{result.verdict.value}: {model}, as dumped in {dump}"
-    yield report.diff_line(Kind.VALUE, result.verdict, report.values_summary(result.judgements))
-    if result.findings:
-        yield f"Finding 1 of {len(result.findings)}: {Kind.VALUE.value}"
-        yield from report.finding_lines(result.findings[0])
-        if ANOTHER_RULE in result.findings[0].pattern:
-            yield "  accept: --rounding any"
-    if result.tensors_to_add:
-        yield f"  add:    {listed(result.tensors_to_add)}"
-
-
-def _as_json(result: dumps.DumpResult, model: str, dump: str) -> dict[str, Any]:
-    return {
-        "format_version": report.FORMAT_VERSION,
-        "model": model,
-        "dump": dump,
-        "verdict": result.verdict.value,
-        "findings": list(map(report.finding_as_json, result.findings)),
-        "tensors": [report.judgement_as_json(*entry) for entry in enumerate(result.judgements)],
-        "tensors_to_add": result.tensors_to_add,
-    }
+def _renamed(entries: list[Entry], path: Path) -> list[Entry]:
+    try:
+        names = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ArgumentError(f"cannot read the names in {path}: {error}") from None
+    if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+        raise ArgumentError(f'{path} must hold a JSON object, as {{"in the dump": "in the model"}}')
+    return [
+        replace(entry, name=names.get(entry.name or entry.hint, entry.name)) for entry in entries
+    ]

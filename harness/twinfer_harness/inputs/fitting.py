@@ -3,16 +3,20 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
+import ml_dtypes
+import numpy as np
+
 from twinfer.api.arrays import as_input, require_input_names, shape_advice
 from twinfer.errors import ArgumentError, BindingError
 from twinfer.graph.network import Network, Signature
 from twinfer.graph.types import Array, Shape, TensorType
-from twinfer.importers import read_model
+from twinfer.importers import ModelSource, read_model
 from twinfer.importers.shapes import DeclaredShape, Open, resolve_shapes
 from twinfer_harness.inputs import images
 from twinfer_harness.inputs.raw import RawTensor
 from twinfer_harness.inputs.reading import Entry
 from twinfer_harness.inputs.settings import ImageSettings
+from twinfer_harness.inputs.unknown_nodes import around_unknown_nodes
 from twinfer_harness.system.text import listed
 
 
@@ -29,7 +33,8 @@ class Fitter:
         settings: ImageSettings,
         signature: str | None = None,
     ) -> None:
-        self._model, self._shapes, self._settings = model, dict(shapes), settings
+        self._model: ModelSource = model
+        self._shapes, self._settings = dict(shapes), settings
         self._signature = signature
         self._declared: Mapping[str, DeclaredShape] = {}
         self._inputs: dict[str, Entry] = {}
@@ -43,6 +48,16 @@ class Fitter:
 
     def dump(self, inputs: Sequence[Entry], dumped: Sequence[Entry]) -> dict[str, Array]:
         """Every array by its tensor's name. Only the inputs are converted to fit the model."""
+        inputs, dumped = (list(map(_with_known_type, each)) for each in (inputs, dumped))
+        named = {x.name or x.hint: x.value for x in dumped if isinstance(x.value, np.ndarray)}
+
+        def read(model: ModelSource) -> dict[str, Array]:
+            self._model = model
+            return self._dump(inputs, dumped)
+
+        return around_unknown_nodes(self._model, named, read)[0]
+
+    def _dump(self, inputs: Sequence[Entry], dumped: Sequence[Entry]) -> dict[str, Array]:
         results: list[Entry] = []
 
         def pick(names: Collection[str], signature: Signature) -> dict[str, Entry]:
@@ -70,7 +85,7 @@ class Fitter:
             elif name in network.outputs:
                 arrays[name] = entry.value.as_array(name, network.types[network.outputs[name]])
             else:
-                raise BindingError(f"no tensor of the model is called {name!r}")
+                arrays[name] = np.frombuffer(entry.value.content, np.uint8)
         return arrays
 
     def _fitted(
@@ -118,6 +133,13 @@ class Fitter:
         settings = images.settled(self._settings, declared, tensor)
         self.notes.append(f"input {name!r}: {entry.path}, {value}, to {tensor} with {settings}")
         return images.to_tensor(value, tensor, settings)
+
+
+def _with_known_type(entry: Entry) -> Entry:
+    """NumPy saves bfloat16 as two bytes of no type. float32 holds every such number."""
+    if isinstance(entry.value, np.ndarray) and entry.value.dtype == np.dtype("V2"):
+        return replace(entry, value=entry.value.view(ml_dtypes.bfloat16).astype(np.float32))
+    return entry
 
 
 def _resolved(entries: Sequence[Entry], signature: Signature) -> list[Entry]:

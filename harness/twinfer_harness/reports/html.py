@@ -10,6 +10,8 @@ import numpy as np
 
 from twinfer.errors import TwinferError
 from twinfer.tensors.storage import State
+from twinfer_harness.compare import DumpResult
+from twinfer_harness.reports.dump_report import summary
 from twinfer_harness.reports.report import against_bound, in_bytes
 from twinfer_harness.results.findings import Kind
 from twinfer_harness.results.judgement import Judgement
@@ -20,6 +22,9 @@ from twinfer_harness.verdict import Verdict
 WIDTH, HEIGHT = 900, 220
 _DECADES = range(-4, 4)
 """The error axis, in powers of ten of the bound."""
+_DRIFTS = (1e-8, 10.0)
+"""The ends of both axes, where observed error is set against expected error."""
+_POINT = 7
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,30 @@ class Box:
 
 
 def as_html(outcomes: Sequence[tuple[str, Result | TwinferError]]) -> str:
+    sections = [_section(model, outcome) for model, outcome in outcomes]
+    return _render("report.html", command="check", sections=sections, kinds=list(reversed(Kind)))
+
+
+def dump_as_html(result: DumpResult, model: str, dump: str) -> str:
+    judgements = result.judgements
+    steps = (finding.step for finding in result.findings if finding.step < len(judgements))
+    failing = next((judgements[step] for step in steps if judgements[step].heat is not None), None)
+    return _render(
+        "dump.html",
+        command="compare",
+        r=result,
+        model=model,
+        dump=dump,
+        summary=summary(result),
+        points=list(_drift_points(judgements)),
+        drifts=_DRIFTS,
+        errors=list(_error_bars(list(enumerate(judgements)), len(judgements))),
+        failing=failing,
+        heat=list(_heat_cells(failing)) if failing else [],
+    )
+
+
+def _render(template: str, **content: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("twinfer_harness.reports"),
         autoescape=True,
@@ -43,9 +72,8 @@ def as_html(outcomes: Sequence[tuple[str, Result | TwinferError]]) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(plain=plain, in_bytes=in_bytes, against_bound=against_bound)
-    return environment.get_template("report.html").render(
-        sections=[_section(model, outcome) for model, outcome in outcomes],
-        kinds=list(reversed(Kind)),
+    return environment.get_template(template).render(
+        content,
         decades=[(f"{10.0**power:g}", _error_height(10.0**power)) for power in _DECADES],
         width=WIDTH,
         height=HEIGHT,
@@ -59,7 +87,7 @@ def _section(model: str, outcome: Result | TwinferError) -> dict[str, Any]:
     return {
         "model": model,
         "result": outcome,
-        "errors": list(_error_bars(outcome)),
+        "errors": list(_error_bars(outcome.judgements, len(outcome.plan.steps))),
         "failing": failing,
         "heat": list(_heat_cells(failing)) if failing else [],
         "blocks": list(_memory_blocks(outcome)),
@@ -72,9 +100,19 @@ def _error_height(ratio: float) -> float:
     return HEIGHT * min(max((power - _DECADES[0]) / (len(_DECADES) - 1), 0), 1)
 
 
-def _error_bars(result: Result) -> Iterator[Box]:
-    column = WIDTH / len(result.plan.steps)
-    for position, judgement in result.judgements:
+def _drift_points(judgements: Sequence[Judgement]) -> Iterator[Box]:
+    for judgement in judgements:
+        if sizes := judgement.sampled:
+            powers = np.log10(np.clip([sizes.expected, sizes.drift], *_DRIFTS))
+            across, up = np.interp(powers, np.log10(_DRIFTS), (0, 1)).tolist()
+            left, top = WIDTH * across - _POINT / 2, HEIGHT * (1 - up) - _POINT / 2
+            title = f"{judgement.tensor}: {sizes.drift:.2g}, expected {sizes.expected:.2g}"
+            yield Box(left, top, _POINT, _POINT, judgement.verdict.value, title)
+
+
+def _error_bars(judgements: Sequence[tuple[int, Judgement]], steps: int) -> Iterator[Box]:
+    column = WIDTH / steps
+    for position, judgement in judgements:
         height = max(_error_height(judgement.worst_ratio), 1.5)
         title = f"step {position}, {judgement.tensor}: {judgement.worst_ratio:.2g} of its bound"
         style = judgement.verdict.value

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from twinfer.errors import TwinferError
-from twinfer_harness.results.findings import Kind
+from twinfer_harness.compare import DumpResult
+from twinfer_harness.reports.report import finding_lines
+from twinfer_harness.results.findings import Finding, Kind
 from twinfer_harness.results.result import Result
 from twinfer_harness.system.text import plain
 from twinfer_harness.verdict import Verdict
@@ -34,6 +36,27 @@ def as_junit(outcomes: Sequence[tuple[str, Result | TwinferError]]) -> str:
             ElementTree.SubElement(suite, "system-err").text = "\n".join(
                 map(plain, outcome.warnings)
             )
+    return _as_text(root)
+
+
+def dump_as_junit(result: DumpResult, model: str) -> str:
+    """A case for each tensor that was judged or is missing."""
+    root = ElementTree.Element("testsuites", name="twinfer compare")
+    suite = ElementTree.SubElement(root, "testsuite", name=plain(model))
+    cases: dict[str, Finding | None] = dict.fromkeys(each.tensor for each in result.judgements)
+    cases |= {finding.tensor: finding for finding in result.findings}
+    for tensor, finding in cases.items():
+        if finding:
+            lines = [finding.description, *(line.strip() for line in finding_lines(finding))]
+            _add_case(suite, plain(tensor), _TAGS[finding.verdict], lines)
+        else:
+            _add_case(suite, plain(tensor), None, [])
+    if result.notes:
+        ElementTree.SubElement(suite, "system-err").text = "\n".join(map(plain, result.notes))
+    return _as_text(root)
+
+
+def _as_text(root: ElementTree.Element) -> str:
     for element in root, *root:
         for count, tag in ("tests", "testcase"), ("failures", "failure"), ("errors", "error"):
             element.set(count, str(len(list(element.iter(tag)))))

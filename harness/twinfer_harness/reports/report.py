@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from twinfer.errors import TwinferError
@@ -75,6 +76,8 @@ def judgement_as_json(position: int, judgement: Judgement) -> dict[str, Any]:
         "arithmetic": list(judgement.arithmetic),
         "error_over_bound": _number(judgement.worst_ratio),
         "rms_error_over_deviation": _number(judgement.rms_ratio),
+        "sampled": judgement.sampled
+        and {key: _number(value) for key, value in asdict(judgement.sampled).items()},
     }
 
 
@@ -88,6 +91,7 @@ def finding_as_json(finding: Finding) -> dict[str, Any]:
         "tensor": finding.tensor,
         "message": finding.message,
         "pattern": finding.pattern,
+        "fits": finding.fits,
         "worst": worst
         and {
             "index": list(worst.index),
@@ -171,6 +175,8 @@ def finding_lines(finding: Finding) -> Iterator[str]:
     yield f"  fault:  {finding.message}"
     if finding.pattern:
         yield f"  where:  {finding.pattern}"
+    if finding.fits:
+        yield f"  fits:   {finding.fits}; if that is intended, add --arithmetic {finding.fits}"
     if worst := finding.worst:
         numbers = f"got {worst.got:.9g}, expected {worst.expected:.9g}, bound {worst.bound:.3g}"
         yield f"  worst:  at {list(worst.index)} {numbers}"

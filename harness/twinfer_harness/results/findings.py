@@ -29,6 +29,8 @@ class Finding:
     verdict: Verdict = Verdict.DISAGREE
     pattern: str = ""
     """What the wrong elements have in common."""
+    fits: str | None = None
+    """The name of an undeclared arithmetic that explains the error."""
 
     @property
     def description(self) -> str:

@@ -19,6 +19,19 @@ class Element:
 
 
 @dataclass(frozen=True)
+class Sampled:
+    """How a tensor stands against samples of honest rounding. Sizes are RMS over RMS(signal)."""
+
+    samples: int
+    drift: float
+    """The size of its error."""
+    expected: float
+    """The size of the samples' errors."""
+    smallest_fault: float
+    """The size from which an error that is spread over the tensor disagrees."""
+
+
+@dataclass(frozen=True)
 class Judgement:
     tensor: str
     nodes: tuple[str, ...]
@@ -45,3 +58,5 @@ class Judgement:
     """If it disagrees, the largest |error| / bound under each of at most 64 × 64 cells."""
     heat_axes: tuple[str, str] = ("", "")
     """What runs down `heat`, and what runs across. Empty for an extent of 1."""
+    sampled: Sampled | None = None
+    """Present if samples gave the verdict. The bounds above are then what the samples allow."""

@@ -28,7 +28,7 @@ class FileKind:
 
 JSON_REPORT = FileKind("a JSON report", rb'(?s)\A\s*[\[{](?=.*"format_version":).*"verdict": *"')
 JUNIT_REPORT = FileKind("a JUnit report", rb"\A\s*(<\?xml[^>]*>\s*)?<testsuite")
-HTML_REPORT = FileKind("an HTML report", rb"(?s)\A\s*<!DOCTYPE html>.*<title>twinfer check</title>")
+HTML_REPORT = FileKind("an HTML report", rb"(?s)\A\s*<!DOCTYPE html>.*<title>twinfer \w+</title>")
 NPY = FileKind("a .npy array", rb"\A\x93NUMPY")
 NPZ = FileKind("a .npz file of arrays", rb"(?s)\APK\x03\x04.{26}[^\0]+\.npy")
 REDUCED_TEST = FileKind("a test that `twinfer reduce` wrote", rb'\A"""Written by `twinfer reduce`')

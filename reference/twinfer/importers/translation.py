@@ -75,6 +75,7 @@ class Translation:
         self._values: dict[str, Value] = {}
         self._lost: set[str] = set()
         self._refusals: dict[str, list[str]] = {}
+        self._refused_results: list[str] = []
         self.refused_tensors: dict[str, str] = {}
 
     def add_input(self, name: str, shape: Shape, dtype: DType) -> None:
@@ -98,6 +99,7 @@ class Translation:
 
     def refuse(self, node: SourceNode, variant: str = "") -> None:
         self._refusals.setdefault(f"{node.kind} {variant}".rstrip(), []).append(node.name)
+        self._refused_results += filter(None, node.outputs)
         self._lose(node)
 
     def lower(self, node: SourceNode, lowering: Lowering) -> None:
@@ -120,7 +122,9 @@ class Translation:
             lines = (
                 f"  {what}: {', '.join(map(repr, names))}" for what, names in self._refusals.items()
             )
-            raise UnsupportedError("\n".join(["the model needs what is not supported:", *lines]))
+            error = UnsupportedError("\n".join(["the model needs what is not supported:", *lines]))
+            error.refused_results = tuple(self._refused_results)
+            raise error
         if self._lost & self._read:
             raise UndeterminedError
         with blaming("the model's outputs are invalid"):

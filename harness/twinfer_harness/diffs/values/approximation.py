@@ -13,7 +13,7 @@ from twinfer_harness.diffs.values.float32 import U, finite_part
 ABSOLUTE_ERROR = 2.0**-21
 """4 ULP of 1. These functions are polynomials or tables fitted to a result of that size."""
 
-_APPROXIMATED = {Function.EXP, Function.EXPM1, Function.SIGMOID, Function.TANH, Function.ERF}
+APPROXIMATED = {Function.EXP, Function.EXPM1, Function.SIGMOID, Function.TANH, Function.ERF}
 _GATE = ops.Elementwise(Function.CLAMP, (0.0, 1.0))
 _LARGEST = float(np.finfo(np.float32).max)
 _ARITHMETIC = {Function.ADD, Function.SUB, Function.MUL, Function.DIV}
@@ -27,7 +27,7 @@ def approximated(op: ops.Op, y: Estimate, context: Context, is_last: bool) -> Es
     """
     if isinstance(op, ops.Softmax):
         return y.with_error(Error.of(_of_softmax(finite_part(y.value), op.axis)))
-    if not isinstance(op, ops.Elementwise) or op.function not in _APPROXIMATED:
+    if not isinstance(op, ops.Elementwise) or op.function not in APPROXIMATED:
         return y
     if op.function is Function.SIGMOID and is_last and not context.tiny:
         return y

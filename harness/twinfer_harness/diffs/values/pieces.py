@@ -134,9 +134,13 @@ class Piece:
     ) -> Array:
         """The target, with no bound, if `compute` gives the results of each node."""
         values = {name: known[name] for name in self.sources}
+        reads = Counter(name for node in self.nodes for name in node.inputs)
         for node in self.nodes:
-            results = compute(node, [values[name] for name in node.inputs])
-            values = dict(zip(node.outputs, results)) | values
+            values.update(zip(node.outputs, compute(node, [values[name] for name in node.inputs])))
+            for name in node.inputs:
+                reads[name] -= 1
+                if not reads[name]:
+                    del values[name]
         return values[self.target]
 
     def _dtype(self, node: Node) -> DType:

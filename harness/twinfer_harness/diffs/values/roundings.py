@@ -18,9 +18,9 @@ ANOTHER_RULE = "another rounding rule"
 
 _SCALE_ULPS = (0, -1, 1)
 """A runtime that works out its scale in float32 may reach a neighbour of the nearest one."""
-_NEAR_A_TIE = 1 / 32
+NEAR_A_TIE = 1 / 32
 """In steps of the result."""
-_RARE = 1 / 8
+RARE = 1 / 8
 """The share of the elements that may be off by one where the unrounded value is not known."""
 
 
@@ -67,9 +67,9 @@ _RULES: dict[str, list[Rule]] = {
     ],
     "a scale rounded to 256ths, as in XNNPACK's conversions": [_in_256ths],
 }
-_AT_TIES: list[Rule] = [
-    partial(_nudged, -_NEAR_A_TIE),
-    partial(_nudged, _NEAR_A_TIE),
+AT_TIES: list[Rule] = [
+    partial(_nudged, -NEAR_A_TIE),
+    partial(_nudged, NEAR_A_TIE),
     partial(_fixed_point, ops.Rounding.DOUBLE),
     _twice_half_up,
 ]
@@ -80,7 +80,7 @@ def rounding_nodes(piece: Piece) -> set[tuple[str, ...]]:
     return {
         node.origin
         for node in piece.nodes
-        if isinstance(node.op, ops.Rescale) or _rounds_otherwise(piece, node)
+        if isinstance(node.op, ops.Rescale) or rounds_otherwise(piece, node)
     }
 
 
@@ -90,7 +90,7 @@ def rule_behind(piece: Piece, known: Mapping[str, Array], got: Array) -> str:
         return ""
     rules = dict(_RULES)
     if len(rounding_nodes(piece)) == 1:
-        rules["either neighbour near a tie"] = _AT_TIES
+        rules["either neighbour near a tie"] = AT_TIES
     return next((name for name, ways in rules.items() if _gives(piece, known, ways, got)), "")
 
 
@@ -100,15 +100,15 @@ def is_rarely_off_by_one(piece: Piece, known: Mapping[str, Array], got: Array) -
     The share is of the elements that differ from the commonest value, so that a blank fails.
     """
     is_quantized = got.itemsize == 1 and piece.network.types[piece.target].quantization
-    if not (is_quantized and any(_rounds_otherwise(piece, node) for node in piece.nodes)):
+    if not (is_quantized and any(rounds_otherwise(piece, node) for node in piece.nodes)):
         return False
     exact = piece.run(known, lambda node, operands: evaluate(node.op, operands))
     steps = np.abs(got.astype(np.int16) - exact)
     varied = exact.size - np.unique(exact, return_counts=True)[1].max()
-    return bool(steps.max() <= 1 and steps.sum() <= np.ceil(_RARE * varied))
+    return bool(steps.max() <= 1 and steps.sum() <= np.ceil(RARE * varied))
 
 
-def _rounds_otherwise(piece: Piece, node: Node) -> bool:
+def rounds_otherwise(piece: Piece, node: Node) -> bool:
     """Whether the node reads a function's table, divides integers or makes integers of floats.
 
     Rows that are gathered, as from an embedding, are only moved.
@@ -128,13 +128,13 @@ def _gives(piece: Piece, known: Mapping[str, Array], rules: Iterable[Rule], got:
     """Whether each element of `got` is the result under one of `rules`."""
     explained = np.zeros(got.shape, bool)
     for rule in rules:
-        explained |= piece.run(known, partial(_under, rule)) == got
+        explained |= piece.run(known, partial(under_rule, rule)) == got
         if explained.all():
             return True
     return False
 
 
-def _under(rule: Rule, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+def under_rule(rule: Rule, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
     if not isinstance(node.op, ops.Rescale):
         return evaluate(node.op, operands)
     x, multiplier, shift = operands

@@ -29,6 +29,13 @@ def judge_piece(piece: Piece, known: Mapping[str, Array], got: Array) -> Judgeme
         estimate = piece.evaluate(known, Context())
     except NoBoundError as error:
         return unjudged(piece, str(error), got.size)
+    return judge_estimate(piece, known, got, estimate)
+
+
+def judge_estimate(
+    piece: Piece, known: Mapping[str, Array], got: Array, estimate: Estimate
+) -> Judgement:
+    """As `judge_piece`, for a caller that has evaluated the piece."""
     found = compare(got, estimate)
     rms, limit = found.rms_ratio, RMS_LIMIT
     if rms > limit and not found.failures:

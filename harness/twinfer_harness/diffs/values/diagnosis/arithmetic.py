@@ -49,7 +49,7 @@ def overflow(failure: Failure) -> str:
 
 def half_precision(failure: Failure) -> str:
     got, value = failure.got, failure.estimate.value
-    if got.dtype != np.float32 or not np.isfinite(got[failure.wrong]).all():
+    if failure.is_sampled or got.dtype != np.float32 or not np.isfinite(got[failure.wrong]).all():
         return ""
     error = finite_part(np.subtract(got, value, dtype=np.float64))
     if np.linalg.norm(error) > _HALF_NOISE * np.linalg.norm(finite_part(value).astype(np.float64)):

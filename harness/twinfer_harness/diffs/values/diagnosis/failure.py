@@ -21,6 +21,8 @@ class Failure:
     wrong: Array
     """Where an element is outside its bound."""
     axes: tuple[Axis, ...]
+    is_sampled: bool = False
+    """The estimate comes from samples, since the piece's bounds say too little."""
 
     @cached_property
     def count(self) -> int:

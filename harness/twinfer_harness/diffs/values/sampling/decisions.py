@@ -1,0 +1,77 @@
+"""Steps that turn a small error into a large one, or into none: quantisers, comparisons, ranks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.network import Node
+from twinfer.graph.ops import Function
+from twinfer.graph.ops.elementwise import COMPARISONS
+from twinfer.graph.types import Array
+from twinfer_harness.diffs.values.float32 import finite_part
+from twinfer_harness.diffs.values.pieces import Piece
+from twinfer_harness.diffs.values.roundings import (
+    AT_TIES,
+    NEAR_A_TIE,
+    RARE,
+    rounds_otherwise,
+    under_rule,
+)
+from twinfer_harness.diffs.values.sampling.machines import Machine
+
+_STEPS = {Function.FLOOR, Function.ROUND, Function.FAKE_QUANTIZE, *COMPARISONS}
+_REACH = 4.0
+"""How many deviations from a threshold an operand may be, and still fall on its other side."""
+_MOST_DOUBT = 1 / 8
+"""In steps of a quantiser. With larger errors, samples cross its thresholds unaided."""
+
+
+def decides(piece: Piece, node: Node) -> bool:
+    """Whether the node is a step function of floats."""
+    types = piece.network.types
+    if types[node.inputs[0]].dtype.kind != "f":
+        return False
+    if isinstance(node.op, ops.Cast):
+        return types[node.output].dtype.kind in "iub"
+    if isinstance(node.op, ops.Elementwise):
+        return node.op.function in _STEPS
+    return isinstance(node.op, ops.TopIndices)
+
+
+def requantizes(piece: Piece, node: Node) -> bool:
+    """Whether the node rounds integers, which runtimes do by rules of their own."""
+    if isinstance(node.op, ops.Cast):
+        return False
+    return isinstance(node.op, ops.Rescale) or rounds_otherwise(piece, node)
+
+
+def doubt(op: ops.Op, exact: Array, samples: Sequence[Array], any_rounding: bool) -> Array:
+    """How far to push the operand of a decision, so that each one in doubt goes both ways.
+
+    Left alone, a few samples would miss the one near tie in a million that a real run tips.
+    """
+    variance = sum(np.square(finite_part(np.asarray(x - exact))) for x in samples) / len(samples)
+    reach = _REACH * np.sqrt(variance)
+    if isinstance(op, ops.Elementwise) and op.function in (Function.ROUND, Function.FAKE_QUANTIZE):
+        step = op.parameters[0] if op.parameters else 1.0
+        return np.asarray(
+            np.where(reach < _MOST_DOUBT * step, reach, 0) + any_rounding * NEAR_A_TIE * step
+        )
+    return np.asarray(reach)
+
+
+def pushed(machine: Machine, x: Array, reach: Array) -> Array:
+    """Equal operands are pushed apart too, since sums in another order need not be equal."""
+    is_up = np.random.default_rng(machine.number).random(x.shape, np.float32) < 0.5
+    return np.where(is_up, x + reach, x - reach)
+
+
+def requantized(machine: Machine, node: Node, operands: Sequence[Array], y: Array) -> Array:
+    """The result `y` of a node that `requantizes`, under a rule that `--rounding any` accepts."""
+    if isinstance(node.op, ops.Rescale):
+        return under_rule(AT_TIES[machine.number % len(AT_TIES)], node, operands)[0]
+    random, limits = np.random.default_rng(machine.number), np.iinfo(y.dtype)
+    steps = random.choice([-1, 0, 1], y.shape, p=[RARE / 2, 1 - RARE, RARE / 2])
+    is_inside = (y > limits.min) & (y < limits.max) & (y != 0)
+    return np.asarray(y + (steps * is_inside).astype(y.dtype))

@@ -1,0 +1,123 @@
+"""Names the undeclared arithmetic that explains a disagreement.
+
+An error of the right size is not enough, since a fault can have any size. The arithmetic must also
+have left a mark: results that its format holds, or the error that its rounded weights give.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.types import Array
+from twinfer_harness.diffs.values.float32 import finite_part
+from twinfer_harness.diffs.values.pieces import Piece
+from twinfer_harness.diffs.values.sampling.deviations import suits_winograd
+from twinfer_harness.diffs.values.sampling.ensemble import scaling_reader, store_format
+from twinfer_harness.diffs.values.sampling.machines import holds, nearest, truncated
+from twinfer_harness.diffs.values.sampling.replicas import replica
+from twinfer_harness.diffs.values.sampling.spread import WHOLE
+from twinfer_harness.diffs.values.sampling.verdict import Trial
+from twinfer_harness.results.arithmetic import ARITHMETICS, SINGLE, TENSOR_FLOAT, Arithmetic
+
+_BITS_OF_PROOF = 12
+"""So many low bits of distinct results are not all zero by chance."""
+_LEAST_LIKENESS = 0.15
+_SIGNIFICANCE = 4.0
+"""A likeness must be so many times that which unrelated errors have by chance."""
+_NEARLY_EQUAL = 0.3
+"""An error that a replica gives but for this share needs no more proof."""
+_SIZES = (0.08, 1.5)
+"""Against the samples', the errors of a method whose sums are blocked, and taken term by term."""
+_EVEN = 0.6
+"""Scaled to the samples' size, honest errors stay below this share of the limits."""
+
+
+def fitting(
+    piece: Piece,
+    known: Mapping[str, Array],
+    got: Array,
+    declared: Arithmetic,
+    established: Collection[Arithmetic],
+    trial_under: Callable[[Arithmetic], Trial],
+) -> Arithmetic | None:
+    """The finest arithmetic that fits. Those `established` by other tensors need leave no mark."""
+    for candidate in dict.fromkeys([*established, *_candidates(piece, got, declared)]):
+        trial = trial_under(candidate)
+        if trial.excess > 1 or trial.wild.any():
+            continue
+        if candidate.winograd != declared.winograd or candidate.sums != declared.sums:
+            if _is_like_the_samples(trial):
+                return candidate
+        elif (
+            candidate in established
+            or _is_stored_in(piece, got, candidate, declared)
+            or _has_fingerprint(trial, known)
+        ):
+            return candidate
+    return None
+
+
+def _candidates(piece: Piece, got: Array, declared: Arithmetic) -> Iterator[Arithmetic]:
+    if not np.isfinite(got).any():
+        return
+    tf32, half, half_sums, brain = (
+        replace(ARITHMETICS[name], winograd=declared.winograd, any_rounding=declared.any_rounding)
+        for name in ("tf32", "float16", "float16-sums", "bfloat16")
+    )
+    if not declared.winograd and any(suits_winograd(node.op) for node in piece.nodes):
+        if store_format(piece.network, piece.target, declared) == SINGLE:
+            yield replace(declared, winograd=4)
+    if _is_stored_in(piece, got, brain, declared):
+        yield brain
+    elif _is_stored_in(piece, got, half, ARITHMETICS["float32"]) or got.dtype == np.float16:
+        yield from (each for each in (half, half_sums) if each != declared)
+    elif declared.stores == SINGLE:
+        yield from (each for each in (tf32, half, brain) if each != declared)
+
+
+def _is_stored_in(piece: Piece, got: Array, candidate: Arithmetic, declared: Arithmetic) -> bool:
+    """Whether the results are all numbers of the candidate, and too many for chance."""
+    format_ = store_format(piece.network, piece.target, declared)
+    if format_ is None or not holds(candidate.stores, got):
+        return False
+    distinct = np.setdiff1d(finite_part(np.abs(got)), [0, 1]).size
+    return distinct * (format_.bits - candidate.stores.bits) >= _BITS_OF_PROOF
+
+
+def _has_fingerprint(trial: Trial, known: Mapping[str, Array]) -> bool:
+    piece, arithmetic, scale = trial.piece, trial.arithmetic, trial.spread.deviation
+    if trial.got.dtype.kind != "f":
+        return False
+    if trial.centre is not None:
+        return True
+    readers = (scaling_reader(piece.network, node) for node in piece.nodes)
+    may_fold = any(reader and isinstance(reader.op, ops.BatchNorm) for reader in readers)
+    error = trial.error / scale
+    for factor in [nearest, truncated] if arithmetic.factors == TENSOR_FLOAT else [nearest]:
+        for folds in [True, False] if may_fold else [False]:
+            copy = replica(piece, known, arithmetic, factor, folds)
+            mark = finite_part(np.asarray((copy - trial.exact) / scale))
+            if np.linalg.norm(error - mark) < _NEARLY_EQUAL * np.linalg.norm(error):
+                return True
+            by_chance = [_likeness(other / scale, mark) ** 2 for other in trial.spread.errors]
+            chance = math.sqrt(max(float(np.mean(by_chance)), 1 / error.size))
+            if _likeness(error, mark) > max(_LEAST_LIKENESS, _SIGNIFICANCE * chance):
+                return True
+    return False
+
+
+def _likeness(a: Array, b: Array) -> float:
+    """The cosine of the angle between two errors."""
+    lengths = np.linalg.norm(a) * np.linalg.norm(b)
+    return float(np.vdot(a, b) / lengths) if lengths else 0.0
+
+
+def _is_like_the_samples(trial: Trial) -> bool:
+    """For another order of sums, which leaves no mark: the error is as large and as even."""
+    size = trial.spread.scores(trial.error)[WHOLE]
+    if not _SIZES[0] < size < _SIZES[1]:
+        return False
+    return bool(trial.spread.excess(trial.error / size).max() < _EVEN)

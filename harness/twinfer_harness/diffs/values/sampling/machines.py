@@ -1,0 +1,76 @@
+"""Imagined machines, which round as coarsely as a real one but never in the same places."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from twinfer.graph.types import Array
+from twinfer_harness.results.arithmetic import SINGLE, Format
+
+_GOLDEN = (math.sqrt(5) - 1) / 2
+"""Its multiples, modulo 1, are evenly spread however many are taken."""
+_PROBES = 64
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Its numbers are those of a format, divided by `stretch`.
+
+    An error is a function of the value, as it is on a real machine. So the equal pixels of a flat
+    image get equal errors, which no average removes.
+    """
+
+    number: int
+    stretch: float
+
+    @classmethod
+    def numbered(cls, number: int) -> "Machine":
+        return cls(number, 0.5 ** ((number + 1) * _GOLDEN % 1))
+
+    def rounded(self, x: Array, format_: Format) -> Array:
+        stretched = np.multiply(x, self.stretch, dtype=np.float64)
+        return np.asarray(np.divide(nearest(stretched, format_), self.stretch, dtype=np.float64))
+
+    def stored(self, x: Array, format_: Format) -> Array:
+        """As `rounded`, but a tensor that needs no rounding, such as a mask, stays as it is."""
+        return x if holds(format_, x) else self.rounded(x, format_)
+
+    def noise(self, x: Array) -> Array:
+        """Uniform with variance 1, and equal where `x` is equal."""
+        multiplier, salt = np.random.default_rng(self.number).integers(2**32, size=2, dtype="u4")
+        bits = np.array(x, np.float32, ndmin=1).view(np.uint32)
+        bits ^= salt
+        bits *= multiplier | 1
+        return (bits.view(np.int32) * np.float32(math.sqrt(3) / 2**31)).reshape(x.shape)
+
+
+def nearest(x: Array, format_: Format) -> Array:
+    """`x` rounded to `format_`, as float32. Only float32's own range overflows."""
+    single = np.array(x, np.float32, ndmin=1)
+    if dropped := SINGLE.bits - format_.bits:
+        if format_.smallest > SINGLE.smallest:
+            # Beside this number, float32 has the spacing of the format's subnormals.
+            large = np.float32(3 * format_.floor / SINGLE.unit / 2)
+            single = np.where(np.abs(single) < format_.smallest, single + large - large, single)
+        bits = single.view(np.uint32)
+        bits += (bits >> dropped & 1) + (2 ** (dropped - 1) - 1)
+        bits &= 2**32 - 2**dropped
+    return single.reshape(x.shape)
+
+
+def truncated(x: Array, format_: Format) -> Array:
+    """`x` with the bits that `format_` lacks cut off, as a tensor core reads a float32."""
+    bits = np.array(x, np.float32, ndmin=1).view(np.uint32)
+    bits &= 2**32 - 2 ** (SINGLE.bits - format_.bits)
+    return bits.view(np.float32).reshape(x.shape)
+
+
+def overflowed(x: Array, format_: Format) -> Array:
+    return np.where(np.abs(x) >= format_.overflow, np.copysign(np.inf, x), x)
+
+
+def holds(format_: Format, x: Array) -> bool:
+    """Whether `format_` has the precision for every element. A few are tried first."""
+    probes = x.flat[:: x.size // _PROBES + 1]
+    return all(np.array_equal(nearest(part, format_), part, equal_nan=True) for part in (probes, x))

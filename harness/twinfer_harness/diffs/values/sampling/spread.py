@@ -1,0 +1,110 @@
+"""Sets an error beside the samples' errors: over a tensor, its slices and its elements."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from twinfer.graph.types import Array
+
+MARGIN = 3.0
+"""How many times the samples' own score an error may reach. Honest ones reach 0.1 to 1.8."""
+
+WHOLE, SLICE, STEADY, ELEMENT = range(4)
+"""The scores: of the tensor, its worst slice, the elements that hardly vary, its worst element."""
+
+_FLOOR = 1 / 4
+"""n elements get √n times this share of a typical variance, for what no sample happened to do."""
+_STEADY = 1 / 100
+"""An element hardly varies if it has less than this share of a typical variance."""
+
+
+@dataclass(frozen=True)
+class Spread:
+    errors: Sequence[Array]
+    """Each sample's, with 0 where it is not finite."""
+    least_variance: Array
+    """What each element is allowed although the samples agree on it."""
+    has_steps: bool = False
+    """Errors are rare and large, so a typical one is that of the elements that have one."""
+    least_typical: float = 0.0
+
+    @cached_property
+    def variance(self) -> Array:
+        return np.asarray(self._squares / len(self.errors))
+
+    @cached_property
+    def limits(self) -> Array:
+        """For each score, what disagrees. Each sample is scored against the others.
+
+        That measures how far chance alone takes a score: hardly above 1 for a large tensor, and
+        well above it for two probabilities or for the worst of a million elements. The highest
+        sample is passed over, since one rare event would make it any size.
+        """
+        others = len(self.errors) - 1
+        scores = [
+            self._scores(squares, np.maximum(self._squares - squares, 0) / others)
+            for squares in (np.square(error, dtype=np.float64) for error in self.errors)
+        ]
+        return np.asarray(MARGIN * np.maximum(np.sort(scores, axis=0)[-2], 1))
+
+    @cached_property
+    def deviation(self) -> Array:
+        """What an element's error is divided by, for its score."""
+        return np.asarray(np.sqrt(self.variance + self.least_variance + _FLOOR * self._typical))
+
+    def scores(self, error: Array) -> Array:
+        return self._scores(np.square(error, dtype=np.float64), self.variance)
+
+    def excess(self, error: Array) -> Array:
+        """Each score over its limit."""
+        return np.asarray(self.scores(error) / self.limits)
+
+    def worst_slice(self, error: Array) -> tuple[int, int]:
+        """The axis and the index."""
+        ratios = self._slices(np.square(error), self.variance + self.least_variance)
+        axis = max(ratios, key=lambda axis: ratios[axis].max())
+        return axis, int(ratios[axis].argmax())
+
+    @cached_property
+    def _squares(self) -> Array:
+        return np.asarray(sum(np.square(error, dtype=np.float64) for error in self.errors))
+
+    @cached_property
+    def _typical(self) -> float:
+        varying = self.variance[self.variance > 0]
+        if not varying.size:
+            return self.least_typical
+        typical = np.average(varying, weights=varying) if self.has_steps else np.median(varying)
+        return max(float(typical), self.least_typical)
+
+    def _scores(self, squares: Array, variance: Array) -> Array:
+        steady = variance < _STEADY * self._typical
+        variance = variance + self.least_variance
+        slices = (ratios.max() for ratios in self._slices(squares, variance).values())
+        return np.array(
+            [
+                self._ratio(squares.sum(), variance.sum(), squares.size),
+                max(slices, default=0.0),
+                self._ratio(
+                    np.sum(squares, where=steady), np.sum(variance, where=steady), steady.sum()
+                ),
+                self._ratio(squares, variance, 1).max(initial=0),
+            ]
+        )
+
+    def _slices(self, squares: Array, variance: Array) -> dict[int, Array]:
+        """By axis, the score of each channel, row or position along it."""
+        found = {}
+        for axis, extent in enumerate(squares.shape):
+            if 1 < extent < squares.size:
+                rest = tuple(other for other in range(squares.ndim) if other != axis)
+                size = squares.size // extent
+                found[axis] = self._ratio(squares.sum(rest), variance.sum(rest), size)
+        return found
+
+    def _ratio(self, squares: Array, variance: Array, count: int) -> Array:
+        allowed = variance + _FLOOR * math.sqrt(count) * self._typical
+        return np.asarray(np.sqrt(np.where(squares > 0, squares / allowed, 0)))

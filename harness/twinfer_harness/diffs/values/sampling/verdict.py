@@ -1,0 +1,229 @@
+"""The verdict of samples on one tensor."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from twinfer.graph import ops
+from twinfer.graph.types import Array
+from twinfer_harness.diffs.values.approximation import ABSOLUTE_ERROR
+from twinfer_harness.diffs.values.bounds.cases import distance
+from twinfer_harness.diffs.values.diagnosis.axes import axes_of
+from twinfer_harness.diffs.values.estimate import Error, Estimate
+from twinfer_harness.diffs.values.float32 import TINY, finite_part
+from twinfer_harness.diffs.values.pieces import Piece
+from twinfer_harness.diffs.values.sampling import decisions
+from twinfer_harness.diffs.values.sampling.deviations import ROUNDING_RMS
+from twinfer_harness.diffs.values.sampling.ensemble import Sampler, selects, store_format
+from twinfer_harness.diffs.values.sampling.machines import overflowed, truncated
+from twinfer_harness.diffs.values.sampling.replicas import replica
+from twinfer_harness.diffs.values.sampling.spread import ELEMENT, SLICE, WHOLE, Spread
+from twinfer_harness.results.arithmetic import FORMATS, TENSOR_FLOAT, Arithmetic
+from twinfer_harness.results.judgement import Element, Judgement, Sampled
+from twinfer_harness.verdict import Verdict
+
+_MOST_BATCHES = 4
+_CLEARLY_INSIDE, _CLEARLY_OUTSIDE = 0.5, 20.0
+"""Between these shares of its limit, an error is judged again with more samples."""
+_LARGEST_UNSEEN = 0.5
+"""If a fault of this share of the signal could pass, passing means nothing."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A dumped tensor beside the samples of its piece."""
+
+    piece: Piece
+    arithmetic: Arithmetic
+    got: Array
+    exact: Array
+    spread: Spread
+    wild: Array
+    """Where rounding decides whether the result is finite. These elements are not judged."""
+    blindness: str
+    centre: Array | None = None
+    """The result of truncated factors, if `got` is nearer to that than to the exact one."""
+
+    @cached_property
+    def strays(self) -> Array:
+        """Where one of `got` and the exact result is NaN or infinite, and the other differs."""
+        if self.got.dtype not in FORMATS:
+            return np.zeros(self.got.shape, bool)
+        expected = overflowed(self.exact, FORMATS[self.got.dtype])
+        is_finite = np.isfinite(self.got) & np.isfinite(self.exact)
+        return np.asarray(~is_finite & ~self.wild & (distance(self.got, expected) != 0))
+
+    @cached_property
+    def error(self) -> Array:
+        centre = self.exact if self.centre is None else self.centre
+        return np.where(self.wild, 0, _error(self.piece, self.got, centre))
+
+    @cached_property
+    def excess(self) -> float:
+        """The largest share of its limit that any score reaches."""
+        return math.inf if self.strays.any() else float(self.spread.excess(self.error).max())
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        """What the samples allow of each element."""
+        bound = np.where(self.wild, np.inf, self.spread.limits[ELEMENT] * self.spread.deviation)
+        return Estimate(self.exact, Error(bound, self.spread.variance))
+
+    @cached_property
+    def sizes(self) -> Sampled:
+        signal = _signal(self.piece, self.exact)
+        drift, expected = (
+            float(np.sqrt(total / signal)) if total else 0.0
+            for total in (np.square(self.error).sum(), self.spread.variance.sum())
+        )
+        drift = math.inf if self.strays.any() else drift
+        smallest_fault = float(self.spread.limits[WHOLE]) * expected
+        return Sampled(len(self.spread.errors), drift, expected, smallest_fault)
+
+    def judgement(self) -> Judgement:
+        ratios = np.where(self.error != 0, np.abs(self.error) / self.estimate.bound, 0)
+        ratios = np.where(self.strays, np.inf, ratios)
+        verdict, reason = Verdict.DISAGREE, self._fault()
+        if not reason:
+            reason = self._doubt()
+            verdict = Verdict.INCONCLUSIVE if reason else Verdict.AGREE
+        return Judgement(
+            self.piece.target,
+            self.piece.origins,
+            verdict,
+            reason,
+            elements=self.got.size,
+            failures=int(np.count_nonzero(ratios > 1)),
+            worst=self._element(int(ratios.argmax())) if ratios.any() else None,
+            worst_ratio=self.excess,
+            rms_ratio=float(self.spread.scores(self.error)[WHOLE]),
+            sampled=self.sizes,
+        )
+
+    def _element(self, position: int) -> Element:
+        index = tuple(map(int, np.unravel_index(position, self.got.shape)))
+        bound = float(self.estimate.bound[index])
+        return Element(index, self.got[index].item(), self.exact[index].item(), bound)
+
+    def _fault(self) -> str:
+        if count := np.count_nonzero(self.strays):
+            return f"{count:,} of {self.got.size:,} elements differ by a NaN or an infinity"
+        if self.excess <= 1:
+            return ""
+        scores, excess = self.spread.scores(self.error), self.spread.excess(self.error)
+        if not np.isfinite(scores[WHOLE]):
+            return f"{np.count_nonzero(self.error):,} of {self.got.size:,} elements differ, which no rounding changes"
+        which, where = WHOLE, "the error"
+        if excess[WHOLE] <= 1 < excess[SLICE]:
+            axis, index = self.spread.worst_slice(self.error)
+            place = axes_of(self.piece.network, self.piece.target)[axis].between(index, index)
+            which, where = SLICE, f"the error in {'' if place[0].isalpha() else 'position '}{place}"
+        elif excess[WHOLE] <= 1:
+            which, where = int(excess.argmax()), "the error of some elements"
+        times = f"{scores[which]:,.0f}" if scores[which] >= 10 else f"{scores[which]:.1f}"
+        return f"{where} is {times} times what {self.arithmetic.name} rounding gives"
+
+    def _doubt(self) -> str:
+        """Why passing proves nothing, if that is so."""
+        if self.blindness:
+            return self.blindness
+        if count := np.count_nonzero(self.wild):
+            return f"rounding decides whether {count:,} of {self.got.size:,} elements are finite"
+        if self.sizes.smallest_fault <= _LARGEST_UNSEEN:
+            return ""
+        return (
+            f"{self.arithmetic.name} rounding alone moves the result by "
+            f"{self.sizes.expected:.2g} times its size, too much to tell it from a fault"
+        )
+
+
+def can_sample(piece: Piece) -> bool:
+    """Whether the roundings of all its types are known."""
+    names = [piece.target, *(node.output for node in piece.nodes)]
+    types = (piece.network.types[name].dtype for name in names)
+    return all(dtype in FORMATS or dtype.kind in "iub" for dtype in types)
+
+
+def sample(sampler: Sampler, piece: Piece, got: Array) -> Trial:
+    """Draws samples until the verdict is clear. They are the same ones every time."""
+    arithmetic = sampler.arithmetic
+    has_steps = _has_steps(piece, arithmetic)
+    errors: list[Array] = []
+    wild = np.zeros(got.shape, bool)
+    for batch in range(_MOST_BATCHES):
+        drawn = sampler.draw(piece, batch)
+        exact = drawn.exact.astype(np.float64) if got.dtype in FORMATS else drawn.exact
+        errors += [_error(piece, x, exact).astype(np.float32) for x in drawn.samples]
+        for x in drawn.samples:
+            wild = wild | (np.isfinite(x) != np.isfinite(exact))
+        # Under another rule, an integer may be off by one although no sample is.
+        least_typical = float(
+            arithmetic.any_rounding and got.dtype.kind in "iu" and not _is_label(piece)
+        )
+        spread = Spread(
+            [*errors], _least_variance(piece, arithmetic, exact), has_steps, least_typical
+        )
+        trial = Trial(piece, arithmetic, got, exact, spread, wild, drawn.blindness)
+        is_outside = trial.excess > _CLEARLY_OUTSIDE and not has_steps
+        is_inside = trial.excess < _CLEARLY_INSIDE and trial.sizes.smallest_fault <= _LARGEST_UNSEEN
+        if is_inside or is_outside:
+            break
+    if trial.excess > 1 and arithmetic.factors == TENSOR_FLOAT and got.dtype == np.float32:
+        return _allowing_truncation(trial, sampler.known)
+    return trial
+
+
+def _allowing_truncation(trial: Trial, known: Mapping[str, Array]) -> Trial:
+    """Tensor cores may truncate their factors, which shrinks every product the same way."""
+    centre = replica(trial.piece, known, trial.arithmetic, truncated)
+    biased = replace(trial, centre=np.where(np.isfinite(centre), centre, trial.exact))
+    return biased if biased.excess <= 1 else trial
+
+
+def _has_steps(piece: Piece, arithmetic: Arithmetic) -> bool:
+    return any(
+        decisions.decides(piece, node)
+        or (arithmetic.any_rounding and decisions.requantizes(piece, node))
+        for node in piece.nodes
+    )
+
+
+def _last_computation(piece: Piece) -> ops.Op | None:
+    computing = (node.op for node in reversed(piece.nodes) if not selects(piece.network, node))
+    return next((op for op in computing if not isinstance(op, ops.Cast)), None)
+
+
+def _is_label(piece: Piece) -> bool:
+    """Whether the target's values are right or wrong, with no distance between them."""
+    kind = piece.network.types[piece.target].dtype.kind
+    return kind == "b" or (kind in "iu" and isinstance(_last_computation(piece), ops.TopIndices))
+
+
+def _error(piece: Piece, x: Array, exact: Array) -> Array:
+    if _is_label(piece):
+        return np.asarray(x != exact, np.float64)
+    return finite_part(np.asarray(np.subtract(x, exact, dtype=np.float64)))
+
+
+def _signal(piece: Piece, exact: Array) -> np.float64:
+    """The sum of squares that errors are measured against."""
+    if _is_label(piece):
+        return np.float64(exact.size)
+    quantization = piece.network.types[piece.target].quantization
+    zero = quantization.zero_points[0] if quantization else 0
+    return np.float64(np.square(finite_part(np.asarray(exact.astype(np.float64) - zero))).sum())
+
+
+def _least_variance(piece: Piece, arithmetic: Arithmetic, exact: Array) -> Array:
+    """The last rounding, underflow, and the absolute error of a final softmax."""
+    format_ = store_format(piece.network, piece.target, arithmetic)
+    if format_ is None:
+        return np.zeros(exact.shape)
+    size = finite_part(np.abs(exact))
+    least = ROUNDING_RMS * format_.unit * size + max(format_.floor, TINY)
+    if isinstance(_last_computation(piece), ops.Softmax):
+        least = least + ABSOLUTE_ERROR / 8 * size.mean()
+    return np.asarray(np.square(least))
