@@ -96,7 +96,7 @@ class PeerJudge:
         """The `named` tensors that would settle a judgement, or narrow its fault down."""
         if self._verdicts.get(tensor) in (None, Verdict.AGREE) or NO_EVIDENCE in judgement.reason:
             return []
-        return _cuts(self._pieces[tensor], named)
+        return _cuts(self._pieces[tensor], named, judgement.verdict is Verdict.DISAGREE)
 
     def _cut(self, tensor: str, known: Container[str]) -> Piece:
         return replace(Piece.cut(self._network, tensor, known), approximates=True)
@@ -241,8 +241,11 @@ def _could_hide_half(estimate: Estimate, got: Array) -> bool:
     return bool(variance.sum() > _COARSE**2 * signal.sum())
 
 
-def _cuts(piece: Piece, named: Container[str]) -> list[str]:
-    """The tensors that would cut a piece into shallow ones, or else all that lie inside it."""
+def _cuts(piece: Piece, named: Container[str], has_fault: bool) -> list[str]:
+    """The tensors that would cut a piece into shallow ones, or else all that lie inside it.
+
+    Dumping a tensor can undo a fusion, and a fault with it. So a fault gets only those around sums.
+    """
     inside = [
         name
         for node in piece.nodes
@@ -261,4 +264,7 @@ def _cuts(piece: Piece, named: Container[str]) -> list[str]:
                 depths[name] = 0
         depth = int(is_sum) + max(depths.get(name, 0) for name in node.inputs)
         depths.update(dict.fromkeys(node.outputs, depth))
-    return [name for name in inside if name in cuts] or inside
+    if has_fault and not cuts:
+        sums = (node for node in piece.nodes if isinstance(node.op, ops.Filter | ops.MatMul))
+        cuts = {name for node in sums for name in (*node.inputs, *node.outputs)}
+    return [name for name in inside if name in cuts or not (cuts or has_fault)]

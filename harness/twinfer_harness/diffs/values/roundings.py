@@ -18,7 +18,7 @@ ANOTHER_RULE = "another rounding rule"
 
 _SCALE_ULPS = (0, -1, 1)
 """A runtime that works out its scale in float32 may reach a neighbour of the nearest one."""
-NEAR_A_TIE = 1 / 32
+_NEAR_A_TIE = 1 / 32
 """In steps of the result."""
 RARE = 1 / 8
 """The share of the elements that may be off by one where the unrounded value is not known."""
@@ -68,8 +68,8 @@ _RULES: dict[str, list[Rule]] = {
     "a scale rounded to 256ths, as in XNNPACK's conversions": [_in_256ths],
 }
 AT_TIES: list[Rule] = [
-    partial(_nudged, -NEAR_A_TIE),
-    partial(_nudged, NEAR_A_TIE),
+    partial(_nudged, -_NEAR_A_TIE),
+    partial(_nudged, _NEAR_A_TIE),
     partial(_fixed_point, ops.Rounding.DOUBLE),
     _twice_half_up,
 ]

@@ -13,7 +13,6 @@ from twinfer_harness.diffs.values.float32 import finite_part
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.roundings import (
     AT_TIES,
-    NEAR_A_TIE,
     RARE,
     rounds_otherwise,
     under_rule,
@@ -25,6 +24,8 @@ _REACH = 4.0
 """How many deviations from a threshold an operand may be, and still fall on its other side."""
 _MOST_DOUBT = 1 / 8
 """In steps of a quantiser. With larger errors, samples cross its thresholds unaided."""
+_FUSED_ERROR = 1 / 256
+"""In steps, what an integer kernel adds when it rounds a bias or a scale of its own."""
 
 
 def decides(piece: Piece, node: Node) -> bool:
@@ -52,13 +53,15 @@ def doubt(op: ops.Op, exact: Array, samples: Sequence[Array], any_rounding: bool
     Left alone, a few samples would miss the one near tie in a million that a real run tips.
     """
     variance = sum(np.square(finite_part(np.asarray(x - exact))) for x in samples) / len(samples)
-    reach = _REACH * np.sqrt(variance)
-    if isinstance(op, ops.Elementwise) and op.function in (Function.ROUND, Function.FAKE_QUANTIZE):
-        step = op.parameters[0] if op.parameters else 1.0
-        return np.asarray(
-            np.where(reach < _MOST_DOUBT * step, reach, 0) + any_rounding * NEAR_A_TIE * step
-        )
-    return np.asarray(reach)
+    reach = np.asarray(_REACH * np.sqrt(variance))
+    function = op.function if isinstance(op, ops.Elementwise) else None
+    if isinstance(op, ops.TopIndices) or function in COMPARISONS:
+        return reach
+    step = op.parameters[0] if isinstance(op, ops.Elementwise) and op.parameters else 1.0
+    reach = np.where(reach < _MOST_DOUBT * step, reach, 0)
+    if any_rounding and function in (Function.ROUND, Function.FAKE_QUANTIZE):
+        return np.asarray(reach + _FUSED_ERROR * step)
+    return reach
 
 
 def pushed(machine: Machine, x: Array, reach: Array) -> Array:

@@ -67,9 +67,9 @@ def _candidates(piece: Piece, got: Array, declared: Arithmetic) -> Iterator[Arit
         replace(ARITHMETICS[name], winograd=declared.winograd, any_rounding=declared.any_rounding)
         for name in ("tf32", "float16", "float16-sums", "bfloat16")
     )
-    if not declared.winograd and any(suits_winograd(node.op) for node in piece.nodes):
-        if store_format(piece.network, piece.target, declared) == SINGLE:
-            yield replace(declared, winograd=4)
+    is_single = store_format(piece.network, piece.target, declared) == SINGLE
+    if is_single and not declared.winograd and any(suits_winograd(x.op) for x in piece.nodes):
+        yield replace(declared, winograd=4)
     if _is_stored_in(piece, got, brain, declared):
         yield brain
     elif _is_stored_in(piece, got, half, ARITHMETICS["float32"]) or got.dtype == np.float16:

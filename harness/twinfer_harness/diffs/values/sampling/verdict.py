@@ -115,7 +115,8 @@ class Trial:
             return ""
         scores, excess = self.spread.scores(self.error), self.spread.excess(self.error)
         if not np.isfinite(scores[WHOLE]):
-            return f"{np.count_nonzero(self.error):,} of {self.got.size:,} elements differ, which no rounding changes"
+            share = f"{np.count_nonzero(self.error):,} of {self.got.size:,} elements"
+            return f"{share} differ, although no rounding changes them"
         which, where = WHOLE, "the error"
         if excess[WHOLE] <= 1 < excess[SLICE]:
             axis, index = self.spread.worst_slice(self.error)

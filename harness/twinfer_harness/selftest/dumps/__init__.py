@@ -1,0 +1,1 @@
+"""Measures `compare` on final outputs, from an imitated runtime in each arithmetic."""
