@@ -10,6 +10,7 @@ from twinfer.importers import ModelSource, read_model
 from twinfer.importers.shapes import OpenDimensionError, Shapes
 from twinfer.importers.sources import is_tflite
 from twinfer_harness.diffs.values.peer import PeerJudge
+from twinfer_harness.diffs.values.sampling.fits import Fit
 from twinfer_harness.inputs.dumps import FittedDump, fit_dump
 from twinfer_harness.inputs.unknown_nodes import around_unknown_nodes
 from twinfer_harness.results.arithmetic import FORMATS, Arithmetic, arithmetic_named
@@ -84,9 +85,9 @@ def compare(
     findings.sort(key=lambda finding: (finding.verdict is not Verdict.DISAGREE, bool(finding.fits)))
     to_add = [
         name
-        for step, judgement in enumerate(judgements)
-        if not fits.get(step) and judgement.tensor not in fitted.misshapen
-        for name in judge.tensors_to_add(tensors[judgement.tensor], judgement, tensors)
+        for finding in findings
+        if not finding.fits and finding.tensor in fitted.arrays
+        for name in judge.tensors_to_add(tensors[finding.tensor], judgements[finding.step], tensors)
     ]
     return DumpResult(
         findings,
@@ -165,33 +166,38 @@ def _judged(
 
 def _fits(
     judge: PeerJudge, network: Network, judgements: Sequence[Judgement]
-) -> dict[int, Arithmetic | None]:
+) -> dict[int, Fit | None]:
     """By the step of each disagreement. The largest tensors, which show the most, go first."""
     steps = [step for step, each in enumerate(judgements) if each.verdict is Verdict.DISAGREE]
-    fits: dict[int, Arithmetic | None] = dict.fromkeys(steps)
+    fits: dict[int, Fit | None] = dict.fromkeys(steps)
     established: list[Arithmetic] = []
     for step in sorted(steps, key=lambda step: -judgements[step].elements):
         if judgements[step].elements:
             fit = fits[step] = judge.fit(network.outputs[judgements[step].tensor], established)
-            if fit and fit not in established:
-                established.append(fit)
+            if fit and fit.has_marks and fit.arithmetic not in established:
+                established.append(fit.arithmetic)
     return fits
 
 
-def _coarsest(fits: Sequence[Arithmetic | None]) -> str | None:
-    found = [fit for fit in fits if fit]
+def _coarsest(fits: Sequence[Fit | None]) -> str | None:
+    found = [fit.arithmetic for fit in fits if fit and fit.has_marks]
     if not found or len(found) < len(fits):
         return None
     return min(found, key=lambda x: (x.factors.bits, x.stores.bits, x.sums.bits, -x.winograd)).name
 
 
-def _finding(step: int, judgement: Judgement, fits: Arithmetic | None) -> Finding:
+def _finding(step: int, judgement: Judgement, fit: Fit | None) -> Finding:
     """An arithmetic that fits says more than a pattern does."""
     finding = Finding(
         *(Kind.VALUE, step, judgement.nodes, judgement.tensor),
         *(judgement.reason, judgement.worst, judgement.verdict),
     )
-    return replace(finding, fits=fits.name) if fits else replace(finding, pattern=judgement.pattern)
+    if fit and fit.has_marks:
+        return replace(finding, fits=fit.arithmetic.name)
+    hint = (
+        fit and f"{fit.arithmetic.name} rounding can be as large, but has left no mark of its own"
+    )
+    return replace(finding, pattern="; ".join(filter(None, [judgement.pattern, hint])))
 
 
 def _absence(network: Network, output: str, step: int) -> Finding:

@@ -13,8 +13,14 @@ def selftest(
     seed: Annotated[int, typer.Option(min=0, help="The seed of weights, inputs and places.")] = 0,
     quick: Annotated[bool, typer.Option("--quick", help="Plant each kind of fault once.")] = False,
     jobs: Annotated[int, typer.Option(min=1, help="How many checks run at once.")] = 1,
+    outputs: Annotated[
+        bool, typer.Option("--outputs", help="Measure `compare` on final outputs instead.")
+    ] = False,
 ) -> None:
     """Plant faults in the OpenCL backend, and count how many `check` catches and locates."""
+    if outputs:
+        _measure_compare(seed, quick)
+        return
     from twinfer_harness.selftest import score, trials
     from twinfer_harness.selftest.faults import FAULTS
 
@@ -40,7 +46,25 @@ def selftest(
     for remark in result.remarks():
         say(remark)
     targets = f"{score.CATCH_TARGET:.0%} caught, {score.NAMING_TARGET:.0%} at the right step"
-    if not result.passes:
+    _conclude(result.passes, targets)
+
+
+def _measure_compare(seed: int, quick: bool) -> None:
+    from twinfer_harness.selftest.dumps import runs, score
+
+    with progress("Planting faults") as update:
+        judged = list(runs.judged_runs(seed, 1 if quick else runs.PLACES, update))
+    table(score.HEADER, score.rows(judged), range(1, len(score.HEADER)))
+    say(f"A large fault moves an output, or one channel, by {score.LARGE} times the honest error.")
+    say("allclose has the smallest rtol = atol that passes every honest run of its row.")
+    for remark in score.remarks(judged):
+        say(remark)
+    targets = f"no false alarm, and {score.CATCH_TARGET:.0%} of the large faults caught"
+    _conclude(score.passes(judged), targets)
+
+
+def _conclude(passes: bool, targets: str) -> None:
+    if not passes:
         say(f"failed: the targets are {targets}", "bold red")
         raise typer.Exit(Exit.DISAGREE)
     say(f"passed: the targets are {targets}", "bold green")

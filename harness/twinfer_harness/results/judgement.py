@@ -28,7 +28,7 @@ class Sampled:
     expected: float
     """The size of the samples' errors."""
     smallest_fault: float
-    """The size from which an error that is spread over the tensor disagrees."""
+    """The size from which an error that is spread over the tensor does not agree."""
 
 
 @dataclass(frozen=True)

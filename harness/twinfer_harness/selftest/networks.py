@@ -156,6 +156,36 @@ def _residual(seed: int) -> Network:
     return n.ending_in(n.conv("narrow", x, 5, _POINT))
 
 
+def _classifier(seed: int) -> Network:
+    n = _Layers(seed)
+    x = n.clamp(n.conv("stem", n.input("image", (1, 14, 14, 3)), 20, _SQUARE))
+    for block in range(4):
+        inner = n.clamp(n.batch_norm(n.conv(f"first{block}", x, 10, _POINT)))
+        inner = n.batch_norm(n.conv(f"second{block}", inner, 20, _SQUARE))
+        x = n.clamp(n.apply(f"residual{block}", Function.ADD, inner, x), 0, 6)
+    pooled = n.layer("pool", ops.Reduce(Reduction.MEAN, (1, 2)), x)
+    return n.ending_in(n.dense("classes", n.layer("flat", ops.Reshape((1, 20)), pooled), 100))
+
+
+def _transformer(seed: int) -> Network:
+    n = _Layers(seed)
+    x, norm = n.input("embeddings", (13, 36)), ops.Normalize((1,), 1e-5)
+    for block in range(3):
+        normed = n.layer(f"norm{block}", norm, x)
+        q, k, v = (n.dense(f"{part}{block}", normed, 36) for part in "qkv")
+        keys = n.layer(f"keys{block}", ops.Transpose((1, 0)), k)
+        scores = n.layer(f"scores{block}", ops.MatMul(), q, keys)
+        scores = n.apply(f"scaled{block}", Function.MUL, scores, n.constant(np.float32(1 / 6)))
+        shares = n.layer(f"attend{block}", ops.Softmax(1), scores)
+        mixed = n.layer(f"mix{block}", ops.MatMul(), shares, v)
+        x = n.apply(f"attended{block}", Function.ADD, mixed, x)
+        wide = n.dense(f"up{block}", n.layer(f"renorm{block}", norm, x), 150)
+        gate = n.apply(f"gate{block}", Function.SIGMOID, wide)
+        wide = n.apply(f"silu{block}", Function.MUL, wide, gate)
+        x = n.apply(f"fed{block}", Function.ADD, n.dense(f"down{block}", wide, 36), x)
+    return n.ending_in(x)
+
+
 NETWORKS: dict[str, Callable[[int], Network]] = {
     "branches": _branches,
     "mobile": _mobile,
@@ -165,3 +195,9 @@ NETWORKS: dict[str, Callable[[int], Network]] = {
     "residual": _residual,
 }
 """Each is made from a seed."""
+
+DEEP_NETWORKS: dict[str, Callable[[int], Network]] = {
+    "classifier": _classifier,
+    "transformer": _transformer,
+}
+"""Too deep for a bound on their outputs."""

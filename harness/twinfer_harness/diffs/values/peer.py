@@ -17,7 +17,7 @@ from twinfer_harness.diffs.values.roundings import is_rarely_off_by_one, roundin
 from twinfer_harness.diffs.values.rule import judge_estimate, judge_piece, unjudged
 from twinfer_harness.diffs.values.sampling.deviations import suits_winograd
 from twinfer_harness.diffs.values.sampling.ensemble import Sampler, selects, store_format
-from twinfer_harness.diffs.values.sampling.fits import fitting
+from twinfer_harness.diffs.values.sampling.fits import Fit, fitting
 from twinfer_harness.diffs.values.sampling.replicas import half_overflows
 from twinfer_harness.diffs.values.sampling.verdict import can_sample, sample
 from twinfer_harness.results.arithmetic import FORMATS, HALF, SINGLE, Arithmetic, coarsest
@@ -79,7 +79,7 @@ class PeerJudge:
         return replace(judgement, peak=peak(got))
 
     @np.errstate(all="ignore")
-    def fit(self, tensor: str, established: Collection[Arithmetic]) -> Arithmetic | None:
+    def fit(self, tensor: str, established: Collection[Arithmetic]) -> Fit | None:
         """The arithmetic that explains a tensor which disagrees."""
         if self._verdicts.get(tensor) is not Verdict.DISAGREE:
             return None

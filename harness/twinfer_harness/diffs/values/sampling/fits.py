@@ -7,6 +7,7 @@ have left a mark: results that its format holds, or the error that its rounded w
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,6 +36,12 @@ _EVEN = 0.6
 """Scaled to the samples' size, honest errors stay below this share of the limits."""
 
 
+class Fit(NamedTuple):
+    arithmetic: Arithmetic
+    has_marks: bool
+    """If not, only the size of the error is right."""
+
+
 def fitting(
     piece: Piece,
     known: Mapping[str, Array],
@@ -42,22 +49,25 @@ def fitting(
     declared: Arithmetic,
     established: Collection[Arithmetic],
     trial_under: Callable[[Arithmetic], Trial],
-) -> Arithmetic | None:
+) -> Fit | None:
     """The finest arithmetic that fits. Those `established` by other tensors need leave no mark."""
+    by_size = None
     for candidate in dict.fromkeys([*established, *_candidates(piece, got, declared)]):
         trial = trial_under(candidate)
         if trial.excess > 1 or trial.wild.any():
             continue
         if candidate.winograd != declared.winograd or candidate.sums != declared.sums:
             if _is_like_the_samples(trial):
-                return candidate
+                return Fit(candidate, has_marks=True)
         elif (
             candidate in established
             or _is_stored_in(piece, got, candidate, declared)
             or _has_fingerprint(trial, known)
         ):
-            return candidate
-    return None
+            return Fit(candidate, has_marks=True)
+        elif trial.spread.scores(trial.error)[WHOLE] > _SIZES[0]:
+            by_size = by_size or Fit(candidate, has_marks=False)
+    return by_size
 
 
 def _candidates(piece: Piece, got: Array, declared: Arithmetic) -> Iterator[Arithmetic]:

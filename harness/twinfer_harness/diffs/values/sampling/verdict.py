@@ -30,6 +30,8 @@ _CLEARLY_INSIDE, _CLEARLY_OUTSIDE = 0.5, 20.0
 """Between these shares of its limit, an error is judged again with more samples."""
 _LARGEST_UNSEEN = 0.5
 """If a fault of this share of the signal could pass, passing means nothing."""
+_NEGLIGIBLE = 1 / 32
+"""A result this near to the exact one agrees even then, and any other is inconclusive."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Trial:
         )
         drift = math.inf if self.strays.any() else drift
         smallest_fault = float(self.spread.limits[WHOLE]) * expected
+        if smallest_fault > _LARGEST_UNSEEN and drift < _NEGLIGIBLE:
+            smallest_fault = _NEGLIGIBLE
         return Sampled(len(self.spread.errors), drift, expected, smallest_fault)
 
     def judgement(self) -> Judgement:
