@@ -10,6 +10,7 @@ from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array
 from twinfer.numpy_backend.operators import OPERATORS, evaluate
+from twinfer.numpy_backend.operators.windows import channels_last, in_layout, taps
 from twinfer_harness.results.arithmetic import (
     BRAIN_FLOAT,
     HALF,
@@ -21,9 +22,6 @@ from twinfer_harness.results.arithmetic import (
 
 Tampering: TypeAlias = Callable[[Node, Sequence[Array], Array], Array]
 """Takes a node, its operands and its result, and gives the result that is stored."""
-
-_BLOCK = 16
-"""Tensor cores round a half-precision sum once for so many terms."""
 
 
 @np.errstate(all="ignore")
@@ -40,6 +38,8 @@ def imitate(
         operands = [values[name] for name in node.inputs]
         if isinstance(node.op, ops.Filter | ops.MatMul) and operands[0].dtype == np.float32:
             results: Sequence[Array] = [_products(node.op, operands, arithmetic)]
+        elif isinstance(node.op, ops.Reduce) and arithmetic.sums == HALF:
+            results = [_reduced_in_half(node.op, operands[0])]
         else:
             results = evaluate(node.op, operands)
         for name, y in zip(node.outputs, results):
@@ -64,14 +64,29 @@ def _products(
     if arithmetic.sums == SINGLE:
         return np.asarray(compute(op, x, weights, *operands[2:]))
     total = compute(op, x, np.zeros_like(weights), *operands[2:])
-    for block in _blocks(op, weights):
-        total = _rounded(total + compute(op, x, block), arithmetic.sums)
+    for term in _terms(op, x, weights):
+        total = _rounded(total + term, HALF)
     return np.asarray(total)
 
 
-def _blocks(op: ops.Filter | ops.MatMul, weights: Array) -> Iterator[Array]:
-    """The weights, with all but one block of each sum's terms set to zero."""
-    shape = (weights.shape[-2], 1) if isinstance(op, ops.MatMul) else weights.shape[1:]
-    blocks = np.arange(np.prod(shape)).reshape(shape) // _BLOCK
-    for block in range(blocks.max(initial=0) + 1):
-        yield np.where(blocks == block, weights, 0)
+def _terms(op: ops.Filter | ops.MatMul, x: Array, weights: Array) -> Iterator[Array]:
+    """The first term of every sum, then the second, and so on."""
+    if isinstance(op, ops.MatMul):
+        yield from (x[..., k, None] * weights[..., k, None, :] for k in range(x.shape[-1]))
+    elif isinstance(op, ops.Conv) and op.groups == 1:
+        for tap, under in taps(op.window, channels_last(x, op.layout)):
+            for k in range(weights.shape[1]):
+                yield in_layout(under[..., k, None] * weights[:, k, *tap], op.layout)
+    else:
+        for index in np.ndindex(weights.shape[1:]):
+            one = np.zeros_like(weights)
+            one[:, *index] = weights[:, *index]
+            yield OPERATORS[type(op)](op, x, one)
+
+
+def _reduced_in_half(op: ops.Reduce, x: Array) -> Array:
+    (y,) = evaluate(op, [x])
+    if op.reduction is not ops.Reduction.MEAN:
+        return y
+    terms = np.moveaxis(x, op.axes, range(len(op.axes))).reshape(-1, *y.shape)
+    return np.asarray(np.cumsum(terms, 0, np.float16)[-1].astype(np.float32) / len(terms))

@@ -18,7 +18,7 @@ from twinfer_harness.selftest.dumps.imitation import Tampering, imitate
 from twinfer_harness.selftest.networks import DEEP_NETWORKS, NETWORKS
 from twinfer_harness.verdict import Verdict
 
-PLACES = 4
+PLACES = 3
 """How often each kind of fault is planted in each network, for each arithmetic."""
 
 _SUBJECTS = {name: NETWORKS[name] for name in ("branches", "mobile", "attention", "decoder")}

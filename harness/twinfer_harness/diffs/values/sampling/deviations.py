@@ -35,7 +35,7 @@ def disturbance(
     op: ops.Op, operands: Sequence[Array], y: Array, arithmetic: Arithmetic
 ) -> Disturbance | None:
     """From the exact operands and result. None if the operator only rounds its result."""
-    x, unit = operands[0], ROUNDING_RMS * arithmetic.sums.unit
+    x, unit, bits = operands[0], ROUNDING_RMS * arithmetic.sums.unit, arithmetic.sums.bits
     match op:
         case ops.Filter() | ops.MatMul():
             return _scattered(_of_products(op, operands, y, arithmetic))
@@ -44,13 +44,13 @@ def disturbance(
             squares = exact(op, [np.square(x)])[0]
             if op.reduction is Reduction.MEAN:
                 squares = squares / max(count, 1)
-            return _scattered(unit * _of_sum(y, squares, count, _repeats(x, axes)))
+            return _scattered(unit * _of_sum(y, squares, count, _repeats(x, axes, bits)))
         case ops.AveragePool():
             count, axes = math.prod(op.window.kernel), tuple(op.layout.spatial_axes(x.ndim))
             squares = exact(op, [np.square(x)])[0] / count
-            return _scattered(unit * _of_sum(y, squares, count, _repeats(x, axes)))
+            return _scattered(unit * _of_sum(y, squares, count, _repeats(x, axes, bits)))
         case ops.CumSum(axis):
-            alike = 1 + x.shape[axis] * _repeats(x, (axis,)) / 2
+            alike = 1 + x.shape[axis] * _repeats(x, (axis,), bits) / 2
             return _scattered(unit * np.sqrt(alike * np.cumsum(np.square(y), axis)))
         case ops.Reduce(Reduction.PRODUCT, axes):
             return _scattered(unit * math.sqrt(math.prod(x.shape[axis] for axis in axes)) * y)
@@ -88,13 +88,18 @@ def _of_sum(total: Array, squares: Array, count: int, repeats: float) -> Array:
     return np.asarray(np.sqrt(along_the_line * np.square(total) + (count / 6 + 1) * squares))
 
 
-def _repeats(x: Array, axes: tuple[int, ...]) -> float:
-    """The share of the terms along `axes` that are not zero and equal the one before."""
+def _repeats(x: Array, axes: tuple[int, ...], bits: int = 0) -> float:
+    """The share of the terms along `axes` that are not zero and equal the one before.
+
+    Terms such as 6, which a sum of so many `bits` takes without rounding, do not count.
+    """
     long = [axis for axis in axes if x.shape[axis] > 1]
     if not long or not x.size:
         return 0.0
     terms = np.moveaxis(x, long[-1], 0)
-    return float(np.mean((terms[1:] == terms[:-1]) & (terms[1:] != 0)))
+    repeated = terms[1:][(terms[1:] == terms[:-1]) & (terms[1:] != 0)]
+    spare = bits - math.prod(x.shape[axis] for axis in axes).bit_length()
+    return np.count_nonzero(np.ldexp(np.frexp(repeated)[0], spare) % 1) / terms[1:].size
 
 
 def _of_products(

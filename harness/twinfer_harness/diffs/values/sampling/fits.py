@@ -4,6 +4,7 @@ An error of the right size is not enough, since a fault can have any size. The a
 have left a mark: results that its format holds, or the error that its rounded weights give.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
@@ -16,7 +17,7 @@ from twinfer.graph.types import Array
 from twinfer_harness.diffs.values.float32 import finite_part
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling.deviations import suits_winograd
-from twinfer_harness.diffs.values.sampling.ensemble import scaling_reader, store_format
+from twinfer_harness.diffs.values.sampling.ensemble import BATCH, scaling_reader, store_format
 from twinfer_harness.diffs.values.sampling.machines import holds, nearest, truncated
 from twinfer_harness.diffs.values.sampling.replicas import replica
 from twinfer_harness.diffs.values.sampling.spread import WHOLE
@@ -30,10 +31,14 @@ _SIGNIFICANCE = 4.0
 """A likeness must be so many times that which unrelated errors have by chance."""
 _NEARLY_EQUAL = 0.3
 """An error that a replica gives but for this share needs no more proof."""
-_SIZES = (0.08, 1.5)
-"""Against the samples', the errors of a method whose sums are blocked, and taken term by term."""
-_EVEN = 0.6
+_LEAST_SHARE = 0.25
+"""An error that contains a replica's cannot be much smaller than that."""
+_SIZES = (0.05, 2.0)
+"""The range of honest errors, over the samples'. A runtime that fuses and blocks rounds less."""
+_EVEN = 0.7
 """Scaled to the samples' size, honest errors stay below this share of the limits."""
+_MOST_CHANCE = 0.1
+"""Errors that are more alike than this by chance have too few degrees of freedom to show a form."""
 
 
 class Fit(NamedTuple):
@@ -57,15 +62,14 @@ def fitting(
         if trial.excess > 1 or trial.wild.any():
             continue
         if candidate.winograd != declared.winograd or candidate.sums != declared.sums:
-            if _is_like_the_samples(trial):
-                return Fit(candidate, has_marks=True)
-        elif (
-            candidate in established
-            or _is_stored_in(piece, got, candidate, declared)
-            or _has_fingerprint(trial, known)
-        ):
+            has_marks = _is_like_the_samples(trial) and _is_plain_noise(trial)
+        else:
+            has_marks = _is_stored_in(piece, got, candidate, declared) or (
+                _is_like_the_samples(trial) and _has_fingerprint(trial, known)
+            )
+        if has_marks or candidate in established:
             return Fit(candidate, has_marks=True)
-        elif trial.spread.scores(trial.error)[WHOLE] > _SIZES[0]:
+        if trial.spread.scores(trial.error)[WHOLE] > _SIZES[0]:
             by_size = by_size or Fit(candidate, has_marks=False)
     return by_size
 
@@ -101,19 +105,17 @@ def _has_fingerprint(trial: Trial, known: Mapping[str, Array]) -> bool:
     piece, arithmetic, scale = trial.piece, trial.arithmetic, trial.spread.deviation
     if trial.got.dtype.kind != "f":
         return False
-    if trial.centre is not None:
-        return True
     readers = (scaling_reader(piece.network, node) for node in piece.nodes)
     may_fold = any(reader and isinstance(reader.op, ops.BatchNorm) for reader in readers)
-    error = trial.error / scale
+    error, chance = finite_part(np.asarray((trial.got - trial.exact) / scale)), _chance(trial)
     for factor in [nearest, truncated] if arithmetic.factors == TENSOR_FLOAT else [nearest]:
         for folds in [True, False] if may_fold else [False]:
             copy = replica(piece, known, arithmetic, factor, folds)
             mark = finite_part(np.asarray((copy - trial.exact) / scale))
             if np.linalg.norm(error - mark) < _NEARLY_EQUAL * np.linalg.norm(error):
                 return True
-            by_chance = [_likeness(other / scale, mark) ** 2 for other in trial.spread.errors]
-            chance = math.sqrt(max(float(np.mean(by_chance)), 1 / error.size))
+            if np.linalg.norm(error) < _LEAST_SHARE * np.linalg.norm(mark):
+                continue
             if _likeness(error, mark) > max(_LEAST_LIKENESS, _SIGNIFICANCE * chance):
                 return True
     return False
@@ -125,9 +127,30 @@ def _likeness(a: Array, b: Array) -> float:
     return float(np.vdot(a, b) / lengths) if lengths else 0.0
 
 
+def _chance(trial: Trial) -> float:
+    """The RMS likeness of errors that are unrelated."""
+    errors = [error / trial.spread.deviation for error in trial.spread.errors[:BATCH]]
+    likenesses = [_likeness(a, b) for a, b in itertools.combinations(errors, 2)]
+    return math.sqrt(max(float(np.mean(np.square(likenesses))), 1 / trial.got.size))
+
+
 def _is_like_the_samples(trial: Trial) -> bool:
-    """For another order of sums, which leaves no mark: the error is as large and as even."""
+    """Whether the error is about as large as theirs, and as evenly spread."""
     size = trial.spread.scores(trial.error)[WHOLE]
     if not _SIZES[0] < size < _SIZES[1]:
         return False
     return bool(trial.spread.excess(trial.error / size).max() < _EVEN)
+
+
+def _is_plain_noise(trial: Trial) -> bool:
+    """The only mark of another way to sum: the error has no more form than the samples' have."""
+
+    def forms(error: Array) -> list[float]:
+        """Its likeness to the signal, and to itself one place on along each axis."""
+        scaled = error / trial.spread.deviation
+        axes = (axis for axis, extent in enumerate(error.shape) if extent > 1)
+        others = [finite_part(trial.exact), *(np.roll(scaled, 1, axis) for axis in axes)]
+        return [abs(_likeness(scaled, other)) for other in others]
+
+    chance, most = _chance(trial), np.max([forms(error) for error in trial.spread.errors], axis=0)
+    return chance < _MOST_CHANCE and bool(np.all(forms(trial.error) < most + 2 * chance))

@@ -10,7 +10,7 @@ from twinfer_harness.results.arithmetic import SINGLE, Format
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 """Its multiples, modulo 1, are evenly spread however many are taken."""
-_PROBES = 64
+_PROBES = 4
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,14 @@ class Machine:
 
     number: int
     stretch: float
+    salt: int
+    multiplier: int
+    """An odd number. With the salt, it hashes a value's bits into its noise."""
 
     @classmethod
     def numbered(cls, number: int) -> "Machine":
-        return cls(number, 0.5 ** ((number + 1) * _GOLDEN % 1))
+        salt, multiplier = np.random.default_rng(number).integers(2**32, size=2).tolist()
+        return cls(number, 0.5 ** ((number + 1) * _GOLDEN % 1), salt, multiplier | 1)
 
     def rounded(self, x: Array, format_: Format) -> Array:
         stretched = np.multiply(x, self.stretch, dtype=np.float64)
@@ -38,10 +42,9 @@ class Machine:
 
     def noise(self, x: Array) -> Array:
         """Uniform with variance 1, and equal where `x` is equal."""
-        multiplier, salt = np.random.default_rng(self.number).integers(2**32, size=2, dtype="u4")
         bits = np.array(x, np.float32, ndmin=1).view(np.uint32)
-        bits ^= salt
-        bits *= multiplier | 1
+        bits ^= self.salt
+        bits *= self.multiplier
         return (bits.view(np.int32) * np.float32(math.sqrt(3) / 2**31)).reshape(x.shape)
 
 
@@ -72,5 +75,7 @@ def overflowed(x: Array, format_: Format) -> Array:
 
 def holds(format_: Format, x: Array) -> bool:
     """Whether `format_` has the precision for every element. A few are tried first."""
-    probes = x.flat[:: x.size // _PROBES + 1]
-    return all(np.array_equal(nearest(part, format_), part, equal_nan=True) for part in (probes, x))
+    for probe in x.flat[:: x.size // _PROBES + 1].tolist():
+        if math.isfinite(probe) and math.ldexp(math.frexp(probe)[0], format_.bits) % 1:
+            return False
+    return np.array_equal(nearest(x, format_), x, equal_nan=True)

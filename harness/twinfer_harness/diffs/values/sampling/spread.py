@@ -9,8 +9,8 @@ import numpy as np
 
 from twinfer.graph.types import Array
 
-MARGIN = 3.0
-"""How many times the samples' own score an error may reach. Honest ones reach 0.1 to 1.8."""
+MARGIN = 2.5
+"""How many times the samples' own score an error may reach."""
 
 WHOLE, SLICE, STEADY, ELEMENT = range(4)
 """The scores: of the tensor, its worst slice, the elements that hardly vary, its worst element."""

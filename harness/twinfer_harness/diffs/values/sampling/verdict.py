@@ -26,7 +26,7 @@ from twinfer_harness.results.judgement import Element, Judgement, Sampled
 from twinfer_harness.verdict import Verdict
 
 _MOST_BATCHES = 4
-_CLEARLY_INSIDE, _CLEARLY_OUTSIDE = 0.5, 20.0
+_CLEARLY_INSIDE, _CLEARLY_OUTSIDE = 0.6, 8.0
 """Between these shares of its limit, an error is judged again with more samples."""
 _LARGEST_UNSEEN = 0.5
 """If a fault of this share of the signal could pass, passing means nothing."""
