@@ -10,7 +10,7 @@ BASELINE_CHECK := $(BIN)/twinfer check zoo:mobilenet_v2
 # The tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full coverage damage conformance bench endurance bench-gpu check-gpu drivers baseline regressions lint wheel picture clean
+.PHONY: demo test test-full coverage damage conformance bench endurance bench-gpu check-gpu verdicts drivers baseline regressions lint wheel picture clean
 
 demo: .venv/.base
 	$(BIN)/twinfer check zoo:mobilenet_v2
@@ -42,6 +42,9 @@ bench-gpu: .venv/.bench
 
 check-gpu: .venv/.test
 	PYTHONPATH=tests $(BIN)/python benchmarks/gpu_checks.py
+
+verdicts: .venv/.test
+	PYTHONPATH=tests $(BIN)/python benchmarks/verdicts.py
 
 drivers: .venv/.test
 	PYTHONPATH=tests $(BIN)/python ci/drivers.py --jobs $(JOBS) $(DRIVERS_FLAGS)

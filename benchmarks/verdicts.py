@@ -30,7 +30,7 @@ MODELS["ch_PP-OCRv4_det_infer.onnx"] = {"x": (1, 3, 160, 160)}
 
 
 def inputs_for(network, seed):
-    """Seed 0 is flat, odd seeds are smooth with edges as a photograph is, and the rest are noise."""
+    """Seed 0 is flat, odd seeds are smooth with edges, like a photograph, and the rest noise."""
     if "input_ids" in network.inputs:
         return minilm_inputs(seed)
     (name,) = network.inputs

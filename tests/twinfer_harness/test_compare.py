@@ -131,9 +131,9 @@ def test_an_output_that_was_never_produced_does_not_pass(command, model_file, du
         (lambda d: only(d, "third.out"), ["inputs 'x'", "'third.out'"]),
         (lambda d: only(d, "x"), ["nothing to judge", "'third.out'"]),
         (lambda d: only(d, "x") | {"w0": noise(8, 3, 3, 3)}, ["nothing to judge"]),
-        (lambda d: d | {"fourth": d["x"], "fifth": d["x"]}, ["'fourth', 'fifth'"]),
-        (lambda d: d | {"first.out": d["x"]}, ["'first.out' is float32[1, 3, 6, 5], not"]),
-        (lambda d: d | {"first.out": d["first.out"].astype("d")}, ["'first.out' is float64"]),
+        (lambda d: only(d, "x") | {"fourth": d["x"]}, ["'fourth'", "nothing to judge"]),
+        (lambda d: d | {"first.out": d["first.out"].astype("d") / 3}, ["'first.out' is float64"]),
+        (lambda d: d | {"first.out": d["first.out"].astype("i")}, ["'first.out' is int32"]),
         (lambda d: d | {"x": d["x"][0]}, ["'x'", "rank"]),
         (lambda d: d | {"x": d["x"].astype(str)}, ["'x' must be float32", "it is str"]),
     ],
@@ -142,6 +142,68 @@ def test_a_dump_that_does_not_fit(command, model_file, dump, change, words):
     status, out, err = command(model_file, change(dump))
     assert (status, out) == (2, "")
     assert all(word in err for word in ["dump.npz", *words]), err
+
+
+def test_a_dump_is_taken_as_it_comes(command, model_file, dump, tmp_path):
+    (tmp_path / "names.json").write_text('{"theirs": "third.out"}')
+    dump |= {"theirs": dump.pop("third.out"), "fourth": dump["x"]}
+    dump["first.out"] = np.moveaxis(dump["first.out"], 1, -1)
+    status, out, _ = command(model_file, dump, "--names", tmp_path / "names.json")
+    assert status == 0
+    assert "is called so: 'fourth'" in out
+    assert "the other end: 'first.out'" in out
+    assert "3 tensors" in out
+    (tmp_path / "names.json").write_text("[]")
+    assert "JSON object" in command(model_file, dump, "--names", tmp_path / "names.json").err
+
+
+def test_a_wrong_extent_is_a_finding_at_its_node(model_file, dump):
+    (finding,) = compare(model_file, dump | {"first.out": dump["first.out"][:, 1:]}).findings
+    assert (finding.verdict, finding.nodes) == (Verdict.DISAGREE, ("first",))
+    assert "[1, 7, 6, 5], not [1, 8, 6, 5]" in finding.message
+
+
+def test_the_nodes_around_an_unknown_operator_are_judged(command, tmp_path):
+    nodes = [
+        make_node("Relu", ["x"], ["before"]),
+        make_node("Mystery", ["before"], ["inner"], "odd", domain="vendor"),
+        make_node("Neg", ["inner"], ["y"]),
+    ]
+    x, inner, path = noise(4, 5), noise(3, seed=1), tmp_path / "unknown.onnx"
+    model = make_model(nodes, {"x": x}, ["y"])
+    model.opset_import.append(onnx.helper.make_opsetid("vendor", 1))
+    onnx.save(model, path)
+    dump = {"x": x, "before": np.maximum(x, 0), "inner": inner, "y": -inner}
+    status, out, _ = command(path, dump)
+    assert status == 0
+    assert "lacks them: Mystery 'odd'" in out
+    for name in "before", "y":
+        assert compare(model, dump | {name: -dump[name]}).findings[0].tensor == name
+    assert compare(path, only(dump, "x", "inner", "y")).tensors_to_add == ["before"]
+    status, _, err = command(path, only(dump, "x", "before", "y"))
+    assert status == 2
+    assert "add 'inner'" in err
+
+
+def test_the_reports_of_a_dump(command, model_file, dump, tmp_path):
+    dump["third.out"][:, -1] = 0
+    paths = {kind: tmp_path / f"report.{kind}" for kind in ("json", "junit", "html")}
+    flags = [word for kind, path in paths.items() for word in (f"--{kind}", path)]
+    for _ in range(2):  # A report may replace its own kind.
+        assert command(model_file, dump, "--arithmetic", "float16", *flags).status == 1
+    report = json.loads(paths["json"].read_text())
+    assert (report["arithmetic"], report["fits"]) == ("float16", None)
+    sizes = report["tensors"][-1]["sampled"]
+    assert sizes["drift"] > sizes["smallest_fault"] > sizes["expected"] > 0
+    assert 'tests="3" failures="1"' in paths["junit"].read_text()
+    assert "Observed against expected error" in paths["html"].read_text()
+    assert "Where third.out is wrong" in paths["html"].read_text()
+
+
+def test_an_unknown_arithmetic_gets_the_choices(command, model_file, dump):
+    status, _, err = command(model_file, dump, "--arithmetic", "fp16")
+    assert status == 2
+    assert "tf32, float16" in err
 
 
 def test_aliases_and_constants_are_judged_under_their_own_names(dumped):
@@ -162,16 +224,16 @@ def test_aliases_and_constants_are_judged_under_their_own_names(dumped):
         assert (result.verdict, result.findings[0].tensor) == (Verdict.DISAGREE, name)
 
 
-def test_a_deep_piece_asks_for_the_tensors_that_settle_it(dumped):
+def test_a_fault_in_a_deep_piece_asks_for_the_tensors_that_locate_it(dumped):
     names = ["x", *(f"t{i}" for i in range(7)), "y"]
     nodes = [make_node("MatMul", [a, "w"], [b]) for a, b in itertools.pairwise(names)]
     model, dump = dumped(nodes, noise(4, 128), w=noise(128, 128, seed=1) / 11)
+    assert compare(model, only(dump, "y", "x")).verdict is Verdict.AGREE
+    dump["y"][0, 0] += 0.1
     result = compare(model, only(dump, "y", "x"))
-    assert (result.verdict, result.tensors_to_add) == (Verdict.INCONCLUSIVE, ["t1", "t3", "t5"])
-    fuller = only(dump, "y", "x", *result.tensors_to_add)
-    assert compare(model, fuller).verdict is Verdict.AGREE
-    fuller["y"][0, 0] += 0.1
-    assert [finding.tensor for finding in compare(model, fuller).findings] == ["y"]
+    assert (result.verdict, result.tensors_to_add) == (Verdict.DISAGREE, ["t1", "t3", "t5"])
+    (finding,) = compare(model, only(dump, "y", "x", *result.tensors_to_add)).findings
+    assert (finding.tensor, len(finding.nodes)) == ("y", 2)
 
 
 @pytest.mark.parametrize("kind", ["Exp", "Sigmoid", "Tanh", "Erf", "Softmax", "Elu", "Softplus"])
@@ -290,12 +352,16 @@ def test_any_rounding_accepts_only_rounding(rule, is_rounding):
     assert compare(network, dump, any_rounding=True).verdict is expected
 
 
-def test_several_roundings_in_a_piece_need_a_named_rule():
+def test_several_roundings_in_a_piece_are_sampled():
     network, x, scale = requantizations("middle", "y")
     y = np.rint(np.rint(x * scale) * scale).astype(np.int32)
     assert compare(network, {"x": x, "y": y}, any_rounding=True).verdict is Verdict.AGREE
+    mixed = np.rint(np.rint(x * scale + 0.02) * scale - 0.02).astype(np.int32)
+    result = compare(network, {"x": x, "y": mixed}, any_rounding=True)
+    assert result.verdict is Verdict.AGREE
+    assert result.judgements[0].sampled
     result = compare(network, {"x": x, "y": y + 1}, any_rounding=True)
-    assert (result.verdict, result.tensors_to_add) == (Verdict.INCONCLUSIVE, ["middle"])
+    assert (result.verdict, result.tensors_to_add) == (Verdict.DISAGREE, ["middle"])
 
 
 def test_a_table_may_rarely_be_off_by_one():
@@ -334,6 +400,14 @@ def test_saturated_pairs_of_products_are_not_rounding(dumped, any_rounding):
         y = np.rint((terms.sum(1) - 128 * w.sum(0)) / 4096) + 128
         result = compare(path, {"x": x, "y": y.astype(np.uint8)}, any_rounding=any_rounding)
         assert result.verdict.value == verdict
+    assert "saturation" in result.findings[0].pattern
+
+
+def test_saturation_is_named_in_a_convolution(dumped):
+    x, w = np.full((1, 3, 4, 4), 250, np.uint8), np.full((2, 3, 2, 2), 100, np.int8)
+    path, _ = dumped([make_node("ConvInteger", ["x", "w"], ["y"])], x, w=w)
+    (finding,) = compare(path, {"x": x, "y": np.full((1, 2, 3, 3), 6 * 32767, np.int32)}).findings
+    assert "saturation" in finding.pattern
 
 
 @pytest.mark.full
@@ -347,13 +421,13 @@ def test_no_false_alarm_on_real_models(recipes, name):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["hand_recrop.tflite", "ch_ppocr_mobile_v2.0_cls_infer.onnx"])
-def test_the_tensors_asked_for_settle_a_real_model(recipes, name):
+def test_the_outputs_settle_a_real_model(recipes, name):
     path, network, inputs, dump = real_dump(recipes, name)
-    sparse = compare(path, only(dump, *inputs, *network.outputs))
-    assert sparse.verdict is Verdict.INCONCLUSIVE
-    assert len(sparse.tensors_to_add) < len(dump) / 2
-    fuller = only(dump, *inputs, *network.outputs, *sparse.tensors_to_add)
-    assert compare(path, fuller).findings == []
+    sparse, (output,) = only(dump, *inputs, *network.outputs), network.outputs
+    assert compare(path, sparse).verdict is Verdict.AGREE
+    faulty = compare(path, sparse | {output: dump[output] * np.float32(1.001)})
+    assert (faulty.verdict, faulty.fits) == (Verdict.DISAGREE, None)
+    assert 0 < len(faulty.tensors_to_add) < len(dump) / 2
 
 
 @pytest.mark.full

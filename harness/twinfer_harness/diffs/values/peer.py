@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from twinfer.errors import OperandError
 from twinfer.graph import ops
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
@@ -68,7 +69,12 @@ class PeerJudge:
         is_first = tensor in self._pieces and tensor not in self._verdicts
         piece = self._pieces[tensor] if is_first else self._cut(tensor, self._known)
         sampler = self._sampler(self._arithmetic) if piece.nodes else self._lone_sampler()
-        judgement, sampled = self._attempt(piece, got, sampler)
+        try:
+            judgement, sampled = self._attempt(piece, got, sampler)
+        except OperandError as error:
+            if Verdict.DISAGREE not in self._verdicts.values():
+                raise
+            judgement, sampled = unjudged(piece, str(error), got.size), None
         if judgement.verdict is Verdict.DISAGREE:
             judgement = self._if_fused(piece, got, judgement) or judgement
         if judgement.verdict is Verdict.DISAGREE:
@@ -198,7 +204,7 @@ class PeerJudge:
         ):
             return None
         for longer in self._from_earlier(piece):
-            judgement, _ = self._attempt(longer, got, self._lone_sampler())
+            judgement = sample(self._lone_sampler(), longer, got).judgement()
             if judgement.verdict is Verdict.AGREE:
                 return replace(judgement, arithmetic=("fused through dumped tensors",))
         return None
@@ -215,6 +221,8 @@ class PeerJudge:
                 return
             latest = max(floats, key=self._network.positions.__getitem__)
             piece = self._cut(piece.target, piece.sources - {latest} | self._pieces[latest].sources)
+            if not can_sample(piece):
+                return
             yield piece
 
     def _with_overflow(self, judgement: Judgement, piece: Piece, got: Array) -> Judgement:

@@ -75,8 +75,8 @@ def _terms(op: ops.Filter | ops.MatMul, x: Array, weights: Array) -> Iterator[Ar
         yield from (x[..., k, None] * weights[..., k, None, :] for k in range(x.shape[-1]))
     elif isinstance(op, ops.Conv) and op.groups == 1:
         for tap, under in taps(op.window, channels_last(x, op.layout)):
-            for k in range(weights.shape[1]):
-                yield in_layout(under[..., k, None] * weights[:, k, *tap], op.layout)
+            for k, filters in enumerate(weights.T[tap[::-1]]):
+                yield in_layout(under[..., k, None] * filters, op.layout)
     else:
         for index in np.ndindex(weights.shape[1:]):
             one = np.zeros_like(weights)

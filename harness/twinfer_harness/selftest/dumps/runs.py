@@ -32,7 +32,7 @@ def _lost_term(node: Node, operands: Sequence[Array], y: Array) -> Array:
     if isinstance(node.op, ops.MatMul):
         weights[..., -1, :] = 0
     else:
-        weights[(slice(None), *(-1,) * (weights.ndim - 1))] = 0
+        weights.reshape(len(weights), -1)[:, -1] = 0
     return evaluate(node.op, [operands[0], weights, *operands[2:]])[0]
 
 

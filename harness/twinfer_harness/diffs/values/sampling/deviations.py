@@ -64,6 +64,8 @@ def disturbance(
             return _approximated
         case ops.Elementwise(function) if function in _LIBRARY:
             return _scattered(_FUNCTION_ERROR * y)
+        case ops.Elementwise(Function.ADD | Function.SUB):
+            return _of_offset(operands, y, arithmetic)
     return None
 
 
@@ -164,6 +166,15 @@ def _of_resize(op: ops.Resize, y: Array) -> Array:
         places = np.arange(1, sampling.size + 1).reshape(-1, *(1,) * (y.ndim - axis - 1))
         variance = variance + np.square(U * places * np.gradient(y, axis=axis))
     return np.asarray(np.sqrt(variance))
+
+
+def _of_offset(operands: Sequence[Array], y: Array, arithmetic: Arithmetic) -> Disturbance | None:
+    """A runtime may turn (x + 3) / 6 into x / 6 + 0.5, which rounds before the terms cancel."""
+    offsets = [abs(x.item()) for x in operands if x.size == 1 < y.size]
+    if not offsets or not math.isfinite(offsets[0]) or (y == np.rint(y)).all():
+        return None
+    deviation = ROUNDING_RMS * arithmetic.stores.unit * offsets[0]
+    return lambda machine, y: np.copysign(y + deviation * (y != 0) * machine.noise(y), y)
 
 
 def _approximated(machine: Machine, y: Array) -> Array:

@@ -23,6 +23,7 @@ from twinfer_harness.diffs.values.sampling.replicas import replica
 from twinfer_harness.diffs.values.sampling.spread import WHOLE
 from twinfer_harness.diffs.values.sampling.verdict import Trial
 from twinfer_harness.results.arithmetic import ARITHMETICS, SINGLE, TENSOR_FLOAT, Arithmetic
+from twinfer_harness.verdict import Verdict
 
 _BITS_OF_PROOF = 12
 """So many low bits of distinct results are not all zero by chance."""
@@ -59,13 +60,14 @@ def fitting(
     by_size = None
     for candidate in dict.fromkeys([*established, *_candidates(piece, got, declared)]):
         trial = trial_under(candidate)
-        if trial.excess > 1 or trial.wild.any():
+        if trial.judgement().verdict is not Verdict.AGREE:
             continue
         if candidate.winograd != declared.winograd or candidate.sums != declared.sums:
             has_marks = _is_like_the_samples(trial) and _is_plain_noise(trial)
         else:
+            is_likely = trial.centre is not None or _is_like_the_samples(trial)
             has_marks = _is_stored_in(piece, got, candidate, declared) or (
-                _is_like_the_samples(trial) and _has_fingerprint(trial, known)
+                is_likely and _has_fingerprint(trial, known)
             )
         if has_marks or candidate in established:
             return Fit(candidate, has_marks=True)
