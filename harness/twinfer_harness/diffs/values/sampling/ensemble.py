@@ -204,13 +204,14 @@ class _Run:
         return read
 
     def _doubts(self, node: Node, live: Sequence[Ensemble | None]) -> dict[int, Array]:
-        """If the node decides, how far each computed operand is in doubt, by its position."""
+        """If the node decides, how far each inexact operand is in doubt, by its position."""
         if not decisions.decides(self._piece, node):
             return {}
+        operands = [x or self._source(name) for name, x in zip(node.inputs, live)]
         return {
             at: decisions.doubt(node.op, x.exact, x.samples, self._arithmetic.any_rounding)
-            for at, x in enumerate(live)
-            if x and not x.is_exact
+            for at, x in enumerate(operands)
+            if not x.is_exact
         }
 
 

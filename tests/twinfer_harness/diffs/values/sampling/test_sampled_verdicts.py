@@ -188,6 +188,14 @@ def test_a_runtime_may_keep_a_tensor_wider_than_it_dumps_it():
     assert compare(model, dump | {"r5": dump["r5"] * np.float16(1.01)}).verdict is DISAGREE
 
 
+def test_a_wider_tensor_may_settle_the_ties_of_its_dump():
+    nodes = [make_node("Cos", ["x"], ["c"]), make_node("ArgMax", ["c"], ["y"])]
+    x = np.float16(normal(40, 64) / 100)
+    wide = np.cos(x.astype(float))
+    dump = {"x": x, "c": np.float16(wide), "y": wide.argmax(0, keepdims=True)}
+    assert compare(make_model(nodes, {"x": x}, ["y"]), dump).verdict is not DISAGREE
+
+
 def test_a_runtime_may_fuse_through_tensors_that_it_dumps():
     nodes = [
         make_node("Add", ["x", "three"], ["a"]),
