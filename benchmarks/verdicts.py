@@ -7,6 +7,7 @@ import argparse
 import importlib.util
 import sys
 import time
+import tracemalloc
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -85,8 +86,38 @@ def imitation(network, name):
     return run
 
 
+def source_of(name):
+    return str(minilm(name)) if name in MINILM_FILES else model_source(name)
+
+
+def seconds(work):
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def peak_memory(work):
+    tracemalloc.start()
+    work()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return peak
+
+
+def cost(name):
+    """A float32 verdict over a run of the reference. The memory includes loading the model."""
+    source = source_of(name)
+    inputs = inputs_for(twinfer.read_model(source, MODELS[name]), 1)
+    load = partial(twinfer.load, source, "reference", shapes=MODELS[name])
+    run = partial(load().run, inputs)
+    judge = partial(compare, source, inputs | run())
+    times = seconds(judge) / seconds(run)
+    memory = peak_memory(judge) / peak_memory(lambda: load().run(inputs))
+    say(f"{name}: {times:.1f} times the reference's time, {memory:.1f} times its memory")
+
+
 def measure(name, seeds, only):
-    source = str(minilm(name)) if name in MINILM_FILES else model_source(name)
+    source = source_of(name)
     network = twinfer.read_model(source, MODELS[name])
     is_quantized = name in QUANTIZED_MODELS or "quantized" in name
     for runtime, arithmetic, load in runtimes(source, network, is_quantized):
@@ -121,7 +152,12 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
     parser.add_argument("--only", nargs="+", default=[], help="Runtimes or arithmetics.")
+    parser.add_argument("--cost", action="store_true", help="Measure time and memory instead.")
     given = parser.parse_args()
+    if given.cost:
+        for name in given.models:
+            cost(name)
+        return False
     counts = Counter(x for name in given.models for x in measure(name, given.seeds, {*given.only}))
     say("; ".join(f"{what}: {count}" for what, count in sorted(counts.items())))
     return bool(counts[Verdict.DISAGREE.value])
