@@ -176,7 +176,9 @@ def finding_lines(finding: Finding) -> Iterator[str]:
     if finding.pattern:
         yield f"  where:  {finding.pattern}"
     if finding.fits:
-        yield f"  fits:   {finding.fits}; if that is intended, add --arithmetic {finding.fits}"
+        # Half precision that leaves its last result unrounded has the same errors as TF32.
+        alike = ", or float16 with float32 outputs" if finding.fits == "tf32" else ""
+        yield f"  fits:   {finding.fits}{alike}; if that is intended, add --arithmetic {finding.fits}"
     if worst := finding.worst:
         numbers = f"got {worst.got:.9g}, expected {worst.expected:.9g}, bound {worst.bound:.3g}"
         yield f"  worst:  at {list(worst.index)} {numbers}"

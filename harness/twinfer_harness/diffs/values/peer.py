@@ -144,17 +144,14 @@ class PeerJudge:
         for own in {FORMATS.get(types[name].dtype) for name in names}:
             if own and (coarsest(own, arithmetic.stores) != own or arithmetic.sums != SINGLE):
                 return False
-        depths: dict[str, int] = {}
         for node in piece.nodes:
             own = FORMATS.get(types[node.output].dtype)
-            depths[node.output] = max(depths.get(name, 0) for name in node.inputs)
             if own and isinstance(node.op, ops.Filter | ops.MatMul):
-                depths[node.output] += 1
                 if own.bits > arithmetic.factors.bits:
                     return False
                 if arithmetic.winograd and suits_winograd(node.op):
                     return False
-        return depths.get(piece.target, 0) <= _DEEPEST_BOUND
+        return _float_sums(piece) <= _DEEPEST_BOUND
 
     def _by_bounds(self, piece: Piece, got: Array) -> tuple[Judgement, bool]:
         """The judgement, and whether samples have nothing to add to it."""
@@ -164,7 +161,7 @@ class PeerJudge:
             return unjudged(piece, str(error), got.size), False
         judgement = judge_estimate(piece, self._known, got, estimate)
         if judgement.verdict is Verdict.AGREE:
-            return judgement, not _could_hide_half(estimate, got)
+            return judgement, _float_sums(piece) <= 1 and not _could_hide_half(estimate, got)
         if judgement.verdict is Verdict.DISAGREE and self._may_clamp:
             clamped = judge_piece(replace(piece, clamps=True), self._known, got)
             judgement = judgement if clamped.verdict is Verdict.DISAGREE else clamped
@@ -239,6 +236,16 @@ class PeerJudge:
         )
         cause += f", and so do {more} later tensors" if more else ""
         return replace(judgement, pattern="; ".join(filter(None, [judgement.pattern, cause])))
+
+
+def _float_sums(piece: Piece) -> int:
+    """The most convolutions and matrix products of floats that follow each other."""
+    depths: dict[str, int] = {}
+    for node in piece.nodes:
+        is_float = piece.network.types[node.output].dtype in FORMATS
+        is_sum = is_float and isinstance(node.op, ops.Filter | ops.MatMul)
+        depths[node.output] = int(is_sum) + max(depths.get(name, 0) for name in node.inputs)
+    return depths.get(piece.target, 0)
 
 
 def _could_hide_half(estimate: Estimate, got: Array) -> bool:
