@@ -3,6 +3,7 @@
 import math
 import os
 
+import gpu_transformers
 import numpy as np
 
 from twinfer.compiler.passes import run_passes
@@ -37,6 +38,24 @@ def cudnn(network, x, precision, channels_last):
                     del values[name]
         return values[next(iter(network.outputs.values()))]
 
+    return _as_graph(forward)
+
+
+def transformer(name, inputs, precision):
+    """PyTorch replaying a CUDA graph, with its fused attention and TF32 off."""
+    import torch
+
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    layers = gpu_transformers.TorchLayers(precision)
+    given = [torch.from_numpy(array).cuda() for array in inputs.values()]
+    given = [x.to(layers.dtype) if x.is_floating_point() else x for x in given]
+    network = gpu_transformers.NETWORKS[name]
+    return _as_graph(lambda: network(layers, gpu_transformers.LAYERS, *given))
+
+
+def _as_graph(forward):
+    import torch
+
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     with torch.inference_mode():
         with torch.cuda.stream(side):
@@ -46,7 +65,7 @@ def cudnn(network, x, precision, channels_last):
         with torch.cuda.graph(graph):
             result = forward()
 
-    def run(keep_alive=given):
+    def run(keep_alive=forward):
         graph.replay()
         torch.cuda.synchronize()
 

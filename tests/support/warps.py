@@ -6,7 +6,12 @@ their places hold poison until then.
 
 from dataclasses import replace
 
+from support import warpgroups
 from twinfer_accel.kernels.gpu import ptx
+
+_INLINED = """
+// If Clang folds a local array's address into a function, all of PoCL's threads share the array.
+#define INLINED static inline __attribute__((always_inline))"""
 
 STATE = """{
     __local uint4 lane_values[512];
@@ -27,8 +32,8 @@ DEFINITIONS = {
     for (; landed < copies && copy_batches[landed % 64] < batches - n; landed++) \\
         *copy_places[landed % 64] = copy_values[landed % 64]
 """,
-    ptx.TENSOR_CORES: """
-static __local const ushort *traded(__local uint4 *values, uint4 a, uint4 b)
+    ptx.TENSOR_CORES: _INLINED + """
+INLINED __local const ushort *traded(__local uint4 *values, uint4 a, uint4 b)
 {
     barrier(CLK_LOCAL_MEM_FENCE);
     values[2 * get_local_id(0)] = a;
@@ -37,7 +42,7 @@ static __local const ushort *traded(__local uint4 *values, uint4 a, uint4 b)
     return (__local const ushort *)(values + get_local_id(0) / 32 * 64);
 }
 
-static uint4 fragments(__local uint4 *values, uint4 row, int transposed)
+INLINED uint4 fragments(__local uint4 *values, uint4 row, int transposed)
 {
     __local const ushort *rows = traded(values, row, 0);
     const int lane = get_local_id(0) % 32;
@@ -49,7 +54,7 @@ static uint4 fragments(__local uint4 *values, uint4 row, int transposed)
     return as_uint4(vload8(0, halves));
 }
 
-static float4 multiplied(__local uint4 *values, uint4 a, uint2 b, float4 total)
+INLINED float4 multiplied(__local uint4 *values, uint4 a, uint2 b, float4 total)
 {
     __local const half *lanes = (__local const half *)traded(values, a, (uint4)(b, b));
     const int lane = get_local_id(0) % 32;
@@ -76,14 +81,40 @@ static int dot4(int4 a, uint b) { a *= convert_int4(as_char4(b)); return a.x + a
 #define DEVICE_FENCE() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define load_published(from) *(volatile __global const uint4 *)(from)
 """,
+    ptx.SHUFFLE: _INLINED + """
+INLINED float shuffled(__local uint4 *values, float own, int bits)
+{
+    barrier(CLK_LOCAL_MEM_FENCE);
+    values[get_local_id(0)] = as_uint(own);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return as_float(values[get_local_id(0) ^ bits].s0);
+}
+
+// If this is inlined, PoCL takes `bits` to be the same in all items.
+static __attribute__((noinline)) uint rounded_pair(float2 pair)
+{
+    uint bits;
+    vstore_half2_rte(pair, 0, (half *)&bits);
+    return bits;
+}
+
+#define halves(pair) rounded_pair(pair)
+#define from_lane(own, bits) shuffled(lane_values, own, bits)
+#define power_of_two(x) exp2(x)
+""",
 }
 
 
 def portable(kernel):
     """The same kernel without inline PTX."""
     swaps = {ptx.DEFINITIONS[feature]: text for feature, text in DEFINITIONS.items()}
+    swaps |= warpgroups.SWAPS
+    # PoCL may take one item's branch for all, unless a barrier follows it.
+    text = kernel.signature_and_body.replace("{\n", STATE, 1)
+    if "from_lane" in text:
+        text = text.removesuffix("}") + "barrier(CLK_LOCAL_MEM_FENCE);\n}"
     return replace(
         kernel,
         helpers=tuple(swaps.get(helper, helper) for helper in kernel.helpers),
-        signature_and_body=kernel.signature_and_body.replace("{\n", STATE, 1),
+        signature_and_body=text,
     )

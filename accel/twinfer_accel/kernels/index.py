@@ -111,6 +111,25 @@ class Index:
             return None
         return next((factor for atom, factor in self.terms if atom == variable), 0)
 
+    def step_in_vector(self, lane: Variable, width: int, known: Mapping[str, int]) -> int | None:
+        """As `step`, but only over `width` values of `lane`, given what divides some variables.
+
+        Within an aligned vector, a quotient stays the same and a remainder counts up.
+        """
+        total = 0
+        for atom, factor in self.terms:
+            if atom == lane:
+                total += factor
+            elif isinstance(atom, _Division):
+                inner = atom.dividend.step_in_vector(lane, width, known)
+                if inner == 0:
+                    continue
+                if inner != 1 or math.gcd(atom.dividend.multiple(known), atom.divisor) % width:
+                    return None
+                if atom.is_remainder:
+                    total += factor
+        return total
+
     def multiple(self, known: Mapping[str, int]) -> int:
         """A number that always divides the index, given one for some variables."""
 

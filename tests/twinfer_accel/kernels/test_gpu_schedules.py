@@ -3,15 +3,13 @@
 On the emulated GPU, NVIDIA's instructions are spelled in portable C.
 """
 
-import random
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import twinfer
 from support import warps
 from support.checking import Sketch, assert_agrees
+from support.gpu_bench import Bench
 from twinfer import DataLayout, ops
 from twinfer.compiler.options import options_for
 from twinfer_accel.devices import probe
@@ -24,46 +22,6 @@ from twinfer_harness.diffs.check import check
 from twinfer_harness.verdict import Verdict
 
 SAME = ((1, 1), (1, 1))
-
-
-class Bench:
-    """A GPU whose kernels take a random one of their schedules for which `wanted` holds."""
-
-    def __init__(self, backend, monkeypatch):
-        self.backend, self.monkeypatch = backend, monkeypatch
-        self.keys, self.chosen = [], []
-
-    def with_ptx(self):
-        device, generate = self.backend.device, workload.generate
-        if not device.is_emulated:
-            if device.target.features != set(ptx.DEFINITIONS):
-                pytest.skip("this GPU takes no inline PTX")
-            return self
-        target = replace(device.target, features=frozenset(ptx.DEFINITIONS), units=32)
-        self.monkeypatch.setattr(device, "target", target)
-        self.monkeypatch.setattr(
-            workload, "generate", lambda *x: [(warps.portable(k), c) for k, c in generate(*x)]
-        )
-        return self
-
-    def portable(self):
-        device = self.backend.device
-        self.monkeypatch.setattr(device, "target", replace(device.target, features=frozenset()))
-        return self
-
-    def picking(self, seed, wanted=lambda schedule: True):
-        def choose(code, key, ranked, if_legal):
-            schedules = [x for x in ranked() if wanted(x)] or ranked()
-            self.keys.append(key)
-            self.chosen.append(random.Random(f"{seed}{key}").choice(schedules))
-            assert if_legal(tuple(self.chosen[-1])) == self.chosen[-1]
-            return self.chosen[-1]
-
-        self.monkeypatch.setattr(Code, "choose", choose)
-        return self
-
-    def kinds(self):
-        return {key.split()[0] for key in self.keys}
 
 
 @pytest.fixture

@@ -4,9 +4,15 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+from twinfer.graph import ops
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import Contraction, Convolution
+from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.gpu import multipliers, ptx
+from twinfer_accel.kernels.gpu.hopper import tiles as hopper
+from twinfer_accel.kernels.gpu.hopper.instructions import WARPGROUPS
+from twinfer_accel.kernels.gpu.hopper.product import WarpgroupProduct
+from twinfer_accel.kernels.gpu.hopper.tiles import WarpgroupTile
 from twinfer_accel.kernels.gpu.keys import key_of, result_types
 from twinfer_accel.kernels.gpu.multipliers import Multiplier
 from twinfer_accel.kernels.gpu.staging import LeftStager, PackedStager, RunTimeStager, Stager
@@ -16,6 +22,10 @@ from twinfer_accel.kernels.gpu.tilings import legal_tile, ranked_tiles
 from twinfer_accel.kernels.gpu.vectors import WIDEST
 from twinfer_accel.kernels.index import Index, Variable, unflatten
 from twinfer_accel.kernels.scalars import FLOAT, HALF, INT, highest, lowest
+
+CHEAP = {ops.Function.ADD, ops.Function.SUB, ops.Function.MUL, ops.Function.CLAMP}
+_COSTLY_FUNCTION = 20
+"""Instructions of any other elementwise function."""
 
 _MULTIPLIERS: dict[Unit, type[Multiplier]] = {
     Unit.SCALAR: multipliers.Scalar,
@@ -27,14 +37,34 @@ _MULTIPLIERS: dict[Unit, type[Multiplier]] = {
 def write(product: Contraction) -> None:
     kernel, code = product.kernel, product.kernel.code
     problem = _problem(product)
-    kind = problem.unit.name.lower() + "+async" * problem.copies_async
-    key = key_of(
-        kernel, f"{kind if kernel.target.features else 'portable'} {product.method}".strip()
-    )
     space = problem, kernel.target
-    tile = code.choose(key, partial(ranked_tiles, *space), partial(legal_tile, *space))
-    layout = Layout(problem, tile)
     code.may_alias = False
+    if _suits_warpgroups(product, problem):
+        key = key_of(kernel, "warpgroups")
+        tile = code.choose(key, partial(hopper.ranked, *space), partial(hopper.legal, *space))
+    else:
+        kind = problem.unit.name.lower() + "+async" * problem.copies_async
+        kind = kind if kernel.target.features else "portable"
+        key = key_of(kernel, f"{kind} {product.method}".strip())
+        tile = code.choose(key, partial(ranked_tiles, *space), partial(legal_tile, *space))
+    if isinstance(tile, WarpgroupTile):
+        WarpgroupProduct(product, problem, tile).write()
+    else:
+        _write_staged(product, Layout(problem, tile))
+
+
+def _suits_warpgroups(product: Contraction, problem: Problem) -> bool:
+    return (
+        WARPGROUPS in product.kernel.target.features
+        and problem.unit is Unit.TENSOR_CORES
+        and problem.copies_async
+        and product.weights is not None
+        and problem.terms <= hopper.MOST_TERMS
+    )
+
+
+def _write_staged(product: Contraction, layout: Layout) -> None:
+    code, problem, tile = product.kernel.code, layout.problem, layout.tile
     group, thread = code.work_group(layout.tiles * tile.splits, layout.threads)
     split, number = unflatten(group, (tile.splits, layout.tiles))
     number = code.index("tile", number, layout.tiles)
@@ -115,7 +145,16 @@ def _problem(product: Contraction) -> Problem:
     copies_async = is_whole and is_plain and ptx.ASYNC_COPY in target.features
     cost = pieces * (3 + 6 * bool(guards) + 3 * (not copies_async)) if left else 120
     sizes = (product.batches, product.rows, product.columns, product.terms)
-    return Problem(unit, *sizes, product.dtype.itemsize, cost, copies_async)
+    return Problem(unit, *sizes, product.dtype.itemsize, cost, copies_async, _ending_cost(kernel))
+
+
+def _ending_cost(kernel: Fused) -> int:
+    """Roughly, the instructions that the epilogue takes for each result."""
+    components, cost = kernel.group.components, 0
+    for component in components[components.index(kernel.anchor) :]:
+        if isinstance(component.op, ops.Elementwise):
+            cost += 2 if component.op.function in CHEAP else _COSTLY_FUNCTION
+    return cost // sum(isinstance(c.op, ops.Filter | ops.MatMul) for c in components)
 
 
 def _is_half(address: Address | None) -> bool:

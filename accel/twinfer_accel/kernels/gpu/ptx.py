@@ -4,6 +4,7 @@ A schedule uses one only if the device passed its trial (`devices/probe.py`).
 """
 
 ASYNC_COPY, TENSOR_CORES, DOT4, FENCE = "cp.async", "mma", "dp4a", "fence"
+SHUFFLE = "shfl"
 WARP = 32
 
 _DOT4 = """\
@@ -61,6 +62,29 @@ static inline uint4 load_published(__global const uint4 *from)
     return (uint4)(a, b, c, d);
 }"""
 
+_SHUFFLE = """\
+// The value of the lane whose number differs from this one's in `bits`.
+static inline float from_lane(float own, int bits)
+{
+    __asm__ volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(own) : "r"(bits));
+    return own;
+}
+
+static inline uint halves(float2 pair)
+{
+    const float first = pair.s0, second = pair.s1;
+    uint bits;
+    __asm__("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second));
+    return bits;
+}
+
+// Within 2 ULP. A subnormal result is zero.
+static inline float power_of_two(float x)
+{
+    __asm__("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}"""
+
 DEFINITIONS = {
     ASYNC_COPY: _ASYNC_COPY,
     TENSOR_CORES: "\n\n".join(
@@ -75,4 +99,5 @@ DEFINITIONS = {
         for scalar, kind in (("uchar", "u32"), ("char", "s32"))
     ),
     FENCE: _FENCE,
+    SHUFFLE: _SHUFFLE,
 }

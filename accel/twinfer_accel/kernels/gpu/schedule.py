@@ -10,7 +10,7 @@ from twinfer.graph.types import Shape
 from twinfer_accel.kernels import windows
 from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.fused import Fused
-from twinfer_accel.kernels.gpu import depthwise, gemm, loops, teams
+from twinfer_accel.kernels.gpu import attention, depthwise, gemm, loops, teams
 from twinfer_accel.kernels.index import ceil_div
 from twinfer_accel.kernels.pointwise import whole_anchor
 from twinfer_accel.kernels.rows import ROW_OPERATORS
@@ -18,7 +18,6 @@ from twinfer_accel.kernels.target import Target
 
 _SMALL = 4096
 """Up to this many results for each multiprocessor, a step takes about as long as its launch."""
-_CHEAP = {ops.Function.ADD, ops.Function.SUB, ops.Function.MUL, ops.Function.CLAMP}
 
 
 def is_small(shape: Shape, target: Target) -> bool:
@@ -53,7 +52,7 @@ def inlines(
         and is_small(context.infos[x].shape, target)
         and all(
             isinstance(c.op, ops.BatchNorm)
-            or (isinstance(c.op, ops.Elementwise) and c.op.function in _CHEAP)
+            or (isinstance(c.op, ops.Elementwise) and c.op.function in gemm.CHEAP)
             for c in tree
         )
     )
@@ -63,6 +62,8 @@ def write(kernel: Fused) -> None:
     op = kernel.anchor.op
     if depthwise.applies(kernel):
         depthwise.write(kernel)
+    elif attention.applies(kernel):
+        attention.Attention(kernel).write()
     elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
         gemm.write(contraction_of(kernel))
     elif isinstance(op, ROW_OPERATORS):

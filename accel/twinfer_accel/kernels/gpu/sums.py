@@ -136,11 +136,11 @@ class Sums:
 
 
 def each_piece(
-    product: Contraction, start: Index, total: str
+    product: Contraction, start: Index, total: str, lanes: int = LANES
 ) -> Iterator[tuple[Variable, int, str]]:
     """Cut a vector of sums so that each piece lies wholly inside the columns, or is skipped."""
-    code, width = product.kernel.code, math.gcd(product.columns, LANES)
-    for first in range(0, LANES, width):
+    code, width = product.kernel.code, math.gcd(product.columns, lanes)
+    for first in range(0, lanes, width):
         column = start + first
         with code.when(column.within(0, product.columns)):
             at = code.variable("column", column, product.columns)

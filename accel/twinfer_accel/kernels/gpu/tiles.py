@@ -32,6 +32,8 @@ class Problem(NamedTuple):
     """Instructions to fetch a chunk of the left factor."""
     copies_async: bool
     """Whether the left factor goes to local memory without passing through registers."""
+    ending_cost: int = 0
+    """Instructions of the epilogue for each result."""
 
     @property
     def chunk(self) -> int:

@@ -1,0 +1,1 @@
+"""Products of halves on the warpgroup instructions of NVIDIA's Hopper GPUs."""

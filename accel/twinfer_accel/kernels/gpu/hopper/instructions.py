@@ -1,0 +1,211 @@
+"""Hopper's instructions, as functions over inline PTX.
+
+A warpgroup is four warps. One, the loader, fills a ring of buffers in local memory. The others
+multiply what it brings, and hand each buffer back. A step is one use of one buffer.
+
+The driver compiles OpenCL C for `sm_90`, which lacks these instructions and that much local
+memory. So they are written as comments, and `enabled` rewrites the PTX for a second build.
+"""
+
+import re
+
+WARPGROUPS = "wgmma"
+"""The name of the feature."""
+WARPGROUP = 128
+ROWS, DEPTH = 64, 64
+"""A warpgroup multiplies this many rows at once, and a step brings this many terms."""
+LINE_BYTES = 2 * DEPTH
+"""A buffer has a line for each row and column. Chunk c of line n lies at c ^ n % 8."""
+RING_BYTES = 200 * 1024
+MOST_BUFFERS = 12
+_BARRIER_BYTES = 384
+
+_HIDDEN = "//sm_90a "
+
+RING = """\
+typedef uint Place;
+typedef struct { Place start; uint buffers, buffer_bytes, teams; } Ring;
+
+#define SM_90A "//sm_90a "
+
+// The barriers follow the buffers.
+static inline Place filled(const Ring *ring, uint step)
+{
+    return ring->start + ring->buffers * ring->buffer_bytes + step % ring->buffers * 8;
+}
+static inline Place emptied(const Ring *ring, uint step) { return filled(ring, step) + 128; }
+static inline Place passed(const Ring *ring, uint turn)
+{
+    return filled(ring, 0) + 256 + turn % ring->teams * 8;
+}
+static inline Place buffer_of(const Ring *ring, uint step)
+{
+    return ring->start + step % ring->buffers * ring->buffer_bytes;
+}
+
+static inline void expect_arrivals(Place barrier, uint count)
+{
+    __asm__ volatile("mbarrier.init.shared.b64 [%0], %1;" : : "r"(barrier), "r"(count) : "memory");
+}
+
+static inline void arrive(Place barrier)
+{
+    __asm__ volatile("mbarrier.arrive.shared.b64 _, [%0];" : : "r"(barrier) : "memory");
+}
+
+// A wait that outlasts four million tries ends the launch with an error.
+#ifndef GIVE_UP
+#define GIVE_UP "trap;"
+#endif
+static inline void await_phase(Place barrier, uint phase)
+{
+    __asm__ volatile("{ .reg .pred p; .reg .u32 tries; mov.u32 tries, 0;\\n"
+        "AGAIN: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @p bra DONE;\\n"
+        "add.u32 tries, tries, 1; setp.lt.u32 p, tries, 4194304; @p bra AGAIN;\\n"
+        GIVE_UP "\\nDONE: }" : : "r"(barrier), "r"(phase & 1) : "memory");
+}
+
+static inline void start_barriers(const Ring *ring, uint team_warps)
+{
+    const uint own = get_local_id(0);
+    if (own < ring->buffers) {
+        // Each of the loader's items arrives, and so does its copy of a block.
+        expect_arrivals(filled(ring, own), 128 + 1);
+        expect_arrivals(emptied(ring, own), team_warps);
+    }
+    if (own < ring->teams)
+        expect_arrivals(passed(ring, own), team_warps);
+    __asm__ volatile("fence.proxy.async.shared::cta;" : : : "memory");
+    barrier(CLK_LOCAL_MEM_FENCE);
+}
+
+#define OPEN_RING(ring, buffers, buffer_bytes, teams, team_warps, bytes) \\
+    Ring ring = {0, buffers, buffer_bytes, teams}; \\
+    __asm__ volatile(SM_90A "{ .shared .align 1024 .b8 ring[" #bytes "]; mov.u32 %0, ring; }" \\
+        : "=r"(ring.start)); \\
+    start_barriers(&ring, team_warps)
+
+// The loader's branch comes first, and this stands between it and that of the others.
+#define OTHERWISE else
+#define SHED_REGISTERS(n) __asm__ volatile(SM_90A "setmaxnreg.dec.sync.aligned.u32 " #n ";")
+#define TAKE_REGISTERS(n) __asm__ volatile(SM_90A "setmaxnreg.inc.sync.aligned.u32 " #n ";")
+
+static inline Place await_empty(Ring *ring, uint step)
+{
+    await_phase(emptied(ring, step), step / ring->buffers + 1);
+    return buffer_of(ring, step);
+}
+
+// Writes zeros, and reads nothing, unless `wanted`.
+static inline void copy_chunk(Place to, __global const void *from, bool wanted)
+{
+#ifdef UNALIGNED
+    const uint4 x = wanted ? as_uint4(vload16(0, (__global const uchar *)from)) : (uint4)(0);
+    __asm__ volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+        : : "r"(to), "r"(x.s0), "r"(x.s1), "r"(x.s2), "r"(x.s3) : "memory");
+#else
+    __asm__ volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+        : : "r"(to), "l"((ulong)from), "r"(wanted ? 16 : 0) : "memory");
+#endif
+}
+
+// One item does this once in each step.
+static inline void copy_block(Ring *ring, uint step, Place to, __global const void *from, uint size)
+{
+    __asm__ volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\\n"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+        : : "r"(to), "l"((ulong)from), "r"(size), "r"(filled(ring, step)) : "memory");
+}
+
+// The buffer is full once the copies that every item has started are done.
+static inline void mark_full(Ring *ring, uint step)
+{
+#ifdef UNALIGNED
+    arrive(filled(ring, step));
+#else
+    __asm__ volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
+        : : "r"(filled(ring, step)) : "memory");
+#endif
+}
+
+#define AWAIT_COPIES() __asm__ volatile("cp.async.wait_all;" : : : "memory")
+
+// The fence shows the tensor cores what `copy_chunk` wrote.
+static inline Place await_full(Ring *ring, uint step)
+{
+    await_phase(filled(ring, step), step / ring->buffers);
+    __asm__ volatile("fence.proxy.async.shared::cta;" : : : "memory");
+    return buffer_of(ring, step);
+}
+
+static inline void mark_empty(Ring *ring, uint step)
+{
+    if (get_local_id(0) % 32 == 0)
+        arrive(emptied(ring, step));
+}
+
+// Teams take the steps of one tile each, in turn.
+static inline void await_turn(Ring *ring, uint turn)
+{
+    if (turn)
+        await_phase(passed(ring, turn - 1), (turn - 1) / ring->teams);
+}
+
+static inline void pass_turn(Ring *ring, uint turn)
+{
+    if (get_local_id(0) % 32 == 0)
+        arrive(passed(ring, turn));
+}
+
+#define START_PRODUCTS(ring) __asm__ volatile(SM_90A "wgmma.fence.sync.aligned;" : : : "memory")
+#define END_PRODUCTS(ring) \\
+    __asm__ volatile(SM_90A "wgmma.commit_group.sync.aligned;" : : : "memory")
+#define AWAIT_ALL_PRODUCTS_BUT(ring, n) \\
+    __asm__ volatile(SM_90A "wgmma.wait_group.sync.aligned " #n ";" : : : "memory")
+// Keeps the compiler from moving a use of a sum across this point.
+#define PIN(ring, sum) __asm__ volatile("" : "+f"(sum) : : "memory")
+
+// Swizzled lines of 128 bytes, with 1,024 bytes from each eight to the next.
+static inline ulong described(Place lines) { return 0x4000004000010000UL | lines >> 4; }"""
+
+
+def opening(buffers: int, buffer_bytes: int, teams: int, team_warps: int) -> str:
+    """The statement that declares `ring`, which all items of the group must reach."""
+    size = buffers * buffer_bytes + _BARRIER_BYTES
+    return f"OPEN_RING(ring, {buffers}, {buffer_bytes}, {teams}, {team_warps}, {size});"
+
+
+def multiplier(width: int) -> str:
+    """Defines `multiply_WIDTH`, which adds 64 rows by 16 terms by `width` columns to the sums.
+
+    Lane l of warp w has the rows 16·w + l / 4 and the one 8 below. Of each eight columns it has
+    2·(l % 4) and the next: sums 0 and 1 in the upper row, 2 and 3 in the lower, and so on.
+    """
+    count = width // 2
+    names = ", ".join(f"%{i}" for i in range(count))
+    sums = ", ".join(f'"+f"((sums)[{i}])' for i in range(count))
+    return f"""\
+#define multiply_{width}(ring, sums, left, right) __asm__ volatile( \\
+    SM_90A "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.f16.f16 " \\
+    "{{{names}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;" \\
+    : {sums} \\
+    : "l"(described(left)), "l"(described(right)))"""
+
+
+def are_in(source: str) -> bool:
+    """Whether a program needs the second build."""
+    return _HIDDEN in source
+
+
+def enabled(ptx: bytes) -> bytes:
+    """A program's binary, which is PTX text, with the hidden instructions uncovered."""
+    head, *kernels = re.split(r"(?=\.entry\b)", ptx.decode())
+    head = re.sub(r"\.target sm_90\b", ".target sm_90a", head)
+    return "".join([head, *map(_alone, kernels)]).replace(_HIDDEN, "").encode()
+
+
+def _alone(kernel: str) -> str:
+    """A kernel with a ring has a multiprocessor to itself, and so all of its registers."""
+    if _HIDDEN not in kernel:
+        return kernel
+    return kernel.replace("\n{", "\n.minnctapersm 1\n{", 1)

@@ -1,0 +1,165 @@
+"""On tensor cores, attention's two products and the softmax between them share a kernel."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from twinfer.backends.fusion.components import KernelComponent
+from twinfer.backends.fusion.context import MemoryDescriptor, MemoryType
+from twinfer.backends.fusion.graph import KernelComponentGraph
+from twinfer.graph import ops
+from twinfer_accel.kernels.addressing import ADDRESS_MAPS
+from twinfer_accel.kernels.gpu import attention
+from twinfer_accel.kernels.index import Index, Variable, flatten
+from twinfer_accel.kernels.scalars import FLOAT
+from twinfer_accel.kernels.target import Target
+from twinfer_accel.planning.fusion import OpenCLFusion
+
+_LONGEST_CHAIN = 8
+"""Of operators between the first product and the softmax, or of views of the keys."""
+
+
+class AttentionFusion(OpenCLFusion):
+    """All from the views of the keys to the softmax is inlined into the second product."""
+
+    def __init__(
+        self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor], target: Target
+    ) -> None:
+        self.graph, self.mem_map, self.target = graph, mem_map, target
+        softmaxes = (c for c in graph.components.values() if isinstance(c.op, ops.Softmax))
+        found = [members for softmax in softmaxes if (members := self._around(softmax))]
+        self._inner = {member for members in found for member in members[:-1]}
+        self._anchors = {members[-1] for members in found}
+        super().__init__(graph, mem_map, target)
+
+    def _around(self, softmax: KernelComponent) -> list[KernelComponent]:
+        """The members of the attention that has this softmax, if it suits the kernel."""
+        assert isinstance(softmax.op, ops.Softmax)
+        context, (probabilities,) = self.graph.context, softmax.destinations
+        shape = self._shape(probabilities)
+        before, after = self._scoring(softmax), self._weighing(softmax)
+        if not (before and after) or softmax.op.axis != len(shape) - 1:
+            return []
+        first, second = before[0], after[-1]
+        (queries, keys), values, result = first.sources, second.sources[1], second.destinations[0]
+        members = [*self._views_of(keys), *before, softmax, *after]
+        batches, columns = math.prod(shape[:-2]), self._shape(result)[-1]
+        sizes = attention.Sizes(batches, *shape[-2:], self._shape(queries)[-1], columns)
+        suits = (
+            context.types[probabilities].dtype == FLOAT
+            and all(map(self._is_half, (queries, keys, values, result)))
+            and math.prod(self._shape(result)[:-2]) == batches
+            and all(member.stage is softmax.stage for member in members)
+            and attention.ranked_blocks(sizes, self.target)
+        )
+        return members if suits else []
+
+    def _is_half(self, tensor: int) -> bool:
+        """Whether it will be stored as half. A part of a split or concat may get the whole's type."""
+        maker, readers = self.graph.producers.get(tensor), self.graph.readers[tensor]
+        wholes = [c.destinations[0] for c in readers if isinstance(c.op, ops.Concat)]
+        if maker and isinstance(maker.op, ops.Split):
+            wholes.append(maker.sources[0])
+        context = self.graph.context
+        return context.names[tensor] in context.halves and all(map(self._is_half, wholes))
+
+    def _is_private(self, tensor: int) -> bool:
+        readers = self.graph.readers[tensor]
+        is_virtual = self.mem_map[tensor].memory_type is MemoryType.VIRTUAL
+        return is_virtual and len(readers) == 1 and readers[0].sources.count(tensor) == 1
+
+    def _scoring(self, reader: KernelComponent, most: int = _LONGEST_CHAIN) -> list[KernelComponent]:
+        """A product of two tensors, and the operators that take its result on to `reader`."""
+        for tensor in reader.sources if most else ():
+            maker = self.graph.producers.get(tensor)
+            if not (maker and self._is_private(tensor) and self._keeps_matrices(tensor, reader)):
+                continue
+            if isinstance(maker.op, ops.MatMul):
+                # The product that ends one attention cannot also start the next.
+                follows_softmax = any(isinstance(x.op, ops.Softmax) for x in self._back(maker))
+                return [] if follows_softmax else [maker]
+            if isinstance(maker.op, (*ops.ELEMENTWISE, ops.Reshape)) and (
+                chain := self._scoring(maker, most - 1)
+            ):
+                return [*chain, maker]
+        return []
+
+    def _back(self, product: KernelComponent) -> Iterator[KernelComponent]:
+        """What makes a product's left factor, through any reshapes."""
+        maker = self.graph.producers.get(product.sources[0])
+        while maker:
+            yield maker
+            is_view = isinstance(maker.op, ops.Reshape)
+            maker = self.graph.producers.get(maker.sources[0]) if is_view else None
+
+    def _weighing(self, maker: KernelComponent) -> list[KernelComponent]:
+        """The product whose left factor `maker` makes, after any reshape between them."""
+        (tensor,) = maker.destinations
+        if not self._is_private(tensor):
+            return []
+        (reader,) = self.graph.readers[tensor]
+        if isinstance(reader.op, ops.MatMul) and reader.sources[0] == tensor:
+            return [reader]
+        if isinstance(reader.op, ops.Reshape) and self._keeps_matrices(tensor, reader):
+            rest = self._weighing(reader)
+            return [reader, *rest] if rest else []
+        return []
+
+    def _keeps_matrices(self, tensor: int, reader: KernelComponent) -> bool:
+        before, after = self._shape(tensor), self._shape(reader.destinations[0])
+        if isinstance(reader.op, ops.Reshape):
+            return len(before) > 1 and before[-2:] == after[-2:]
+        return before == after
+
+    def _views_of(self, keys: int) -> list[KernelComponent]:
+        """The views that lead to the keys from a tensor in which each key is contiguous."""
+        views: list[KernelComponent] = []
+        axes = [Variable(f"axis{i}", extent) for i, extent in enumerate(self._shape(keys))]
+        tensor, coords = keys, tuple(map(Index.of, axes))
+        while flatten(coords, self._shape(tensor)).step(axes[-2]) != 1:
+            view = self.graph.producers.get(tensor)
+            if (
+                view is None
+                or not isinstance(view.op, ops.Reshape | ops.Reorder)
+                or not self._is_private(tensor)
+                or len(views) == _LONGEST_CHAIN
+            ):
+                return []
+            shapes = self._shape(view.sources[0]), self._shape(tensor)
+            tensor, coords = view.sources[0], ADDRESS_MAPS[type(view.op)](view.op, coords, *shapes)
+            views.insert(0, view)
+        return views if self._is_half(tensor) else []
+
+    def _inline_sources(self, reader: KernelComponent) -> list[KernelComponent]:
+        """Beside its own members, attention takes only views that keep halves in their rows."""
+        if reader not in self._inner and reader not in self._anchors:
+            return super()._inline_sources(reader)
+        inlined: list[KernelComponent] = []
+        for tensor in dict.fromkeys(reader.sources):
+            tree = self._waiting.pop(tensor, [])
+            if tree and tree[-1] not in self._inner and not all(map(self._is_plain_view, tree)):
+                self._start_group(tree)
+            else:
+                inlined += tree
+        return inlined
+
+    def _is_plain_view(self, view: KernelComponent) -> bool:
+        return (
+            isinstance(view.op, ops.Reshape | ops.Reorder | ops.Slice)
+            and self._keeps_rows(view)
+            and self._is_half(view.sources[0])
+        )
+
+    def _may_wait(self, component: KernelComponent) -> bool:
+        return component in self._inner or super()._may_wait(component)
+
+    def _join_epilogue(self, tree: list[KernelComponent]) -> bool:
+        """Tensor cores cut their sums short, so attention stores nothing wider than half."""
+        joiner = tree[-1]
+        if joiner in self._inner:
+            return False
+        if self._anchors and not self._is_half(joiner.destinations[0]):
+            makers = filter(None, map(self.graph.producers.get, joiner.sources))
+            groups = filter(None, (self._group_of.get(maker.id) for maker in makers))
+            if any(group.anchor in self._anchors for group in groups):
+                return False
+        return super()._join_epilogue(tree)

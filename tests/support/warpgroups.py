@@ -1,0 +1,83 @@
+"""Hopper's instructions in portable OpenCL C, so that their schedules run on the emulated GPU.
+
+The loader runs to its end first, and every step has a buffer of its own in the kernel's scratch.
+An item that breaks the ring's rules gets NaN for its sums.
+"""
+
+from twinfer_accel.kernels.gpu.hopper import instructions
+from twinfer_accel.kernels.gpu.hopper.tiles import WIDTHS
+
+GROUP_BYTES = 2**21
+"""Of scratch. It starts with a count of the arrivals at each step."""
+
+RING = f"""
+#define OPEN_RING(ring, buffers, buffer_bytes, teams, team_warps, bytes) \\
+    Ring ring = {{(Place)scratch + get_group_id(0) * {GROUP_BYTES}, buffers, buffer_bytes, teams}}; \\
+    ring.is_broken = get_local_size(0) != 128 + teams * team_warps * 32
+"""
+RING += """
+typedef __global uchar *Place;
+typedef struct {
+    Place start;
+    int buffers, buffer_bytes, teams, is_broken;
+    int has_turn, held, started, ended, done;  // The last three are one past a step.
+} Ring;
+
+#define OTHERWISE barrier(CLK_GLOBAL_MEM_FENCE); if (get_local_id(0) >= 128)
+#define SHED_REGISTERS(n)
+#define TAKE_REGISTERS(n)
+#define AWAIT_COPIES()
+#define arrivals(ring, step) ((__global uint *)(ring)->start + (step))
+#define await_empty(ring, step) ((ring)->start + 1024 + (step) * (ring)->buffer_bytes)
+#define mark_full(ring, step) atomic_inc(arrivals(ring, step))
+#define copy_chunk(to, from, wanted) \\
+    vstore16((wanted) ? vload16(0, (__global const uchar *)(from)) : (uchar16)(0), 0, to)
+
+static void copy_block(Ring *ring, int step, Place to, __global const void *from, int size)
+{
+    for (int i = 0; i < size; i++) to[i] = ((__global const uchar *)from)[i];
+    mark_full(ring, step);
+}
+
+static Place await_full(Ring *ring, int step)
+{
+    const uint count = *arrivals(ring, step);
+    ring->is_broken |= !count || count % 129 || ++ring->held > ring->buffers;
+    ring->is_broken |= ring->teams > 1 && !ring->has_turn;
+    ring->started = step + 1;
+    return await_empty(ring, step);
+}
+
+#define mark_empty(ring, step) ((ring)->held--, (ring)->is_broken |= (step) >= (ring)->done)
+#define await_turn(ring, turn) ((ring)->has_turn = 1)
+#define pass_turn(ring, turn) ((ring)->has_turn = 0)
+#define START_PRODUCTS(ring)
+#define END_PRODUCTS(ring) ((ring)->ended = (ring)->started)
+#define AWAIT_ALL_PRODUCTS_BUT(ring, n) ((ring)->done = (ring)->ended - n)
+#define PIN(ring, sum) if ((ring)->is_broken | (ring)->held | (ring)->has_turn) sum = NAN
+
+static float8 chunk_at(const Ring *ring, Place at)
+{
+    const int offset = at - ring->start;
+    return vload_half8(0, (__global const half *)(ring->start + (offset ^ offset / 128 % 8 * 16)));
+}
+
+static __attribute__((noinline)) void multiplied_lines(
+    const Ring *ring, float *sums, int count, Place left, Place right, int item)
+{
+    for (int i = 0; i < count; i++)
+        for (int at = 0; at < 32; at += 16) {
+            const int row = item % 128 / 32 * 16 + item % 32 / 4 + i % 4 / 2 * 8;
+            const int column = i / 4 * 8 + item % 4 * 2 + i % 2;
+            const float8 a = chunk_at(ring, left + row * 128 + at);
+            const float8 b = chunk_at(ring, right + column * 128 + at);
+            sums[i] += dot(a.lo, b.lo) + dot(a.hi, b.hi);
+        }
+}
+"""
+
+SWAPS = {instructions.RING: RING} | {
+    instructions.multiplier(width): f"""#define multiply_{width}(ring, sums, left, right) \\
+    multiplied_lines(ring, sums, {width // 2}, left, right, get_local_id(0))"""
+    for width in WIDTHS
+}

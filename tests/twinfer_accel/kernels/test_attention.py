@@ -1,0 +1,94 @@
+"""Attention as one kernel on tensor cores."""
+
+import numpy as np
+import pytest
+
+import twinfer
+from support.checking import Sketch, assert_agrees
+from support.gpu_bench import Bench
+from twinfer import ops
+from twinfer.compiler.options import options_for
+from twinfer.compiler.pipeline import make_plan, optimize
+from twinfer_accel.kernels.code import Code
+from twinfer_harness.diffs.check import check
+from twinfer_harness.verdict import Verdict
+
+LOWEST = np.finfo(np.float32).min
+
+
+@pytest.fixture
+def bench(gpu_device, monkeypatch):
+    return Bench(twinfer.backend("opencl", gpu_device), monkeypatch).with_ptx()
+
+
+def heads(s, name, tokens, depth, order=(0, 2, 1, 3)):
+    """Two heads of a computed tensor, which is therefore stored as half."""
+    x = s.add(ops.CumSum(0), s.input(name, (1, tokens, 2 * depth), "float32"))
+    return s.add(ops.Transpose(order), s.add(ops.Reshape((1, tokens, 2, depth)), x))
+
+
+def attending(queries=19, keys=21, depth=8, columns=24, mask=None, is_output=False):
+    s = Sketch()
+    q, k = heads(s, "q", queries, depth), heads(s, "k", keys, depth, (0, 2, 3, 1))
+    scores = s.f("mul", s.add(ops.MatMul(), q, k), s.constant(np.float32(0.7)))
+    if mask is not None:
+        scores = s.f("add", scores, s.constant(np.float32(mask)))
+    mixed = s.add(ops.MatMul(), s.add(ops.Softmax(3), scores), heads(s, "v", keys, columns))
+    return s.done(mixed if is_output else s.add(ops.CumSum(0), mixed))
+
+
+def in_half(bench):
+    return {"options": options_for([bench.backend], "float16")}
+
+
+def is_fused(plan):
+    return any("Softmax+MatMul" in step.label for step in plan.steps)
+
+
+def planned(bench, network, precision="float16"):
+    options = options_for([bench.backend], precision)
+    return make_plan(optimize(network, [bench.backend], options=options), builds=False)
+
+
+def test_only_attention_between_halves_is_fused(bench):
+    assert is_fused(planned(bench, attending()))
+    assert not is_fused(planned(bench, attending(), "float32"))
+    assert not is_fused(planned(bench, attending(is_output=True)))
+    assert not is_fused(planned(bench, attending(depth=12)))
+    assert not is_fused(planned(bench.portable(), attending()))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("network", "block"),
+    [
+        (attending(keys=37, mask=np.where(np.arange(37) < 18, -np.inf, 0)), (1, 16)),
+        (attending(keys=28, depth=24, columns=8, mask=LOWEST * (1 - np.tri(19, 28))), (2, 32)),
+    ],
+    ids=["a masked first block", "causal"],
+)
+def test_attention_agrees(bench, network, block):
+    bench.picking(0, lambda schedule: schedule == block)
+    assert is_fused(assert_agrees(network, bench.backend, **in_half(bench)).plan)
+    assert block in bench.chosen
+
+
+def small_inputs():
+    random = np.random.default_rng(0)
+    return {name: random.standard_normal((1, 16, 16), np.float32) for name in "qkv"}
+
+
+@pytest.mark.full
+def test_infinities_and_nans_reach_the_results_that_they_should(bench):
+    inputs = small_inputs()
+    inputs["v"][0, 3, 2], inputs["v"][0, 5, 9], inputs["q"][0, 7, 1] = np.inf, np.nan, np.nan
+    result = assert_agrees(attending(16, 16, 8, 8), bench.backend, inputs, **in_half(bench))
+    assert is_fused(result.plan)
+
+
+@pytest.mark.full
+def test_weights_that_are_rounded_to_half_are_caught(bench, monkeypatch):
+    line = Code.line
+    monkeypatch.setattr(Code, "line", lambda code, x: "fragments(low," in x or line(code, x))
+    result = check(attending(16, 16, 8, 8), bench.backend, small_inputs(), **in_half(bench))
+    assert result.verdict is Verdict.DISAGREE

@@ -1,0 +1,94 @@
+"""Products on Hopper's warpgroups, at sizes that no tile divides."""
+
+import numpy as np
+import pytest
+
+import twinfer
+from support import warpgroups
+from support.checking import Sketch, assert_agrees
+from support.gpu_bench import Bench
+from twinfer import ops
+from twinfer_accel.devices import probe
+from twinfer_accel.kernels.code import Code
+from twinfer_accel.kernels.gpu.hopper import instructions, trial
+from twinfer_accel.kernels.gpu.hopper.tiles import WarpgroupTile
+from twinfer_harness.diffs.check import check
+from twinfer_harness.verdict import Verdict
+
+SAME = ((1, 1), (1, 1))
+
+
+def on_warpgroups(device, monkeypatch, seed, wanted=lambda tile: True):
+    bench = Bench(twinfer.backend("opencl", device), monkeypatch).with_warpgroups()
+    return bench.picking(seed, lambda tile: isinstance(tile, WarpgroupTile) and wanted(tile))
+
+
+def halves(s, *shape):
+    return s.x(*shape, dtype="float16")
+
+
+def product():
+    s = Sketch()
+    return s.done(s.add(ops.MatMul(), halves(s, 300, 136), s.w(136, 24, dtype="float16")))
+
+
+def convolutions():
+    s = Sketch()
+    x, narrow = halves(s, 2, 9, 11, 24), halves(s, 1, 6, 5, 16)
+    return s.done(
+        s.relu(s.f("add", s.conv(x, 72, (3, 3), pads=SAME), halves(s, 2, 9, 11, 72))),
+        s.conv(halves(s, 3, 13, 9, 32), 70, (3, 2), groups=2, strides=(2, 1), dilations=(1, 2)),
+        s.conv(narrow, 20, (3, 3), kind=ops.ConvTranspose, strides=(2, 2), pads=SAME),
+    )
+
+
+def projections():
+    """Siblings that share panels, one of them stored head by head."""
+    s = Sketch()
+    x = halves(s, 2, 70, 72)
+    first, *others = (s.add(ops.MatMul(), x, s.w(72, n, dtype="float16")) for n in (64, 12, 40))
+    heads = s.add(ops.Transpose((0, 2, 1, 3)), s.add(ops.Reshape((2, 70, 4, 16)), first))
+    return s.done(heads, *others)
+
+
+def test_two_teams_take_tiles_in_turn(gpu_device, monkeypatch):
+    bench = on_warpgroups(gpu_device, monkeypatch, 0, lambda tile: tile == (2, 1, 64, 32))
+    assert_agrees(product(), bench.backend)
+    assert set(bench.chosen) == {(2, 1, 64, 32)}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("network", [convolutions, projections])
+def test_any_tile_gives_the_product(gpu_device, monkeypatch, network, seed):
+    bench = on_warpgroups(gpu_device, monkeypatch, seed)
+    assert_agrees(network(), bench.backend)
+    assert {type(tile) for tile in bench.chosen} == {WarpgroupTile}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("lost", ["mark_full", "AWAIT_ALL_PRODUCTS_BUT(&ring, 1)", "pass_turn"])
+def test_a_broken_ring_is_caught(monkeypatch, lost):
+    bench, line = on_warpgroups("emulated", monkeypatch, 0, lambda x: x.teams > 1), Code.line
+    monkeypatch.setattr(Code, "line", lambda code, x: x.startswith(lost) or line(code, x))
+    assert check(product(), bench.backend).verdict is Verdict.DISAGREE
+
+
+@pytest.mark.full
+def test_the_trial_wants_the_right_values():
+    context = twinfer.backend("opencl", "emulated").device.context
+    source = f"#define scratch (given + {trial.given().nbytes // 16})\n{trial.SOURCE}"
+    for real, spelled in warpgroups.SWAPS.items():
+        source = source.replace(real, spelled)
+    given = np.pad(trial.given(), (0, warpgroups.GROUP_BYTES))
+    assert probe.gives(context, source, trial.ITEMS, given, trial.expected())
+    wrong = source.replace("step != 1", "true")
+    assert not probe.gives(context, wrong, trial.ITEMS, given, trial.expected())
+
+
+def test_the_second_build_changes_only_what_needs_it():
+    plain = ".entry plain()\n.reqntid 32\n{\nret;\n}\n"
+    hidden = f".target sm_90, texmode_independent\n{plain}.entry ring()\n{{\n//sm_90a wgmma;\n}}"
+    assert instructions.enabled(hidden.encode()).decode() == (
+        f".target sm_90a, texmode_independent\n{plain}.entry ring()\n.minnctapersm 1\n{{\nwgmma;\n}}"
+    )
