@@ -32,7 +32,8 @@ DEFINITIONS = {
     for (; landed < copies && copy_batches[landed % 64] < batches - n; landed++) \\
         *copy_places[landed % 64] = copy_values[landed % 64]
 """,
-    ptx.TENSOR_CORES: _INLINED + """
+    ptx.TENSOR_CORES: _INLINED
+    + """
 INLINED __local const ushort *traded(__local uint4 *values, uint4 a, uint4 b)
 {
     barrier(CLK_LOCAL_MEM_FENCE);
@@ -81,7 +82,8 @@ static int dot4(int4 a, uint b) { a *= convert_int4(as_char4(b)); return a.x + a
 #define DEVICE_FENCE() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define load_published(from) *(volatile __global const uint4 *)(from)
 """,
-    ptx.SHUFFLE: _INLINED + """
+    ptx.SHUFFLE: _INLINED
+    + """
 INLINED float shuffled(__local uint4 *values, float own, int bits)
 {
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import pyopencl as cl
 
 from twinfer.errors import DeviceError
-from twinfer_accel.devices import linker
+from twinfer_accel.devices import linker, second_build
 from twinfer_accel.devices.builders import builders, child_python
 from twinfer_accel.devices.cache import ProgramCache
 from twinfer_accel.devices.discovery import DeviceEntry, list_devices
@@ -94,7 +94,7 @@ class Compiler:
             # Given a bare program, PyOpenCL leaves out its own cache, which is pickled.
             program = cl.Program(cl._cl._Program(self._context, source))
             program.build(self._options)
-            return program
+            return second_build.completed(program, source, self._options)
 
     def _from_binary(self, source: str) -> cl.Program:
         key = self._key(source)

@@ -7,7 +7,12 @@ import numpy as np
 import pyopencl as cl
 
 from twinfer.graph.types import Array
+from twinfer_accel.devices import second_build
 from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.kernels.gpu.hopper import instructions, trial
+
+_HOPPER = 9
+"""The one compute capability that has `wgmma`."""
 
 _KERNEL = """
 __kernel __attribute__((reqd_work_group_size(32, 1, 1)))
@@ -37,6 +42,9 @@ _BODIES = {
     ptx.FENCE: """
         DEVICE_FENCE();
         found[lane] = load_published(given + 31 - lane);""",
+    ptx.SHUFFLE: """
+        const uint pair = halves((float2)(lane, 1));
+        found[lane] = (uint4)(from_lane(lane, 5), pair, rint(power_of_two(lane % 8)), 0);""",
 }
 
 
@@ -47,27 +55,37 @@ def _expected(feature: str, halves: Array) -> Array:
         return np.hstack([square[:8].reshape(32, 2), square[8:].reshape(32, 2)])
     if feature == ptx.DOT4:
         a, b = words.view(np.uint8).reshape(32, 4, 4).transpose(1, 0, 2)[:2]
-        pairs = (a, (~b).view(np.int8)), ((~a).view(np.int8), b.view(np.int8))
-        sums = [(x.astype(np.int64) * w).sum(axis=1) + 7 for x, w in pairs]
+        factors = (a, (~b).view(np.int8)), ((~a).view(np.int8), b.view(np.int8))
+        sums = [(x.astype(np.int64) * w).sum(axis=1) + 7 for x, w in factors]
         return np.stack([*sums, 0 * lanes, 0 * lanes], axis=1)
+    if feature == ptx.SHUFFLE:
+        pairs = np.stack([lanes, lanes**0], axis=1).astype(np.float16).view(np.uint32)
+        return np.stack([lanes ^ 5, pairs[:, 0], 2 ** (lanes % 8), 0 * lanes], axis=1)
     return np.asarray(words * (lanes % 2)[:, None] if feature == ptx.ASYNC_COPY else words)[::-1]
 
 
 def passes(context: cl.Context, feature: str) -> bool:
+    if feature == instructions.WARPGROUPS:
+        return gives(context, trial.SOURCE, trial.ITEMS, trial.given(), trial.expected())
     halves = (np.arange(256) ** 2 % 23).astype(np.float16).reshape(16, 16)
-    found = np.zeros((32, 4), np.uint32)
     source = ptx.DEFINITIONS[feature] + _KERNEL.format(body=_BODIES[feature])
+    return gives(context, source, ptx.WARP, halves, _expected(feature, halves))
+
+
+def gives(context: cl.Context, source: str, items: int, given: Array, expected: Array) -> bool:
+    """Whether one group of the kernel `trial` builds, runs and stores the expected words."""
+    found = np.zeros(expected.shape, np.uint32)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", cl.CompilerWarning)
-            kernel = cl.Kernel(cl.Program(context, source).build(["-w"]), "trial")
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            program = cl.Program(context, source).build(["-w"])
+            kernel = cl.Kernel(second_build.completed(program, source, ["-w"]), "trial")
         queue, flags = cl.CommandQueue(context), cl.mem_flags.COPY_HOST_PTR
-        buffers = [cl.Buffer(context, flags, hostbuf=array) for array in (halves, found)]
-        kernel(queue, (32,), (32,), *buffers)
+        buffers = [cl.Buffer(context, flags, hostbuf=array) for array in (given, found)]
+        kernel(queue, (items,), (items,), *buffers)
         cl.enqueue_copy(queue, found, buffers[1])
     except cl.Error:
         return False
-    return np.array_equal(found, _expected(feature, halves).astype(np.uint32))
+    return np.array_equal(found, expected.astype(np.uint32))
 
 
 def takes_ptx(device: cl.Device) -> bool:
@@ -82,4 +100,7 @@ def features(context: cl.Context) -> frozenset[str]:
     """The instructions that pass. Only a driver that compiles through PTX is asked."""
     if is_off() or not takes_ptx(context.devices[0]):
         return frozenset()
-    return frozenset(feature for feature in _BODIES if passes(context, feature))
+    tried = list(_BODIES)
+    if context.devices[0].compute_capability_major_nv == _HOPPER:
+        tried.append(instructions.WARPGROUPS)
+    return frozenset(feature for feature in tried if passes(context, feature))

@@ -67,7 +67,9 @@ class AttentionFusion(OpenCLFusion):
         is_virtual = self.mem_map[tensor].memory_type is MemoryType.VIRTUAL
         return is_virtual and len(readers) == 1 and readers[0].sources.count(tensor) == 1
 
-    def _scoring(self, reader: KernelComponent, most: int = _LONGEST_CHAIN) -> list[KernelComponent]:
+    def _scoring(
+        self, reader: KernelComponent, most: int = _LONGEST_CHAIN
+    ) -> list[KernelComponent]:
         """A product of two tensors, and the operators that take its result on to `reader`."""
         for tensor in reader.sources if most else ():
             maker = self.graph.producers.get(tensor)

@@ -9,6 +9,7 @@ from twinfer.backends.fusion.context import MemoryType, WorkloadContext
 from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.backends.plan import Step, StepKind
 from twinfer.compiler.assignment import OptimizedNetwork
+from twinfer.compiler.precision import stored_as_half
 from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Transfer
 from twinfer.tensors.info import TensorInfo
@@ -59,6 +60,8 @@ def _context(optimized: OptimizedNetwork, backend: Backend, private: set[str]) -
     context = WorkloadContext(backend, optimized.weights)
     context.derivations = network.derivations
     context.allows_winograd = optimized.options.winograd
+    if optimized.options.precision == "float16":
+        context.halves = stored_as_half(network)
     used = dict.fromkeys(name for node in network.nodes for name in (*node.inputs, *node.outputs))
     # Fusion's walk starts from the lowest ids. With the constants first, it follows the data.
     for name in sorted(used, key=lambda name: name not in network.constants):

@@ -300,7 +300,9 @@ class Attention:
             code.line(f"sums[{i}].{part} *= decay;")
         with self._unrolled("group", groups) as group:
             own = f"scores[{row}][{group}]"
-            code.line(f"{own} = (float4)({', '.join(f'WEIGHT({own}.s{i}, peak)' for i in range(4))});")
+            code.line(
+                f"{own} = (float4)({', '.join(f'WEIGHT({own}.s{i}, peak)' for i in range(4))});"
+            )
             code.line(f"totals.s{row} += ({own}.s0 + {own}.s1) + ({own}.s2 + {own}.s3);")
 
     def _add_values(self, values: Index, group: Index) -> None:
@@ -339,7 +341,9 @@ class Attention:
             with code.when(wanted.within(0, sizes.queries)):
                 row = code.index("row", wanted, sizes.queries)
                 column = code.variable("column", chunk * _CHUNK, sizes.columns)
-                code.line(f"__local float4 *own = (__local float4 *)(results + {start + chunk * 4});")
+                code.line(
+                    f"__local float4 *own = (__local float4 *)(results + {start + chunk * 4});"
+                )
                 total = code.let(FLOAT, _CHUNK, "(float8)(own[0], own[1])")
                 ending = code.let(FLOAT, 2, f"results[{start + layout.pairs * 8}]")
                 with code.when([f"any(isnan({total}))", f"isfinite({ending}.s1)"]):

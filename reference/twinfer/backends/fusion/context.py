@@ -2,7 +2,7 @@
 
 import copy
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -50,6 +50,8 @@ class WorkloadContext:
         self.mem_map: dict[int, MemoryDescriptor] = {}
         self.constants: dict[int, Array] = {}
         self.allows_winograd = True
+        self.halves: Collection[str] = ()
+        """The float32 tensors that will be stored as half, if they are stored."""
 
     def create_tensor(
         self, info: TensorInfo, memory_type: MemoryType = MemoryType.VIRTUAL, name: str = ""

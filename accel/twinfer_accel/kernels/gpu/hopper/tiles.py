@@ -120,6 +120,8 @@ def ranked(problem: Problem, target: Target) -> list[WarpgroupTile | Tile]:
     return sorted(times, key=times.__getitem__)
 
 
-def legal(problem: Problem, target: Target, numbers: tuple[int, ...]) -> WarpgroupTile | Tile | None:
+def legal(
+    problem: Problem, target: Target, numbers: tuple[int, ...]
+) -> WarpgroupTile | Tile | None:
     own = next((tile for tile in tiles_for(problem, target) if tile == numbers), None)
     return own or tilings.legal_tile(problem, target, numbers)
