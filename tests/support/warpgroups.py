@@ -4,7 +4,7 @@ The loader runs to its end first, and every step has a buffer of its own in the 
 An item that breaks the ring's rules gets NaN for its sums.
 """
 
-from twinfer_accel.kernels.gpu.hopper import instructions
+from twinfer_accel.kernels.gpu.hopper import floats, instructions
 from twinfer_accel.kernels.gpu.hopper.tiles import WIDTHS
 
 GROUP_BYTES = 2**21
@@ -27,6 +27,8 @@ typedef struct {
 #define SHED_REGISTERS(n)
 #define TAKE_REGISTERS(n)
 #define AWAIT_COPIES()
+#define SHOW_CHUNKS()
+#define copy_float(to, from, wanted) (*(__global float *)(to) = (wanted) ? *(from) : 0.0f)
 #define arrivals(ring, step) ((__global uint *)(ring)->start + (step))
 #define await_empty(ring, step) ((ring)->start + 1024 + (step) * (ring)->buffer_bytes)
 #define mark_full(ring, step) atomic_inc(arrivals(ring, step))
@@ -76,8 +78,46 @@ static __attribute__((noinline)) void multiplied_lines(
 }
 """
 
-SWAPS = {instructions.RING: RING} | {
-    instructions.multiplier(width): f"""#define multiply_{width}(ring, sums, left, right) \\
-    multiplied_lines(ring, sums, {width // 2}, left, right, get_local_id(0))"""
-    for width in WIDTHS
+FLOATS = """
+static float float_at(const Ring *ring, Place at)
+{
+    const int offset = at - ring->start;
+    return *(__global const float *)(ring->start + (offset ^ offset / 128 % 8 * 16));
 }
+
+// Tensor cores ignore the last 13 bits of a factor, and round their sums towards zero.
+#define TF32(x) (double)as_float(as_uint(x) & 0xFFFFE000)
+static float cut_short(double x)
+{
+    const float nearest = x;
+    return isfinite(nearest) && fabs((double)nearest) > fabs(x) ? as_float(as_uint(nearest) - 1) : nearest;
+}
+
+static __attribute__((noinline)) void multiplied_floats(
+    Ring *ring, float *sums, int width, Place left, Place right, int item)
+{
+    for (int i = 0; i < width / 2; i++) {
+        const int row = item % 128 / 32 * 16 + item % 32 / 4 + i % 4 / 2 * 8;
+        const int column = i / 4 * 8 + item % 4 * 2 + i % 2;
+        double sum = 0;
+        for (int n = 0; n < 3 * 32; n++) {
+            const int pair = n / 32, at = n % 32 * 4;
+            const float a = float_at(ring, left + row * 128 + at), high = high_part(a);
+            const float b = float_at(ring, right + (column + (pair == 1) * width) * 128 + at);
+            sum += TF32(pair ? high : a - high) * TF32(b);
+            if (n % 8 == 7) sum = cut_short(sum);
+        }
+        sums[i] = sum;
+    }
+    ring->done = ring->started;
+}
+"""
+
+SWAPS = {instructions.RING: RING, floats.FRAGMENTS: FLOATS}
+for width in WIDTHS:
+    SWAPS[instructions.multiplier(width)] = f"""#define multiply_{width}(ring, sums, left, right) \\
+    multiplied_lines(ring, sums, {width // 2}, left, right, get_local_id(0))"""
+    SWAPS[
+        floats.multiplier(width)
+    ] = f"""#define multiply_floats_{width}(ring, sums, left, right) \\
+    multiplied_floats(ring, sums, {width}, left, right, get_local_id(0))"""

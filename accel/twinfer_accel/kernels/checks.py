@@ -3,6 +3,8 @@
 A check is left out where the range of the tensor shows that it cannot fail.
 """
 
+import functools
+
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.errors import HalfOverflowError, OperandError
@@ -61,16 +63,20 @@ def check_half(code: Code, error: HalfOverflowError, value: str, width: int) -> 
 
     That costs two instructions for each element, and puts no branch between the stores.
     """
-    m, flag = Math(code, FLOAT, width), code.flag(error)
+    flag = code.flag(error)
+    # A GPU's vector would take a register for each lane.
+    m = Math(code, FLOAT, width if code.target.is_cpu else 1)
 
     def test(peak: str) -> str:
-        tests = (f"({lane} >= {_HALF_OVERFLOW}f)" for lane in lanes_of(peak, width))
+        tests = (f"({lane} >= {_HALF_OVERFLOW}f)" for lane in lanes_of(peak, m.width))
         return f"if ({' | '.join(tests)}) {flag} = 1;"
 
-    peak, zero = code.accumulator(flag, FLOAT, width, test), m.number(0)
+    peak, zero = code.accumulator(flag, FLOAT, m.width, test), m.number(0)
     # An infinity is no overflow. Here it turns into a NaN, which the maximum passes over.
     if code.target.is_cpu:
         size = m.let(m.absolute(m.let(f"({value}) * {zero} + ({value})")))
         code.line(f"{peak} = {size} > {peak} ? {size} : {peak};")
     else:
-        code.line(f"{peak} = fmax({peak}, fabs(fma({value}, {zero}, {value})));")
+        sizes = (f"fabs(fma({x}, {zero}, {x}))" for x in lanes_of(f"({value})", width))
+        largest = functools.reduce("fmax({}, {})".format, sizes)
+        code.line(f"{peak} = fmax({peak}, {largest});")

@@ -12,7 +12,7 @@ from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.context import MemoryDescriptor
 from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.graph import ops
-from twinfer_accel.kernels.gpu.schedule import is_small
+from twinfer_accel.kernels.gpu.schedule import shares_kernel
 from twinfer_accel.kernels.target import Target
 from twinfer_accel.planning.attention import AttentionFusion
 
@@ -60,7 +60,7 @@ class SiblingFusion(AttentionFusion):
             or (weights.ndim > 2 and isinstance(op, ops.MatMul))
             or self.graph.producers.get(x) in members
             or len(tensors) > self.target.max_tensors // _MAX_SIBLINGS
-            or not (math.prod(result.shape) and is_small(result.shape, self.target))
+            or not (math.prod(result.shape) and shares_kernel(op, result.shape, self.target))
             or self.winograd_size(anchor)
         ):
             return None

@@ -10,7 +10,7 @@ from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array
 from twinfer_accel.devices.device import Device
-from twinfer_accel.kernels.gpu.tiles import Unit
+from twinfer_accel.kernels.gpu.schedule import uses_tensor_cores
 from twinfer_accel.tuning.timing import step_times
 from twinfer_harness.results.findings import Naming
 
@@ -37,8 +37,7 @@ def profile(device: Device, model: CompiledModel, inputs: Mapping[str, Array]) -
             seconds=seconds,
             operations=sum(operations(node, network) for node in step.nodes),
             bytes=_bytes(step),
-            on_tensor_cores=choice is not None
-            and choice.key.startswith(Unit.TENSOR_CORES.name.lower()),
+            on_tensor_cores=choice is not None and uses_tensor_cores(choice),
         )
         for step, seconds, choice, _ in step_times(device, model, inputs, _SECONDS)
     ]

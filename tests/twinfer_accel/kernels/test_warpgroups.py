@@ -10,7 +10,7 @@ from support.gpu_bench import Bench
 from twinfer import ops
 from twinfer_accel.devices import probe
 from twinfer_accel.kernels.code import Code
-from twinfer_accel.kernels.gpu.hopper import instructions, trial
+from twinfer_accel.kernels.gpu.hopper import floats, instructions, trial
 from twinfer_accel.kernels.gpu.hopper.tiles import WarpgroupTile
 from twinfer_harness.diffs.check import check
 from twinfer_harness.verdict import Verdict
@@ -51,19 +51,84 @@ def projections():
     return s.done(heads, *others)
 
 
+def float_layers():
+    """Rows that are copied by chunks, siblings, and a first layer that is gathered from planes."""
+    s = Sketch()
+    x, image = s.x(2, 35, 132), s.add(ops.Transpose((0, 2, 3, 1)), s.x(1, 3, 19, 17))
+    return s.done(
+        *(s.add(ops.MatMul(), x, s.w(132, n)) for n in (40, 6)),
+        s.relu(s.conv(image, 20, (7, 7), strides=(2, 2), pads=((3, 3), (3, 3)))),
+        s.conv(s.x(1, 9, 11, 32), 70, (3, 3), groups=2, pads=SAME),
+    )
+
+
+def dense(weights):
+    s = Sketch()
+    x = s.input("x", (64, len(weights)), "float32")
+    return s.done(s.add(ops.MatMul(), x, s.constant(np.float32(weights))))
+
+
+def hard_floats(kind, terms=floats.FEWEST_TERMS):
+    """A left factor and weights."""
+    random = np.random.default_rng(0)
+    x, w = random.standard_normal((64, terms)), random.standard_normal((terms, 32))
+    match kind:
+        case "positive":
+            x, w = 1 + abs(x) / 64, 1 + abs(w) / 64
+        case "one large term":
+            x, w = abs(x), abs(w)
+            x[:, 0] *= 2**16
+        case "all magnitudes":
+            x, w = x * np.logspace(-44, 30, 64)[:, None], w * np.logspace(-6, 4, 32)
+        case "tiny weights":
+            x, w = x * 1e10, w * np.logspace(-42, -30, 32)
+        case "not finite":
+            x[:4, 5], x[1, 70], w[5, :3] = (np.inf, np.inf, -np.inf, np.nan), np.inf, (0, 1, -2)
+        case "huge":
+            x, w = abs(x), abs(w) * np.repeat([1e-3, 10], 16)
+            x[6, 9], x[7], w[9, 16:] = np.finfo(np.float32).max, 2e37, 2
+    return np.float32(x), w
+
+
 def test_two_teams_take_tiles_in_turn(gpu_device, monkeypatch):
     bench = on_warpgroups(gpu_device, monkeypatch, 0, lambda tile: tile == (2, 1, 64, 32))
     assert_agrees(product(), bench.backend)
-    assert set(bench.chosen) == {(2, 1, 64, 32)}
+    assert (2, 1, 64, 32) in bench.chosen
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("network", [convolutions, projections])
+@pytest.mark.parametrize("network", [convolutions, projections, float_layers])
 def test_any_tile_gives_the_product(gpu_device, monkeypatch, network, seed):
     bench = on_warpgroups(gpu_device, monkeypatch, seed)
     assert_agrees(network(), bench.backend)
     assert {type(tile) for tile in bench.chosen} == {WarpgroupTile}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "kind", ["positive", "one large term", "all magnitudes", "tiny weights", "not finite", "huge"]
+)
+def test_split_floats_keep_the_bounds_of_float32(gpu_device, monkeypatch, kind):
+    bench, (x, weights) = on_warpgroups(gpu_device, monkeypatch, 0), hard_floats(kind)
+    assert_agrees(dense(weights), bench.backend, {"x": x})
+    assert isinstance(bench.chosen[-1], WarpgroupTile)
+
+
+@pytest.mark.full
+def test_weights_without_their_low_parts_are_caught(gpu_device, monkeypatch):
+    bench, parts = on_warpgroups(gpu_device, monkeypatch, 0), floats.parts
+    monkeypatch.setattr(floats, "parts", lambda weights: (parts(weights)[0], 0 * weights))
+    assert check(dense(hard_floats("plain")[1]), bench.backend).verdict is Verdict.DISAGREE
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("terms", "weight"), [(120, 1), (128, np.inf), (128, 3.402e38)])
+def test_short_sums_and_huge_weights_are_not_split(monkeypatch, terms, weight):
+    bench, (x, weights) = on_warpgroups("emulated", monkeypatch, 0), hard_floats("plain", terms)
+    weights[3, 4] = weight
+    twinfer.load(dense(weights), bench.backend)
+    assert bench.kinds() == {"scalar+async"}
 
 
 @pytest.mark.full
@@ -80,7 +145,7 @@ def test_the_trial_wants_the_right_values():
     source = f"#define scratch (given + {trial.given().nbytes // 16})\n{trial.SOURCE}"
     for real, spelled in warpgroups.SWAPS.items():
         source = source.replace(real, spelled)
-    given = np.pad(trial.given(), (0, warpgroups.GROUP_BYTES))
+    given = np.pad(trial.given().ravel(), (0, warpgroups.GROUP_BYTES))
     assert probe.gives(context, source, trial.ITEMS, given, trial.expected())
     wrong = source.replace("step != 1", "true")
     assert not probe.gives(context, wrong, trial.ITEMS, given, trial.expected())
@@ -89,6 +154,6 @@ def test_the_trial_wants_the_right_values():
 def test_the_second_build_changes_only_what_needs_it():
     plain = ".entry plain()\n.reqntid 32\n{\nret;\n}\n"
     hidden = f".target sm_90, texmode_independent\n{plain}.entry ring()\n{{\n//sm_90a wgmma;\n}}"
-    assert instructions.enabled(hidden.encode()).decode() == (
-        f".target sm_90a, texmode_independent\n{plain}.entry ring()\n.minnctapersm 1\n{{\nwgmma;\n}}"
-    )
+    ring = ".entry ring()\n.minnctapersm 1\n{\nwgmma;\n}"
+    enabled = instructions.enabled(hidden.encode()).decode()
+    assert enabled == f".target sm_90a, texmode_independent\n{plain}{ring}"

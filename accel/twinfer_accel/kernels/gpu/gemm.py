@@ -9,10 +9,11 @@ from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import Contraction, Convolution
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.gpu import multipliers, ptx
+from twinfer_accel.kernels.gpu.hopper import floats
 from twinfer_accel.kernels.gpu.hopper import tiles as hopper
-from twinfer_accel.kernels.gpu.hopper.instructions import WARPGROUPS
+from twinfer_accel.kernels.gpu.hopper.instructions import ROWS, WARPGROUPS
 from twinfer_accel.kernels.gpu.hopper.product import WarpgroupProduct
-from twinfer_accel.kernels.gpu.hopper.tiles import WarpgroupTile
+from twinfer_accel.kernels.gpu.hopper.tiles import RingLayout, WarpgroupTile
 from twinfer_accel.kernels.gpu.keys import key_of, result_types
 from twinfer_accel.kernels.gpu.multipliers import Multiplier
 from twinfer_accel.kernels.gpu.staging import LeftStager, PackedStager, RunTimeStager, Stager
@@ -39,27 +40,35 @@ def write(product: Contraction) -> None:
     problem = _problem(product)
     space = problem, kernel.target
     code.may_alias = False
+    kind = problem.unit.name.lower() + "+async" * problem.copies_async
     if _suits_warpgroups(product, problem):
-        key = key_of(kernel, "warpgroups")
+        key = key_of(kernel, f"{kind}+{WARPGROUPS} {product.method}".strip())
         tile = code.choose(key, partial(hopper.ranked, *space), partial(hopper.legal, *space))
     else:
-        kind = problem.unit.name.lower() + "+async" * problem.copies_async
         kind = kind if kernel.target.features else "portable"
         key = key_of(kernel, f"{kind} {product.method}".strip())
         tile = code.choose(key, partial(ranked_tiles, *space), partial(legal_tile, *space))
     if isinstance(tile, WarpgroupTile):
-        WarpgroupProduct(product, problem, tile).write()
+        WarpgroupProduct(product, RingLayout(problem, tile)).write()
     else:
         _write_staged(product, Layout(problem, tile))
 
 
 def _suits_warpgroups(product: Contraction, problem: Problem) -> bool:
+    kernel = product.kernel
+    if WARPGROUPS not in kernel.target.features or problem.terms > hopper.MOST_TERMS:
+        return False
+    if product.weights is None:
+        return False
+    if problem.unit is Unit.TENSOR_CORES:
+        return problem.copies_async
+    left = product.left_address(product.left(*product.anywhere(), Index())[0])
     return (
-        WARPGROUPS in product.kernel.target.features
-        and problem.unit is Unit.TENSOR_CORES
-        and problem.copies_async
-        and product.weights is not None
-        and problem.terms <= hopper.MOST_TERMS
+        left is not None
+        and left.dtype == FLOAT
+        and problem.terms >= floats.FEWEST_TERMS
+        and problem.rows >= ROWS
+        and floats.can_split(product.weights)
     )
 
 

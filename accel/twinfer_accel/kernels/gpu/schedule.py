@@ -8,9 +8,13 @@ from twinfer.backends.fusion.context import WorkloadContext
 from twinfer.graph import ops
 from twinfer.graph.types import Shape
 from twinfer_accel.kernels import windows
+from twinfer_accel.kernels.code import Choice
 from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.gpu import attention, depthwise, gemm, loops, teams
+from twinfer_accel.kernels.gpu.hopper.instructions import WARPGROUPS
+from twinfer_accel.kernels.gpu.hopper.tiles import WarpgroupTile
+from twinfer_accel.kernels.gpu.tiles import Unit
 from twinfer_accel.kernels.index import ceil_div
 from twinfer_accel.kernels.pointwise import whole_anchor
 from twinfer_accel.kernels.rows import ROW_OPERATORS
@@ -22,6 +26,20 @@ _SMALL = 4096
 
 def is_small(shape: Shape, target: Target) -> bool:
     return math.prod(shape) <= _SMALL * target.units
+
+
+def shares_kernel(op: ops.Op, result: Shape, target: Target) -> bool:
+    """Whether siblings with such a result should run as one.
+
+    Warpgroups overlap one tile's store with the next one's products, so they gain at any size.
+    """
+    on_warpgroups = isinstance(op, ops.MatMul) and WARPGROUPS in target.features
+    return on_warpgroups or is_small(result, target)
+
+
+def uses_tensor_cores(choice: Choice) -> bool:
+    in_warps = choice.key.startswith(Unit.TENSOR_CORES.name.lower())
+    return in_warps or isinstance(choice.chosen, WarpgroupTile | attention.Block)
 
 
 def merges(

@@ -1,1 +1,1 @@
-"""Products of halves on the warpgroup instructions of NVIDIA's Hopper GPUs."""
+"""Products on the warpgroup instructions of NVIDIA's Hopper GPUs."""

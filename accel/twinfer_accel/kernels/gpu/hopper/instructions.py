@@ -12,10 +12,12 @@ import re
 WARPGROUPS = "wgmma"
 """The name of the feature."""
 WARPGROUP = 128
-ROWS, DEPTH = 64, 64
-"""A warpgroup multiplies this many rows at once, and a step brings this many terms."""
-LINE_BYTES = 2 * DEPTH
-"""A buffer has a line for each row and column. Chunk c of line n lies at c ^ n % 8."""
+ROWS = 64
+"""A warpgroup multiplies this many at once."""
+LINE_BYTES, CHUNKS = 128, 8
+"""A buffer has a line of terms for each row and column. Chunk c of line n lies at c ^ n % 8."""
+STEP_BYTES = 32
+"""Of a line, which one instruction multiplies."""
 RING_BYTES = 200 * 1024
 MOST_BUFFERS = 12
 _BARRIER_BYTES = 384
@@ -109,6 +111,12 @@ static inline void copy_chunk(Place to, __global const void *from, bool wanted)
 #endif
 }
 
+static inline void copy_float(Place to, __global const float *from, bool wanted)
+{
+    __asm__ volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+        : : "r"(to), "l"((ulong)from), "r"(wanted ? 4 : 0) : "memory");
+}
+
 // One item does this once in each step.
 static inline void copy_block(Ring *ring, uint step, Place to, __global const void *from, uint size)
 {
@@ -121,6 +129,7 @@ static inline void copy_block(Ring *ring, uint step, Place to, __global const vo
 static inline void mark_full(Ring *ring, uint step)
 {
 #ifdef UNALIGNED
+    __asm__ volatile("cp.async.wait_all;" : : : "memory");
     arrive(filled(ring, step));
 #else
     __asm__ volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
@@ -130,13 +139,14 @@ static inline void mark_full(Ring *ring, uint step)
 
 #define AWAIT_COPIES() __asm__ volatile("cp.async.wait_all;" : : : "memory")
 
-// The fence shows the tensor cores what `copy_chunk` wrote.
 static inline Place await_full(Ring *ring, uint step)
 {
     await_phase(filled(ring, step), step / ring->buffers);
-    __asm__ volatile("fence.proxy.async.shared::cta;" : : : "memory");
     return buffer_of(ring, step);
 }
+
+// Shows the tensor cores what `copy_chunk` wrote.
+#define SHOW_CHUNKS() __asm__ volatile("fence.proxy.async.shared::cta;" : : : "memory")
 
 static inline void mark_empty(Ring *ring, uint step)
 {
@@ -205,7 +215,11 @@ def enabled(ptx: bytes) -> bytes:
 
 
 def _alone(kernel: str) -> str:
-    """A kernel with a ring has a multiprocessor to itself, and so all of its registers."""
+    """A kernel with a ring has a multiprocessor to itself, and so all of its registers.
+
+    It reads nothing that it writes. Its loads are marked so, and may then pass its stores.
+    """
     if _HIDDEN not in kernel:
         return kernel
+    kernel = re.sub(r"\bld\.global(?!\.nc)", "ld.global.nc", kernel)
     return kernel.replace("\n{", "\n.minnctapersm 1\n{", 1)

@@ -1,10 +1,10 @@
-"""A contraction of halves with constant weights, on warpgroups.
+"""A contraction with constant weights, on warpgroups.
 
 One group stays on each multiprocessor and takes tile after tile. Its loader runs ahead through
 them all, so the next tile's factors arrive while this one's sums are stored.
 """
 
-import math
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,52 +13,55 @@ import numpy as np
 from twinfer.graph.types import Array
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.gpu import ptx
-from twinfer_accel.kernels.gpu.hopper import instructions
-from twinfer_accel.kernels.gpu.hopper.instructions import DEPTH, LINE_BYTES, ROWS, WARPGROUP
-from twinfer_accel.kernels.gpu.hopper.tiles import RUN, WarpgroupTile
+from twinfer_accel.kernels.gpu.hopper import floats, instructions
+from twinfer_accel.kernels.gpu.hopper.instructions import (
+    CHUNKS,
+    LINE_BYTES,
+    ROWS,
+    STEP_BYTES,
+    WARPGROUP,
+)
+from twinfer_accel.kernels.gpu.hopper.tiles import RingLayout
 from twinfer_accel.kernels.gpu.siblings import Siblings
 from twinfer_accel.kernels.gpu.sums import each_piece
-from twinfer_accel.kernels.gpu.tiles import FRAGMENT, Problem
+from twinfer_accel.kernels.gpu.tiles import FRAGMENT
 from twinfer_accel.kernels.gpu.vectors import WIDEST
 from twinfer_accel.kernels.index import Coords, Index, ceil_div, unflatten
 from twinfer_accel.kernels.scalars import FLOAT, HALF
 
-_CHUNK = WIDEST // HALF.itemsize
-"""Halves that are copied or stored at once."""
-_CHUNKS = DEPTH // _CHUNK
-"""In a line."""
 _WARPS = WARPGROUP // ptx.WARP
+_QUAD = 4
+"""The lanes that share a row of sums."""
 
 
 def arranged(panels: Array) -> Array:
-    """Weights [..., terms, columns] as they lie in the ring: [..., stages, lines, chunks, 8].
+    """Weights [..., terms, columns] as they lie in the ring: [..., stages, lines, chunks, terms].
 
     A lane has two columns of every eight. So the columns are dealt to the lines in such a way
-    that its four pairs in a run are neighbours, which it can store as one vector.
+    that it has a whole vector of neighbours to store.
     """
     *outer, terms, width = panels.shape
-    line = np.arange(width)[:, None]
-    run, pair, lane, single = np.unravel_index(line, (width // RUN, 4, 4, 2))
-    column = run * RUN + lane * _CHUNK + pair * 2 + single
-    chunks = panels.astype(HALF).reshape(*outer, terms // DEPTH, _CHUNKS, _CHUNK, width)
-    return np.asarray(np.moveaxis(chunks, -1, -3)[..., column, np.arange(_CHUNKS) ^ line % 8, :])
+    size, line = WIDEST // panels.itemsize, np.arange(width)[:, None]
+    run, pair, lane, single = np.unravel_index(line, (width // (_QUAD * size), size // 2, _QUAD, 2))
+    column = (run * _QUAD + lane) * size + pair * 2 + single
+    chunks = panels.reshape(*outer, terms // (CHUNKS * size), CHUNKS, size, width)
+    return np.asarray(np.moveaxis(chunks, -1, -3)[..., column, np.arange(CHUNKS) ^ line % 8, :])
 
 
 class WarpgroupProduct:
-    def __init__(self, product: Contraction, problem: Problem, tile: WarpgroupTile) -> None:
-        self._product, self._code, self._tile = product, product.kernel.code, tile
-        self._grid = tile.grid(problem)
-        self._tiles, self._stages = math.prod(self._grid), ceil_div(product.terms, DEPTH)
-        self._groups = min(self._tiles, product.kernel.target.units)
-        self._group, self._thread = self._code.work_group(self._groups, tile.warpgroups * WARPGROUP)
+    def __init__(self, product: Contraction, layout: RingLayout) -> None:
+        self._product, self._code, self._layout = product, product.kernel.code, layout
+        self._tile, self._stages, self._chunk = layout.tile, layout.stages, layout.problem.chunk
+        self._groups = min(layout.tiles, product.kernel.target.units)
+        items = layout.tile.warpgroups * WARPGROUP
+        self._group, self._thread = self._code.work_group(self._groups, items)
 
     def write(self) -> None:
-        code, tile = self._code, self._tile
+        code, tile, layout = self._code, self._tile, self._layout
         code.helper(instructions.RING)
-        code.helper(instructions.multiplier(tile.width))
         team_warps = tile.down * _WARPS
-        code.line(instructions.opening(tile.buffers, tile.buffer_bytes, tile.teams, team_warps))
-        fewer, more = tile.registers()
+        code.line(instructions.opening(layout.buffers, layout.buffer_bytes, tile.teams, team_warps))
+        fewer, more = layout.registers()
         with code.block(f"if ({self._thread} < {WARPGROUP})"):
             if fewer < more:
                 code.line(f"SHED_REGISTERS({fewer});")
@@ -72,19 +75,25 @@ class WarpgroupProduct:
     @contextmanager
     def _each_tile(self, team: Index, teams: int) -> Iterator[tuple[Index, Coords]]:
         """A team's turns, each with the batch, band and panel of its tile."""
-        code, turns = self._code, ceil_div(self._tiles, self._groups)
+        code, tiles, grid = self._code, self._layout.tiles, self._layout.grid
+        turns = ceil_div(tiles, self._groups)
         with code.loop("round", ceil_div(turns, teams), unroll=1) as own:
             turn = own * teams + team
             number = turn * self._groups + self._group
-            with code.when(number.within(0, self._tiles)):
-                place = unflatten(code.index("tile", number, self._tiles), self._grid)
-                yield turn, tuple(code.index("at", *pair) for pair in zip(place, self._grid))
+            with code.when(number.within(0, tiles)):
+                place = unflatten(code.index("tile", number, tiles), grid)
+                yield turn, tuple(code.index("at", *pair) for pair in zip(place, grid))
+
+    def _packed(self) -> Array:
+        layout = self._layout
+        panels = self._product.panels(self._tile.width, self._stages * layout.depth)
+        if layout.is_split:
+            return np.concatenate(floats.parts(arranged(panels)), axis=-3)
+        return arranged(panels.astype(HALF))
 
     def _load(self, thread: Index) -> None:
-        code, product, tile = self._code, self._product, self._tile
-        table = product.kernel.table(
-            "panels", lambda: arranged(product.panels(tile.width, self._stages * DEPTH))
-        )
+        code, product, layout = self._code, self._product, self._layout
+        table = product.kernel.table("panels", self._packed)
         with (
             self._each_tile(Index(), 1) as (turn, (batch, band, panel)),
             code.loop("stage", self._stages, unroll=1) as stage,
@@ -92,33 +101,43 @@ class WarpgroupProduct:
             step = turn * self._stages + stage
             code.line(f"const Place buffer = await_empty(&ring, {step});")
             with code.when(thread.within(0, 1)):
-                block = (product.matrix(batch) * self._grid[2] + panel) * self._stages + stage
-                copy = f"buffer + {tile.height * LINE_BYTES}, {table + block * tile.width * DEPTH}"
-                code.line(f"copy_block(&ring, {step}, {copy}, {tile.width * LINE_BYTES});")
-            self._copy_rows(thread, batch, band, stage)
+                block = (product.matrix(batch) * layout.grid[2] + panel) * self._stages + stage
+                source = table + block * (layout.right_bytes // table.dtype.itemsize)
+                copy = f"buffer + {layout.left_bytes}, {source}, {layout.right_bytes}"
+                code.line(f"copy_block(&ring, {step}, {copy});")
+            if layout.problem.copies_async:
+                self._copy_rows("copy_chunk", self._chunk, thread, batch, band, stage * CHUNKS)
+            else:
+                with code.loop("piece", self._chunk, unroll=self._chunk) as piece:
+                    first = (stage * self._chunk + piece) * CHUNKS
+                    self._copy_rows("copy_float", 1, thread, batch, band, first)
             code.line(f"mark_full(&ring, {step});")
         code.line("AWAIT_COPIES();")
 
-    def _copy_rows(self, thread: Index, batch: Index, band: Index, stage: Index) -> None:
-        """An item copies one chunk of every sixteenth row. Rows past the last are zero."""
+    def _copy_rows(
+        self, function: str, size: int, thread: Index, batch: Index, band: Index, first: Index
+    ) -> None:
+        """Copy eight pieces of `size` terms, from piece `first` on.
+
+        An item copies one piece of every sixteenth row.
+        """
         code, product, tile = self._code, self._product, self._tile
-        (line, chunk), apart = divmod(thread, _CHUNKS), WARPGROUP // _CHUNKS
-        term = stage * DEPTH + chunk * _CHUNK
+        (line, own), apart = divmod(thread, CHUNKS), WARPGROUP // CHUNKS
+        term = (first + own) * size
         *tap, k = unflatten(code.index("term", term, product.terms), (*product.taps, product.depth))
         guards = term.within(0, product.terms) + product.uses_tap(batch, tuple(tap))
-        first = f"buffer + {line * LINE_BYTES} + (({chunk}) ^ ({line % 8})) * {WIDEST}"
+        chunk, within = divmod(term % self._layout.depth * (WIDEST // self._chunk), WIDEST)
+        place = f"buffer + {line * LINE_BYTES + within} + (({chunk}) ^ ({line % 8})) * {WIDEST}"
         with code.loop("i", tile.height // apart, unroll=tile.height) as i:
-            row = band * tile.height + i * apart + line
-            known = code.index("row", row, product.rows)
-            coords, inside = product.left(batch, known, tuple(tap), k)
-            tests = [*guards, *row.within(0, product.rows), *inside]
-            wanted = " & ".join(f"({test})" for test in tests) or "true"
-            to = f"{first} + {i * apart * LINE_BYTES}"
-            code.line(f"copy_chunk({to}, {product.left_address(coords)}, {wanted});")
+            row = self._row(band * tile.height + i * apart + line)
+            coords, inside = product.left(batch, row, tuple(tap), k)
+            wanted = " & ".join(f"({test})" for test in (*guards, *inside)) or "true"
+            to = f"{place} + {i * apart * LINE_BYTES}"
+            code.line(f"{function}({to}, {product.left_address(coords)}, {wanted});")
 
     def _multiply(self, thread: Index) -> None:
         code, tile = self._code, self._tile
-        shape = (tile.teams, tile.down, _WARPS, 8, 4)
+        shape = (tile.teams, tile.down, _WARPS, 8, _QUAD)
         team, down, warp, line, lane = (
             code.index(stem, at, extent)
             for stem, at, extent in zip(
@@ -128,7 +147,10 @@ class WarpgroupProduct:
         with self._each_tile(team, tile.teams) as (turn, (batch, band, panel)):
             code.line(f"float sums[{tile.sums}];")
             self._for_each_sum("{} = 0.0f;")
-            self._add_products(turn, down)
+            if self._layout.is_split:
+                self._add_floats(turn, down)
+            else:
+                self._add_halves(turn, down)
             self._for_each_sum("PIN(&ring, {});")
             first_row = band * tile.height + down * tile.rows + warp * FRAGMENT + line
             self._store(batch, first_row, panel, lane)
@@ -137,49 +159,89 @@ class WarpgroupProduct:
         with self._code.loop("i", self._tile.sums, unroll=self._tile.sums) as i:
             self._code.line(statement.format(f"sums[{i}]"))
 
-    def _add_products(self, turn: Index, down: Index) -> None:
+    @contextmanager
+    def _each_stage(self, turn: Index) -> Iterator[Index]:
+        """The stages of a tile, each once `buffer` holds it."""
+        code = self._code
+        if self._tile.teams > 1:
+            code.line(f"await_turn(&ring, {turn});")
+        with code.block(), code.loop("stage", self._stages, unroll=1) as stage:
+            code.line(f"const Place buffer = await_full(&ring, {turn * self._stages + stage});")
+            yield stage
+        if self._tile.teams > 1:
+            code.line(f"pass_turn(&ring, {turn});")
+
+    def _factors(self, down: Index, strip: int, start: int = 0) -> str:
+        left = (down * self._tile.rows + strip * ROWS) * LINE_BYTES
+        return f"buffer + {left + start}, buffer + {self._layout.left_bytes + start}"
+
+    def _add_halves(self, turn: Index, down: Index) -> None:
         """A stage's products start before those of the one before are waited for."""
         code, tile, first = self._code, self._tile, turn * self._stages
-        if tile.teams > 1:
-            code.line(f"await_turn(&ring, {turn});")
-        with code.loop("stage", self._stages, unroll=1) as stage:
-            code.line(f"const Place buffer = await_full(&ring, {first + stage});")
+        code.helper(instructions.multiplier(tile.width))
+        with self._each_stage(turn) as stage:
+            code.line("SHOW_CHUNKS();")
             code.line("START_PRODUCTS(&ring);")
-            for start in range(0, LINE_BYTES, FRAGMENT * HALF.itemsize):
+            for start in range(0, LINE_BYTES, STEP_BYTES):
                 for strip in range(tile.rows // ROWS):
-                    left = (down * tile.rows + strip * ROWS) * LINE_BYTES + start
-                    factors = f"buffer + {left}, buffer + {tile.height * LINE_BYTES + start}"
                     sums = f"sums + {strip * tile.width // 2}"
+                    factors = self._factors(down, strip, start)
                     code.line(f"multiply_{tile.width}(&ring, {sums}, {factors});")
             code.line("END_PRODUCTS(&ring);")
             if self._stages > 1:
                 code.line("AWAIT_ALL_PRODUCTS_BUT(&ring, 1);")
                 with code.when([f"{stage} > 0"]):
                     code.line(f"mark_empty(&ring, {first + stage - 1});")
-        if tile.teams > 1:
-            code.line(f"pass_turn(&ring, {turn});")
         code.line("AWAIT_ALL_PRODUCTS_BUT(&ring, 0);")
         code.line(f"mark_empty(&ring, {first + (self._stages - 1)});")
 
+    def _add_floats(self, turn: Index, down: Index) -> None:
+        """While one warpgroup adds a stage to its sums, the others keep the tensor cores busy."""
+        code, tile, count = self._code, self._tile, self._tile.width // 2
+        for definition in floats.definitions(tile.width):
+            code.helper(definition)
+        with self._each_stage(turn) as stage:
+            code.line(f"float own[{count}];")
+            for strip in range(strips := tile.rows // ROWS):
+                factors = self._factors(down, strip)
+                code.line(f"multiply_floats_{tile.width}(&ring, own, {factors});")
+                if strip == strips - 1:
+                    code.line(f"mark_empty(&ring, {turn * self._stages + stage});")
+                with code.loop("i", count, unroll=count) as i:
+                    code.line(f"sums[{i + strip * count}] += own[{i}];")
+
     def _store(self, batch: Index, first_row: Index, panel: Index, lane: Index) -> None:
-        """A sibling that shares no panel gets a branch of its own, with no test of columns."""
+        """A test between two stores would keep the loads of the second from starting early.
+
+        So the panels that a sibling fills have a branch of their own, with no test of columns.
+        """
         code, product, width = self._code, self._product, self._tile.width
         for member, start in product.parts() if isinstance(product, Siblings) else [(product, 0)]:
-            first, stop = start // width, ceil_div(start + member.columns, width)
-            with code.when(panel.within(first, stop)):
-                own = code.index("panel", panel - first, stop - first) + first
-                self._finish(member, batch, first_row, own * width + lane * _CHUNK - start)
+            end = start + member.columns
+            edges = {start // width, ceil_div(start, width), end // width, ceil_div(end, width)}
+            for first, stop in itertools.pairwise(sorted(edges)):
+                with code.when(panel.within(first, stop)), code.block():
+                    own = code.index("panel", panel - first, stop - first) + first
+                    self._finish(member, batch, first_row, own * width + lane * self._chunk - start)
 
     def _finish(self, member: Contraction, batch: Index, first_row: Index, column: Index) -> None:
-        code, tile = self._code, self._tile
-        lines, runs = 2 * tile.rows // ROWS, tile.width // RUN
-        with code.block(), code.loop("line", lines, unroll=lines) as line:
-            strip, lower = divmod(line, 2)
-            row = first_row + strip * ROWS + lower * 8
-            with code.when(row.within(0, member.rows)), code.loop("run", runs, runs) as run:
-                first = strip * (tile.width // 2) + run * (RUN // 2) + lower * 2
-                sums = ", ".join(f"sums[{first + i // 2 * 4 + i % 2}]" for i in range(_CHUNK))
-                total = code.let(FLOAT, _CHUNK, f"(float8)({sums})")
-                known = code.index("row", row, member.rows)
-                for at, narrow, part in each_piece(member, column + run * RUN, total, _CHUNK):
-                    member.finish(batch, known, at, narrow, part)
+        """The lanes of a row store a run of columns together, a vector each."""
+        code, tile, size = self._code, self._tile, self._chunk
+        lines = 2 * tile.rows // ROWS
+        for run in range(tile.width // (_QUAD * size)):
+            start = column + run * _QUAD * size
+            if start.high + size <= 0 or start.low >= member.columns:
+                continue
+            with code.block(), code.loop("line", lines, unroll=lines) as line:
+                strip, lower = divmod(line, 2)
+                row = self._row(first_row + strip * ROWS + lower * 8)
+                first = strip * (tile.width // 2) + run * 2 * size + lower * 2
+                sums = ", ".join(f"sums[{first + i // 2 * 4 + i % 2}]" for i in range(size))
+                total = code.let(FLOAT, size, f"(float{size})({sums})")
+                for at, narrow, part in each_piece(member, start, total, size):
+                    member.finish(batch, row, at, narrow, part)
+
+    def _row(self, row: Index) -> Index:
+        """A row past the last repeats it, and so stores the same bits in the same place."""
+        last = self._product.rows - 1
+        return self._code.index("row", f"min({row}, {last})" if row.high > last else row, last + 1)

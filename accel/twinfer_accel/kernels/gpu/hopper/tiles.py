@@ -6,27 +6,28 @@ from typing import NamedTuple
 
 from twinfer_accel.kernels.gpu import estimate, tilings
 from twinfer_accel.kernels.gpu.hopper.instructions import (
-    DEPTH,
+    CHUNKS,
     LINE_BYTES,
     MOST_BUFFERS,
     RING_BYTES,
     ROWS,
     WARPGROUP,
 )
-from twinfer_accel.kernels.gpu.tiles import Layout, Problem, Tile
+from twinfer_accel.kernels.gpu.tiles import Layout, Problem, Tile, Unit
 from twinfer_accel.kernels.index import ceil_div
 from twinfer_accel.kernels.target import Target
 
-RUN = 32
-"""Columns that the four lanes of a row store together, eight each."""
-WIDTHS = range(RUN, 256 + 1, RUN)
+WIDTHS = range(32, 256 + 1, 32)
 MOST_TERMS = 2**16
 """Keeps a team's wait for its turn far below the point at which it gives up."""
 
 _REGISTERS = 512
 """Of a multiprocessor, for one item of each warpgroup."""
-_LOADER_REGISTERS, _SPARE_REGISTERS = 56, 32
-"""The least that the loader needs, and that the others need beside their sums."""
+_MOST_REGISTERS, _LOADER_REGISTERS = 248, 56
+_SPARE_REGISTERS, _AMPLE_REGISTERS = 32, 72
+"""The least that an item needs beside the values that it holds, and what it has a use for."""
+_PARTS = 24
+"""What the parts of a stage's floats take beyond the spare registers."""
 
 
 class WarpgroupTile(NamedTuple):
@@ -55,25 +56,38 @@ class WarpgroupTile(NamedTuple):
         return self.rows * self.width // WARPGROUP
 
     @property
-    def buffer_bytes(self) -> int:
-        return (self.height + self.width) * LINE_BYTES
+    def even_registers(self) -> int:
+        """Of every item when the kernel starts. The operands of one instruction must fit them."""
+        return min(_REGISTERS // self.warpgroups // 8 * 8, _MOST_REGISTERS)
 
-    @property
-    def buffers(self) -> int:
-        return min(RING_BYTES // self.buffer_bytes, MOST_BUFFERS)
+
+class RingLayout:
+    """A tile applied to a problem, whose factors are halves or else floats."""
+
+    def __init__(self, problem: Problem, tile: WarpgroupTile) -> None:
+        self.problem, self.tile = problem, tile
+        self.is_split = problem.unit is Unit.SCALAR
+        """Whether the factors are floats, and so each weight has two parts."""
+        self.depth = CHUNKS * problem.chunk
+        """The terms of a stage."""
+        self.stages = ceil_div(problem.terms, self.depth)
+        bands, panels = ceil_div(problem.rows, tile.height), ceil_div(problem.columns, tile.width)
+        self.grid = (problem.batches, bands, panels)
+        self.tiles = problem.batches * bands * panels
+        self.left_bytes = tile.height * LINE_BYTES
+        self.right_bytes = tile.width * LINE_BYTES * (2 if self.is_split else 1)
+        self.buffer_bytes = self.left_bytes + self.right_bytes
+        self.buffers = min(RING_BYTES // self.buffer_bytes, MOST_BUFFERS)
+        self.held = tile.sums + (tile.width // 2 + _PARTS if self.is_split else 0)
+        """The values that an item keeps in registers while it multiplies."""
 
     def registers(self) -> tuple[int, int]:
         """Of an item of the loader, and of any other. They are dealt in eights."""
-        even = min(_REGISTERS // self.warpgroups // 8 * 8, 248)
-        total, others = even * self.warpgroups, self.warpgroups - 1
-        most = (total - _LOADER_REGISTERS) // others // 8 * 8
-        own = max(min(self.sums + 2 * _SPARE_REGISTERS + 8, most), even)
+        warpgroups, even = self.tile.warpgroups, self.tile.even_registers
+        total, others = even * warpgroups, warpgroups - 1
+        most = min((total - _LOADER_REGISTERS) // others // 8 * 8, _MOST_REGISTERS)
+        own = max(min(self.held + _AMPLE_REGISTERS, most), even)
         return total - own * others, own
-
-    def grid(self, problem: Problem) -> tuple[int, int, int]:
-        """How many batches, bands of rows and panels of columns there are."""
-        bands, panels = ceil_div(problem.rows, self.height), ceil_div(problem.columns, self.width)
-        return problem.batches, bands, panels
 
 
 _ARRANGEMENTS = ((1, 1), (1, 2), (1, 3), (2, 1), (3, 1), (2, 2))
@@ -87,23 +101,27 @@ def tiles_for(problem: Problem, target: Target) -> list[WarpgroupTile]:
         WarpgroupTile(*arrangement, rows, width)
         for arrangement, rows, width in itertools.product(_ARRANGEMENTS, (ROWS, 2 * ROWS), WIDTHS)
     )
-    return [
-        tile
-        for tile in tiles
-        if tile.sums + _SPARE_REGISTERS <= min(tile.registers()[1], 224)
-        and tile.buffers >= 3
-        and tile.warpgroups * WARPGROUP <= target.max_group
-        and tile.height < problem.rows + ROWS
-        and tile.width < problem.columns + RUN
-    ]
+
+    def fits(tile: WarpgroupTile) -> bool:
+        layout = RingLayout(problem, tile)
+        return (
+            layout.held + _SPARE_REGISTERS <= layout.registers()[1]
+            and tile.width // 2 + _SPARE_REGISTERS <= tile.even_registers
+            and layout.buffers >= 3
+            and tile.warpgroups * WARPGROUP <= target.max_group
+            and tile.height < problem.rows + ROWS
+            and tile.width < problem.columns + WIDTHS.step
+        )
+
+    return list(filter(fits, tiles))
 
 
 def cycles(problem: Problem, tile: WarpgroupTile, target: Target) -> float:
-    batches, bands, panels = tile.grid(problem)
-    turns, stages = ceil_div(batches * bands * panels, target.units), ceil_div(problem.terms, DEPTH)
+    layout = RingLayout(problem, tile)
+    turns, stages = ceil_div(layout.tiles, target.units), layout.stages
     products = tile.height // ROWS * 4 * max(tile.width / 2, 16 + tile.width / 4)
-    stage = max(products * 1.1, tile.buffer_bytes / 45, 200)
-    ending = tile.height * tile.width * (4 + problem.ending_cost) / 128 + 600
+    stage = max(products * (3.6 if layout.is_split else 1.1), layout.buffer_bytes / 36, 200)
+    ending = tile.height * tile.width * (4 + problem.ending_cost) / 128 * (1 + 1 / tile.down) + 600
     if tile.teams == 1:
         return turns * (stages * stage + ending)
     return turns * max(stages * stage, (stages * stage + ending * 1.3) / tile.teams) + ending

@@ -1,13 +1,20 @@
-"""A product that uses all of Hopper's instructions, and what it must give."""
+"""Two products that use all of Hopper's instructions, and what they must give."""
 
 import numpy as np
 
 from twinfer.graph.types import Array
-from twinfer_accel.kernels.gpu.hopper import instructions
-from twinfer_accel.kernels.gpu.hopper.instructions import DEPTH, RING_BYTES, ROWS, WARPGROUP
+from twinfer_accel.kernels.gpu.hopper import floats, instructions
+from twinfer_accel.kernels.gpu.hopper.instructions import (
+    CHUNKS,
+    LINE_BYTES,
+    RING_BYTES,
+    ROWS,
+    WARPGROUP,
+)
 
 ITEMS = 3 * WARPGROUP
 _WIDTH, _STAGES = 32, 3
+_LINES = ROWS + 2 * _WIDTH
 
 KERNEL = f"""
 __kernel __attribute__((reqd_work_group_size({ITEMS}, 1, 1)))
@@ -19,10 +26,13 @@ void trial(__global uint4 *given, __global uint *found)
         SHED_REGISTERS(56);
         for (int step = 0; step < 2 * {_STAGES}; step++) {{
             const Place buffer = await_empty(&ring, step);
+            __global const uint4 *own = given + step / {_STAGES} * {_LINES * CHUNKS};
             if (thread == 0)
-                copy_block(&ring, step, buffer + 8192, given + 512, 4096);
-            for (int chunk = thread; chunk < 512; chunk += 128)
-                copy_chunk(buffer + chunk * 16, given + chunk, step != 1);
+                copy_block(&ring, step, buffer + 8192, own + 512, 8192);
+            for (int at = thread; at < 512 && step < {_STAGES}; at += 128)
+                copy_chunk(buffer + at * 16, own + at, step != 1);
+            for (int at = thread; at < 2048 && step >= {_STAGES}; at += 128)
+                copy_float(buffer + at * 4, (__global const float *)own + at, true);
             mark_full(&ring, step);
         }}
         AWAIT_COPIES();
@@ -34,12 +44,16 @@ void trial(__global uint4 *given, __global uint *found)
         await_turn(&ring, turn);
         for (int step = turn * {_STAGES}; step < (turn + 1) * {_STAGES}; step++) {{
             const Place buffer = await_full(&ring, step);
-            START_PRODUCTS(&ring);
-            #pragma unroll
-            for (int at = 0; at < 128; at += 32)
-                multiply_{_WIDTH}(&ring, sums, buffer + at, buffer + 8192 + at);
-            END_PRODUCTS(&ring);
-            AWAIT_ALL_PRODUCTS_BUT(&ring, 0);
+            if (turn == 0) {{
+                SHOW_CHUNKS();
+                START_PRODUCTS(&ring);
+                #pragma unroll
+                for (int at = 0; at < 128; at += 32)
+                    multiply_{_WIDTH}(&ring, sums, buffer + at, buffer + 8192 + at);
+                END_PRODUCTS(&ring);
+                AWAIT_ALL_PRODUCTS_BUT(&ring, 0);
+            }} else
+                multiply_floats_{_WIDTH}(&ring, sums, buffer, buffer + 8192);
             mark_empty(&ring, step);
         }}
         pass_turn(&ring, turn);
@@ -52,20 +66,38 @@ void trial(__global uint4 *given, __global uint *found)
 }}"""
 
 SOURCE = "\n".join(
-    # An error would spoil the context, so here a wait that gives up only gives wrong values.
-    ['#define GIVE_UP ""', instructions.RING, instructions.multiplier(_WIDTH), KERNEL]
+    [
+        # An error would spoil the context, so here a wait that gives up only gives wrong values.
+        '#define GIVE_UP ""',
+        instructions.RING,
+        instructions.multiplier(_WIDTH),
+        *floats.definitions(_WIDTH),
+        KERNEL,
+    ]
 )
 
 
+def _lines(dtype: type[np.floating]) -> Array:
+    """A buffer of whole numbers. As floats, the left ones have a low part."""
+    count = LINE_BYTES // np.dtype(dtype).itemsize
+    lines = (np.arange(_LINES * count) ** 2 % 23).reshape(_LINES, count).astype(dtype)
+    if dtype is np.float32:
+        lines[:ROWS] += 2048
+    return lines
+
+
 def given() -> Array:
-    """The lines of both factors, as they lie in a buffer."""
-    return (np.arange((ROWS + _WIDTH) * DEPTH) ** 2 % 23).astype(np.float16)
+    """The bytes of a buffer of halves and of one of floats."""
+    line = np.arange(2 * _LINES)[:, None]
+    both = np.vstack([_lines(dtype).view(np.uint8) for dtype in (np.float16, np.float32)])
+    return np.asarray(both.reshape(len(both), CHUNKS, -1)[line, np.arange(CHUNKS) ^ line % 8])
 
 
 def expected() -> Array:
     """Each item's sums. The first team's second step has a left factor of zeros."""
-    line = np.arange(ROWS + _WIDTH)[:, None]
-    lines = given().reshape(-1, 8, 8)[line, np.arange(8) ^ line % 8].reshape(-1, DEPTH)
-    product = lines[:ROWS].astype(np.int64) @ lines[ROWS:].astype(np.int64).T
-    by_item = product.reshape(4, 2, 8, _WIDTH // 8, 4, 2).transpose(0, 2, 4, 3, 1, 5)
-    return np.stack([by_item * (_STAGES - 1), by_item * _STAGES])
+    left, right, _ = np.split(_lines(np.float16).astype(np.int64), [ROWS, ROWS + _WIDTH])
+    of_halves = left @ right.T * (_STAGES - 1)
+    left, high, low = np.split(_lines(np.float32).astype(np.int64), [ROWS, ROWS + _WIDTH])
+    of_floats = left @ high.T + (left & ~1) @ low.T
+    by_item = np.stack([of_halves, of_floats]).reshape(2, 4, 2, 8, _WIDTH // 8, 4, 2)
+    return by_item.transpose(0, 1, 3, 5, 4, 2, 6)
