@@ -12,7 +12,8 @@ GROUP_BYTES = 2**21
 
 RING = f"""
 #define OPEN_RING(ring, buffers, buffer_bytes, teams, team_warps, bytes) \\
-    Ring ring = {{(Place)scratch + get_group_id(0) * {GROUP_BYTES}, buffers, buffer_bytes, teams}}; \\
+    const Place start = (Place)scratch + get_group_id(0) * {GROUP_BYTES}; \\
+    Ring ring = {{start, buffers, buffer_bytes, teams}}; \\
     ring.is_broken = get_local_size(0) != 128 + teams * team_warps * 32
 """
 RING += """
@@ -90,7 +91,8 @@ static float float_at(const Ring *ring, Place at)
 static float cut_short(double x)
 {
     const float nearest = x;
-    return isfinite(nearest) && fabs((double)nearest) > fabs(x) ? as_float(as_uint(nearest) - 1) : nearest;
+    const int is_beyond = isfinite(nearest) && fabs((double)nearest) > fabs(x);
+    return as_float(as_uint(nearest) - is_beyond);
 }
 
 static __attribute__((noinline)) void multiplied_floats(

@@ -4,10 +4,12 @@ Lanes trade values through local memory. Copies land only when their batch is wa
 their places hold poison until then.
 """
 
+import itertools
 from dataclasses import replace
 
 from support import warpgroups
 from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.kernels.gpu.hopper import fragments
 
 _INLINED = """
 // If Clang folds a local array's address into a function, all of PoCL's threads share the array.
@@ -104,19 +106,56 @@ static __attribute__((noinline)) uint rounded_pair(float2 pair)
 #define from_lane(own, bits) shuffled(lane_values, own, bits)
 #define power_of_two(x) exp2(x)
 """,
+    ptx.RECIPROCAL: """
+#define reciprocal(x) (1.0f / (x))
+static float within_one(float x) { return fabs(x) > 1 ? copysign(1.0f, x) : x; }
+""",
 }
+
+ORDERING = """
+#define SHOW_CORES()
+#define START_FRAGMENTS()
+#define AWAIT_FRAGMENTS()
+#define pinned(x) (float4)(x)
+
+static inline __attribute__((always_inline)) void add_cores(float *sums, int width, int item, int by_terms,
+    __local const half *lanes, __local const half *right, int next_terms, int next_columns)
+{
+    for (int i = 0; i < width / 2; i++)
+        for (int k = 0; k < 16; k++) {
+            const int lane = item / 4 * 4 + k % 8 / 2, column = item % 4 * 2 + i % 2;
+            const int core = k / 8 * next_terms + i / 4 * next_columns;
+            const int at = by_terms ? k % 8 * 8 + column : column * 8 + k % 8;
+            sums[i] += vload_half(lane * 8 + k / 8 * 4 + i % 4 / 2 * 2 + k % 2, lanes)
+                * vload_half(core * 8 + at, right);
+        }
+}
+
+#define multiply_cores(width, by_terms, sums, left, right, next_terms, next_columns) \\
+    barrier(CLK_LOCAL_MEM_FENCE); \\
+    lane_values[get_local_id(0)] = left; \\
+    barrier(CLK_LOCAL_MEM_FENCE); \\
+    add_cores((float *)sums, width, get_local_id(0), by_terms, \\
+        (__local const half *)lane_values, (__local const half *)(right), next_terms, next_columns)
+"""
+
+SWAPS = {ptx.DEFINITIONS[feature]: text for feature, text in DEFINITIONS.items()}
+SWAPS |= warpgroups.SWAPS | {fragments.ORDERING: ORDERING}
+for width, by_terms in itertools.product(range(16, 128 + 1, 16), (False, True)):
+    SWAPS[fragments.multiplier(width, by_terms)] = (
+        f"#define {fragments.name(width, by_terms)}(sums, left, right, terms, columns) "
+        f"multiply_cores({width}, {by_terms:d}, sums, left, right, terms, columns)"
+    )
 
 
 def portable(kernel):
     """The same kernel without inline PTX."""
-    swaps = {ptx.DEFINITIONS[feature]: text for feature, text in DEFINITIONS.items()}
-    swaps |= warpgroups.SWAPS
     # PoCL may take one item's branch for all, unless a barrier follows it.
     text = kernel.signature_and_body.replace("{\n", STATE, 1)
     if "from_lane" in text:
         text = text.removesuffix("}") + "barrier(CLK_LOCAL_MEM_FENCE);\n}"
     return replace(
         kernel,
-        helpers=tuple(swaps.get(helper, helper) for helper in kernel.helpers),
+        helpers=tuple(SWAPS.get(helper, helper) for helper in kernel.helpers),
         signature_and_body=text,
     )

@@ -9,7 +9,8 @@ import pyopencl as cl
 from twinfer.graph.types import Array
 from twinfer_accel.devices import second_build
 from twinfer_accel.kernels.gpu import ptx
-from twinfer_accel.kernels.gpu.hopper import instructions, trial
+from twinfer_accel.kernels.gpu.hopper import fragments, instructions, trial
+from twinfer_accel.kernels.gpu.hopper.instructions import WARPGROUP
 
 _HOPPER = 9
 """The one compute capability that has `wgmma`."""
@@ -45,6 +46,10 @@ _BODIES = {
     ptx.SHUFFLE: """
         const uint pair = halves((float2)(lane, 1));
         found[lane] = (uint4)(from_lane(lane, 5), pair, rint(power_of_two(lane % 8)), 0);""",
+    ptx.RECIPROCAL: """
+        const float held = within_one((lane - 16) * 0.125f), lost = within_one(NAN);
+        const float share = rint(64 * reciprocal(1 << lane % 4));
+        found[lane] = (uint4)(share, 8 + 8 * held, lost != lost, 0);""",
 }
 
 
@@ -61,12 +66,16 @@ def _expected(feature: str, halves: Array) -> Array:
     if feature == ptx.SHUFFLE:
         pairs = np.stack([lanes, lanes**0], axis=1).astype(np.float16).view(np.uint32)
         return np.stack([lanes ^ 5, pairs[:, 0], 2 ** (lanes % 8), 0 * lanes], axis=1)
+    if feature == ptx.RECIPROCAL:
+        return np.stack([64 >> lanes % 4, np.clip(lanes - 8, 0, 16), lanes**0, 0 * lanes], axis=1)
     return np.asarray(words * (lanes % 2)[:, None] if feature == ptx.ASYNC_COPY else words)[::-1]
 
 
 def passes(context: cl.Context, feature: str) -> bool:
     if feature == instructions.WARPGROUPS:
         return gives(context, trial.SOURCE, trial.ITEMS, trial.given(), trial.expected())
+    if feature == fragments.FEATURE:
+        return gives(context, fragments.TRIAL, WARPGROUP, *fragments.trial_values())
     halves = (np.arange(256) ** 2 % 23).astype(np.float16).reshape(16, 16)
     source = ptx.DEFINITIONS[feature] + _KERNEL.format(body=_BODIES[feature])
     return gives(context, source, ptx.WARP, halves, _expected(feature, halves))
@@ -102,5 +111,5 @@ def features(context: cl.Context) -> frozenset[str]:
         return frozenset()
     tried = list(_BODIES)
     if context.devices[0].compute_capability_major_nv == _HOPPER:
-        tried.append(instructions.WARPGROUPS)
+        tried += [instructions.WARPGROUPS, fragments.FEATURE]
     return frozenset(feature for feature in tried if passes(context, feature))

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from twinfer_accel.devices.driver import driver_errors
 from twinfer_accel.devices.machine_code import MachineCode
+from twinfer_accel.devices.probe import takes_ptx
 from twinfer_accel.kernels.cpu import team
 
 
@@ -35,8 +37,12 @@ class Program:
 
     def largest_group(self, name: str) -> int:
         with driver_errors("asking for a kernel's limits"):
-            size = cl.kernel_work_group_info.WORK_GROUP_SIZE
-            limit = self.kernel(name).get_work_group_info(size, self.built.devices[0])
+            ask, device = self.kernel(name).get_work_group_info, self.built.devices[0]
+            limit = ask(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+            if takes_ptx(device):
+                # This driver says 256 of every kernel, but fits each to the size that it requires.
+                required: Any = ask(cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE, device)
+                limit = max(limit, required[0])
         assert isinstance(limit, int)
         return max(limit, 1)
 

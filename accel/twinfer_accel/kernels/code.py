@@ -16,7 +16,7 @@ from twinfer.errors import OperandError
 from twinfer.graph.types import Array, DType
 from twinfer_accel.host_memory import aligned_bytes
 from twinfer_accel.kernels.gpu import vectors
-from twinfer_accel.kernels.index import Index, Variable, ceil_div
+from twinfer_accel.kernels.index import Index, Point, Variable, ceil_div
 from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type, in_registers, literal, swizzle
 from twinfer_accel.kernels.target import Target
 
@@ -255,6 +255,12 @@ class Code:
         """The bytes, up to the widest access, of which an address is surely a multiple."""
         offset = address.offset.multiple(self._multiples) * address.dtype.itemsize
         return math.gcd(self._multiples.get(address.pointer, 1), offset)
+
+    def is_contiguous(self, address: Address, point: Point) -> bool:
+        """Whether a vector's elements are neighbours, as they are within one head of attention."""
+        if point.lane is None:
+            return False
+        return address.offset.step_in_vector(point.lane, point.width, self._multiples) == 1
 
     def helper(self, definition: str) -> None:
         self._helpers[definition] = None

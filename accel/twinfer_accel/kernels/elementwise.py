@@ -8,6 +8,7 @@ from twinfer.graph.ops import Function
 from twinfer.graph.types import DType
 from twinfer_accel.kernels.code import Code, lanes_of, splat
 from twinfer_accel.kernels.cpu import functions
+from twinfer_accel.kernels.gpu import ptx
 from twinfer_accel.kernels.scalars import (
     BOOL,
     FLOAT,
@@ -134,6 +135,14 @@ class Math:
     def exp(self, x: str) -> str:
         return self.call("exp", x)
 
+    def erf(self, x: str) -> str:
+        """A GPU's own takes so many instructions that a GELU outlasts the product before it."""
+        if self.dtype != FLOAT or ptx.RECIPROCAL not in self.code.target.features:
+            return self.call("erf", x)
+        self.code.helper(ptx.DEFINITIONS[ptx.RECIPROCAL])
+        self.code.helper(ptx.QUICK_ERF)
+        return self.call_by_lanes("quick_erf", x)
+
     def sigmoid(self, x: str) -> str:
         decay, one = self.let(self.exp(f"-({self.absolute(x)})")), self.number(1)
         return f"({x} < {self.number(0)} ? {decay} : {one}) / ({one} + {decay})"
@@ -173,7 +182,7 @@ FUNCTIONS: dict[Function, Callable[..., str]] = {
     Function.LOG1P: lambda m, x: m.call("log1p", x),
     Function.SIN: lambda m, x: m.call_by_lanes("sin", x),
     Function.COS: lambda m, x: m.call_by_lanes("cos", x),
-    Function.ERF: lambda m, x: m.call("erf", x),
+    Function.ERF: Math.erf,
     Function.FAKE_QUANTIZE: Math.fake_quantize,
 }
 

@@ -129,7 +129,7 @@ class Fused:
         code, dtype, width = self.code, in_registers(address.dtype), point.width
         if not point.varies(address.offset):
             return code.let(dtype, width, splat(code.load(address, 1), dtype, width))
-        if address.offset.step(point.lane) == 1:
+        if code.is_contiguous(address, point):
             return code.let(dtype, width, code.load(address, width))
         lanes = (code.load(lane, 1) for lane in self._lanes(address, point))
         return code.let(dtype, width, splat(", ".join(lanes), dtype, width))
@@ -171,7 +171,7 @@ class Fused:
     def store(self, tensor: int, point: Point, value: str) -> None:
         address = self._argument(tensor, point.coords, written=True)
         self.check_overflow(tensor, value, point.width)
-        if point.width == 1 or address.offset.step(point.lane) == 1:
+        if point.width == 1 or self.code.is_contiguous(address, point):
             self.code.store(address, point.width, value)
             return
         for lane, place in enumerate(self._lanes(address, point)):

@@ -8,7 +8,7 @@ from twinfer.backends.fusion.context import MemoryDescriptor, MemoryType
 from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.graph import ops
 from twinfer_accel.kernels.addressing import ADDRESS_MAPS
-from twinfer_accel.kernels.gpu import attention
+from twinfer_accel.kernels.gpu.attention.blocks import Sizes, ranked_blocks
 from twinfer_accel.kernels.index import Index, Variable, flatten
 from twinfer_accel.kernels.scalars import FLOAT
 from twinfer_accel.kernels.target import Target
@@ -43,18 +43,18 @@ class AttentionFusion(OpenCLFusion):
         (queries, keys), values, result = first.sources, second.sources[1], second.destinations[0]
         members = [*self._views_of(keys), *before, softmax, *after]
         batches, columns = math.prod(shape[:-2]), self._shape(result)[-1]
-        sizes = attention.Sizes(batches, *shape[-2:], self._shape(queries)[-1], columns)
+        sizes = Sizes(batches, *shape[-2:], self._shape(queries)[-1], columns)
         suits = (
             context.types[probabilities].dtype == FLOAT
             and all(map(self._is_half, (queries, keys, values, result)))
             and math.prod(self._shape(result)[:-2]) == batches
             and all(member.stage is softmax.stage for member in members)
-            and attention.ranked_blocks(sizes, self.target)
+            and ranked_blocks(sizes, self.target)
         )
         return members if suits else []
 
     def _is_half(self, tensor: int) -> bool:
-        """Whether it will be stored as half. A part of a split or concat may get the whole's type."""
+        """Whether it will be stored as half. A part of a split or concat gets the whole's type."""
         maker, readers = self.graph.producers.get(tensor), self.graph.readers[tensor]
         wholes = [c.destinations[0] for c in readers if isinstance(c.op, ops.Concat)]
         if maker and isinstance(maker.op, ops.Split):

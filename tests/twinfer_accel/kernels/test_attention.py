@@ -4,21 +4,26 @@ import numpy as np
 import pytest
 
 import twinfer
+from support import warps
 from support.checking import Sketch, assert_agrees
 from support.gpu_bench import Bench
 from twinfer import ops
 from twinfer.compiler.options import options_for
 from twinfer.compiler.pipeline import make_plan, optimize
+from twinfer_accel.devices import probe
 from twinfer_accel.kernels.code import Code
+from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.kernels.gpu.hopper import fragments
 from twinfer_harness.diffs.check import check
 from twinfer_harness.verdict import Verdict
 
+FEATURES = frozenset({*ptx.DEFINITIONS, fragments.FEATURE})
 LOWEST = np.finfo(np.float32).min
 
 
 @pytest.fixture
 def bench(gpu_device, monkeypatch):
-    return Bench(twinfer.backend("opencl", gpu_device), monkeypatch).with_ptx()
+    return Bench(twinfer.backend("opencl", gpu_device), monkeypatch).with_ptx(FEATURES)
 
 
 def heads(s, name, tokens, depth, order=(0, 2, 1, 3)):
@@ -62,15 +67,38 @@ def test_only_attention_between_halves_is_fused(bench):
 @pytest.mark.parametrize(
     ("network", "block"),
     [
-        (attending(keys=37, mask=np.where(np.arange(37) < 18, -np.inf, 0)), (1, 16)),
-        (attending(keys=28, depth=24, columns=8, mask=LOWEST * (1 - np.tri(19, 28))), (2, 32)),
+        (attending(keys=37, mask=np.where(np.arange(37) < 18, -np.inf, 0)), (1, 16, 1)),
+        (attending(keys=28, depth=24, columns=8, mask=LOWEST * (1 - np.tri(19, 28))), (2, 32, 1)),
+        (attending(queries=70, keys=75, depth=24, columns=40), (4, 32, 4)),
     ],
-    ids=["a masked first block", "causal"],
+    ids=["a masked first block", "causal", "on warpgroups"],
 )
 def test_attention_agrees(bench, network, block):
     bench.picking(0, lambda schedule: schedule == block)
     assert is_fused(assert_agrees(network, bench.backend, **in_half(bench)).plan)
     assert block in bench.chosen
+
+
+@pytest.mark.full
+def test_the_trial_of_fragments_wants_the_right_values():
+    context = twinfer.backend("opencl", "emulated").device.context
+    source = fragments.TRIAL.replace("__local uint4 cores", "__local uint4 lane_values[128], cores")
+    for real, spelled in warps.SWAPS.items():
+        source = source.replace(real, spelled)
+    assert probe.gives(context, source, 128, *fragments.trial_values())
+    assert not probe.gives(
+        context, source.replace("9, 18", "18, 9"), 128, *fragments.trial_values()
+    )
+
+
+def test_erf_keeps_its_bound(bench):
+    s, sizes = (
+        Sketch(),
+        np.r_[0, np.logspace(-37, 38, 255), np.linspace(0, 4.5, 4094), np.inf, np.nan],
+    )
+    x = np.float32([sizes, -sizes])
+    network = s.done(s.f("erf", s.input("x", x.shape, "float32")))
+    assert_agrees(network, bench.backend, {"x": x})
 
 
 def small_inputs():
@@ -89,6 +117,10 @@ def test_infinities_and_nans_reach_the_results_that_they_should(bench):
 @pytest.mark.full
 def test_weights_that_are_rounded_to_half_are_caught(bench, monkeypatch):
     line = Code.line
-    monkeypatch.setattr(Code, "line", lambda code, x: "fragments(low," in x or line(code, x))
+    monkeypatch.setattr(
+        Code,
+        "line",
+        lambda code, x: ("(lows[" in x and "multiply" in x) or "sums, lows[" in x or line(code, x),
+    )
     result = check(attending(16, 16, 8, 8), bench.backend, small_inputs(), **in_half(bench))
     assert result.verdict is Verdict.DISAGREE

@@ -93,7 +93,7 @@ def hard_floats(kind, terms=floats.FEWEST_TERMS):
 def test_two_teams_take_tiles_in_turn(gpu_device, monkeypatch):
     bench = on_warpgroups(gpu_device, monkeypatch, 0, lambda tile: tile == (2, 1, 64, 32))
     assert_agrees(product(), bench.backend)
-    assert (2, 1, 64, 32) in bench.chosen
+    assert set(bench.chosen) == {(2, 1, 64, 32)}
 
 
 @pytest.mark.full
@@ -125,7 +125,7 @@ def test_weights_without_their_low_parts_are_caught(gpu_device, monkeypatch):
 @pytest.mark.full
 @pytest.mark.parametrize(("terms", "weight"), [(120, 1), (128, np.inf), (128, 3.402e38)])
 def test_short_sums_and_huge_weights_are_not_split(monkeypatch, terms, weight):
-    bench, (x, weights) = on_warpgroups("emulated", monkeypatch, 0), hard_floats("plain", terms)
+    bench, (_, weights) = on_warpgroups("emulated", monkeypatch, 0), hard_floats("plain", terms)
     weights[3, 4] = weight
     twinfer.load(dense(weights), bench.backend)
     assert bench.kinds() == {"scalar+async"}
@@ -153,7 +153,9 @@ def test_the_trial_wants_the_right_values():
 
 def test_the_second_build_changes_only_what_needs_it():
     plain = ".entry plain()\n.reqntid 32\n{\nret;\n}\n"
-    hidden = f".target sm_90, texmode_independent\n{plain}.entry ring()\n{{\n//sm_90a wgmma;\n}}"
-    ring = ".entry ring()\n.minnctapersm 1\n{\nwgmma;\n}"
+    hidden = (
+        f".target sm_90, texmode_independent\n{plain}.entry ring()\n{{\n//sm_90a .b8 ring[8];\n}}"
+    )
+    ring = ".entry ring()\n.minnctapersm 1\n{\n.b8 ring[8];\n}"
     enabled = instructions.enabled(hidden.encode()).decode()
     assert enabled == f".target sm_90a, texmode_independent\n{plain}{ring}"

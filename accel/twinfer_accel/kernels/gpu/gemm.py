@@ -154,7 +154,8 @@ def _problem(product: Contraction) -> Problem:
     copies_async = is_whole and is_plain and ptx.ASYNC_COPY in target.features
     cost = pieces * (3 + 6 * bool(guards) + 3 * (not copies_async)) if left else 120
     sizes = (product.batches, product.rows, product.columns, product.terms)
-    return Problem(unit, *sizes, product.dtype.itemsize, cost, copies_async, _ending_cost(kernel))
+    ending = _ending_cost(kernel), _ending_bytes(product)
+    return Problem(unit, *sizes, product.dtype.itemsize, cost, copies_async, *ending)
 
 
 def _ending_cost(kernel: Fused) -> int:
@@ -164,6 +165,16 @@ def _ending_cost(kernel: Fused) -> int:
         if isinstance(component.op, ops.Elementwise):
             cost += 2 if component.op.function in CHEAP else _COSTLY_FUNCTION
     return cost // sum(isinstance(c.op, ops.Filter | ops.MatMul) for c in components)
+
+
+def _ending_bytes(product: Contraction) -> int:
+    """For each result: its store, and the load of any operand as large, such as a residual."""
+    kernel, group = product.kernel, product.kernel.group
+    size = math.prod(kernel.shape(product.y))
+    operands = {x for c in group.components if isinstance(c.op, ops.Elementwise) for x in c.sources}
+    infos = [group.context.infos[x] for x in group.inputs if x in operands]
+    loaded = sum(info.data_type.itemsize for info in infos if math.prod(info.shape) >= size)
+    return loaded + max(dtype.itemsize for dtype in result_types(kernel))
 
 
 def _is_half(address: Address | None) -> bool:

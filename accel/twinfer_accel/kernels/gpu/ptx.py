@@ -4,7 +4,7 @@ A schedule uses one only if the device passed its trial (`devices/probe.py`).
 """
 
 ASYNC_COPY, TENSOR_CORES, DOT4, FENCE = "cp.async", "mma", "dp4a", "fence"
-SHUFFLE = "shfl"
+SHUFFLE, RECIPROCAL = "shfl", "rcp"
 WARP = 32
 
 _DOT4 = """\
@@ -85,6 +85,32 @@ static inline float power_of_two(float x)
     return x;
 }"""
 
+QUICK_ERF = """\
+// A minimax ratio in x^2, good to 10 ULP. From 3.92 on, erf rounds to 1.
+static inline float quick_erf(float x)
+{
+    const float s = fmin(x * x, 15.3664f);
+    float p = fma(s, 2.0501063e-06f, 0.00028487807f);
+    p = fma(fma(fma(fma(p, s, 0.003765448f), s, 0.052748203f), s, 0.19040266f), s, 1.1283791f);
+    float q = fma(fma(s, 3.8091668e-05f, 0.0011624929f), s, 0.01496888f);
+    q = fma(fma(fma(q, s, 0.11410752f), s, 0.5020727f), s, 1.0f);
+    return within_one(x * (p * reciprocal(q)));
+}"""
+
+_RECIPROCAL = """\
+static inline float reciprocal(float x)
+{
+    __asm__("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+// Keeps the sign, and a NaN.
+static inline float within_one(float x)
+{
+    __asm__("min.NaN.xorsign.abs.f32 %0, %0, 0f3F800000;" : "+f"(x));
+    return x;
+}"""
+
 DEFINITIONS = {
     ASYNC_COPY: _ASYNC_COPY,
     TENSOR_CORES: "\n\n".join(
@@ -100,4 +126,5 @@ DEFINITIONS = {
     ),
     FENCE: _FENCE,
     SHUFFLE: _SHUFFLE,
+    RECIPROCAL: _RECIPROCAL,
 }

@@ -11,7 +11,9 @@ from twinfer_accel.kernels import windows
 from twinfer_accel.kernels.code import Choice
 from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.fused import Fused
-from twinfer_accel.kernels.gpu import attention, depthwise, gemm, loops, teams
+from twinfer_accel.kernels.gpu import depthwise, gemm, loops, teams
+from twinfer_accel.kernels.gpu.attention import kernel as attention
+from twinfer_accel.kernels.gpu.attention.blocks import Block
 from twinfer_accel.kernels.gpu.hopper.instructions import WARPGROUPS
 from twinfer_accel.kernels.gpu.hopper.tiles import WarpgroupTile
 from twinfer_accel.kernels.gpu.tiles import Unit
@@ -39,7 +41,7 @@ def shares_kernel(op: ops.Op, result: Shape, target: Target) -> bool:
 
 def uses_tensor_cores(choice: Choice) -> bool:
     in_warps = choice.key.startswith(Unit.TENSOR_CORES.name.lower())
-    return in_warps or isinstance(choice.chosen, WarpgroupTile | attention.Block)
+    return in_warps or isinstance(choice.chosen, WarpgroupTile | Block)
 
 
 def merges(

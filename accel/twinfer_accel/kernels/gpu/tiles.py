@@ -34,6 +34,8 @@ class Problem(NamedTuple):
     """Whether the left factor goes to local memory without passing through registers."""
     ending_cost: int = 0
     """Instructions of the epilogue for each result."""
+    ending_bytes: int = 0
+    """What the epilogue loads and stores for each result."""
 
     @property
     def chunk(self) -> int:

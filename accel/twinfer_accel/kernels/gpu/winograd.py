@@ -20,6 +20,8 @@ from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.gpu import gemm, ptx
+from twinfer_accel.kernels.gpu.hopper import floats
+from twinfer_accel.kernels.gpu.hopper.instructions import WARPGROUPS
 from twinfer_accel.kernels.index import Coords, Index, Point, Variable, ceil_div, flatten, unflatten
 from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type
 from twinfer_accel.kernels.target import Target
@@ -41,6 +43,8 @@ _GROUP, _LANES = 128, 2
 
 _PRODUCTS, _BYTES = 80, 13
 """What a multiprocessor multiplies in a cycle, and what it moves to or from memory."""
+_SPLIT_PRODUCTS = 220
+"""What it multiplies on warpgroups."""
 _LAUNCH = 5000
 """In cycles."""
 _FEWEST_ROWS = 32
@@ -54,12 +58,17 @@ def applies(conv: KernelComponent, context: WorkloadContext, target: Target) -> 
         return False
     images, height, width, columns = context.infos[conv.destinations[0]].shape
     patches, depth = images * ceil_div(height, SIZE) * ceil_div(width, SIZE), weights.shape[1]
-    plain = 9 * images * height * width * depth * columns / _PRODUCTS
-    products = _PLACES * max(patches, _FEWEST_ROWS) * depth * columns / _PRODUCTS
+    plain = 9 * images * height * width * depth * columns / _rate(9 * depth, target)
+    products = _PLACES * max(patches, _FEWEST_ROWS) * depth * columns / _rate(depth, target)
     plane = 4 * patches * (depth + columns) / _BYTES
     launches = (3 * _rounds(patches, depth + columns) - 1) * _LAUNCH * target.units
     own = max(products, _PLACES * plane) + (_PLACES + SIZE**2) * plane + launches
     return own < WORTHWHILE * plain and bool(np.isfinite(weights).all())
+
+
+def _rate(terms: int, target: Target) -> int:
+    is_split = WARPGROUPS in target.features and terms >= floats.FEWEST_TERMS
+    return _SPLIT_PRODUCTS if is_split else _PRODUCTS
 
 
 def _rounds(patches: int, channels: int) -> int:

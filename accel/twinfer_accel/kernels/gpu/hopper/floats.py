@@ -47,7 +47,7 @@ static inline void split_lines(Place lines, float *high, float *low)
 
 def can_split(weights: Array) -> bool:
     """Whether all high parts are finite."""
-    return bool(-(2.0**127) < weights.min(initial=0) and weights.max(initial=0) < 2.0**127)
+    return bool(weights.min(initial=0) > -(2.0**127) and weights.max(initial=0) < 2.0**127)
 
 
 def parts(weights: Array) -> tuple[Array, Array]:

@@ -219,7 +219,7 @@ def _alone(kernel: str) -> str:
 
     It reads nothing that it writes. Its loads are marked so, and may then pass its stores.
     """
-    if _HIDDEN not in kernel:
+    if " ring[" not in kernel:
         return kernel
     kernel = re.sub(r"\bld\.global(?!\.nc)", "ld.global.nc", kernel)
     return kernel.replace("\n{", "\n.minnctapersm 1\n{", 1)

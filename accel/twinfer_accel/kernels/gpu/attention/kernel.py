@@ -1,4 +1,4 @@
-"""Attention on tensor cores, as one kernel that never stores the scores.
+"""The kernel of attention.
 
 A warp takes 16 queries through the keys, a block at a time. It keeps each row's largest score so
 far, and rescales its sums when that grows. The model does not round its probabilities to half, so
@@ -10,25 +10,27 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from twinfer.graph import ops
 from twinfer_accel.kernels.contraction import MatrixProduct
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.kernels.gpu.attention.blocks import (
+    CHUNK,
+    FEATURES,
+    Block,
+    Layout,
+    Lines,
+    Sizes,
+    ranked_blocks,
+)
+from twinfer_accel.kernels.gpu.attention.products import ByWarpgroups, ByWarps, unrolled
 from twinfer_accel.kernels.gpu.keys import key_of
 from twinfer_accel.kernels.gpu.multipliers import WORD
 from twinfer_accel.kernels.gpu.tiles import FRAGMENT, LANES
 from twinfer_accel.kernels.gpu.vectors import WIDEST
 from twinfer_accel.kernels.index import Coords, Index, Point, Variable, ceil_div, unflatten
-from twinfer_accel.kernels.scalars import FLOAT, HALF, swizzle
-from twinfer_accel.kernels.target import Target
-
-FEATURES = frozenset({ptx.TENSOR_CORES, ptx.ASYNC_COPY, ptx.SHUFFLE})
-_CHUNK = WIDEST // HALF.itemsize
-_LARGEST_HEAD = 128
-_FEW_KEYS = 512
-"""One warp gets through this many in the time of the launches that it saves."""
+from twinfer_accel.kernels.scalars import FLOAT, swizzle
 
 _HELPERS = """\
 // e^(score - peak), times 2^15 so that small weights stay within the range of half.
@@ -42,65 +44,6 @@ static inline uint4 as_fragments(float4 upper, float4 lower)
 {
     return (uint4)(halves(upper.lo), halves(lower.lo), halves(upper.hi), halves(lower.hi));
 }"""
-
-
-class Sizes(NamedTuple):
-    batches: int
-    queries: int
-    keys: int
-    depth: int
-    """Of a query and a key."""
-    columns: int
-    """Of a value."""
-
-
-class Block(NamedTuple):
-    """A group has `warps`, and brings `keys` keys and their values to local memory at a time."""
-
-    warps: int
-    keys: int
-
-
-class _Layout:
-    """Two buffers of keys and values. Sizes are in chunks, and pitches are odd."""
-
-    def __init__(self, sizes: Sizes, block: Block) -> None:
-        self.height = block.warps * FRAGMENT
-        self.steps, self.pairs = ceil_div(sizes.depth, FRAGMENT), ceil_div(sizes.columns, FRAGMENT)
-        self.key_pitch, self.value_pitch = 2 * self.steps + 1, 2 * self.pairs + 1
-        self.buffer = block.keys * (self.key_pitch + self.value_pitch)
-        self.sum_pitch = self.pairs * FRAGMENT // LANES + 2
-        """A row's results, followed by its peak and its total."""
-        queries = self.height * self.key_pitch
-        self.chunks = max(self.buffer + max(self.buffer, queries), self.height * self.sum_pitch)
-
-
-def ranked_blocks(sizes: Sizes, target: Target) -> list[Block]:
-    """The likeliest first. There are none where three kernels would be the faster."""
-    strips = ceil_div(sizes.queries, FRAGMENT)
-    if (
-        not target.features >= FEATURES
-        or min(sizes) == 0
-        or sizes.depth % _CHUNK
-        or sizes.columns % _CHUNK
-        or max(sizes.depth, sizes.columns) > _LARGEST_HEAD
-        or (sizes.keys > _FEW_KEYS and sizes.batches * strips < target.units)
-    ):
-        return []
-
-    def cost(block: Block) -> float:
-        """Each group copies all keys, and each block ends in a barrier and a rescaling."""
-        groups = ceil_div(sizes.batches * ceil_div(strips, block.warps), target.units)
-        return groups * (max(block.warps, 4) + 1) * (1 + 16 / block.keys)
-
-    blocks = [
-        block
-        for block in itertools.starmap(Block, itertools.product(range(1, 9), (16, 32, 48, 64)))
-        if block.warps <= min(max(strips, 4), target.max_group // ptx.WARP)
-        and block.keys < sizes.keys + FRAGMENT
-        and _Layout(sizes, block).chunks * WIDEST < target.local_bytes
-    ]
-    return sorted(blocks, key=lambda block: (cost(block), -block.warps))
 
 
 def applies(kernel: Fused) -> bool:
@@ -137,7 +80,7 @@ class Attention:
         blocks = ranked_blocks(self._sizes, kernel.target)
         legal: dict[tuple[int, ...], Block] = {block: block for block in blocks}
         self._block = self._code.choose(key_of(kernel, "attention"), lambda: blocks, legal.get)
-        self._layout = _Layout(self._sizes, self._block)
+        self._layout = Layout(self._sizes, self._block)
 
     def write(self) -> None:
         code, sizes, layout = self._code, self._sizes, self._layout
@@ -152,6 +95,8 @@ class Attention:
         self._warp = code.index("warp", self._thread // ptx.WARP, self._block.warps)
         self._lane = code.index("lane", self._thread % ptx.WARP, ptx.WARP)
         self._pool = code.local_array(WORD, layout.chunks, LANES)
+        products = ByWarpgroups if self._block.together > 1 else ByWarps
+        self._products = products(code, self._pool, self._lane)
 
         self._start()
         whole, rest = divmod(sizes.keys, self._block.keys)
@@ -176,17 +121,17 @@ class Attention:
         def query(line: Index, k: Index) -> tuple[Coords, list[str]]:
             return first.left(self._batch, self._row(line), (), k)
 
-        self._copy(first.x, Index.of(layout.buffer), layout.height, first.depth, query)
+        self._copy(first.x, layout.queries, query)
         self._fetch(Index())
         code.line("AWAIT_ALL_BATCHES_BUT(0);")
         code.barrier()
-        code.line(f"uint4 queries[{layout.steps}];")
-        with self._unrolled("step", layout.steps) as step:
+        code.line(f"uint4 queries[{layout.queries.steps}];")
+        with unrolled(code, "step", layout.queries.steps) as step:
             half, line = divmod(self._lane, FRAGMENT)
-            at = (self._warp * FRAGMENT + line) * layout.key_pitch + step * 2 + half + layout.buffer
+            at = layout.queries.at(self._warp * FRAGMENT + line, step * 2 + half)
             code.line(f"queries[{step}] = left_fragments({self._pool} + ({at}));")
         code.line(f"float4 sums[{2 * layout.pairs}];")
-        with self._unrolled("i", 2 * layout.pairs) as i:
+        with unrolled(code, "i", 2 * layout.pairs) as i:
             code.line(f"sums[{i}] = 0.0f;")
         code.line("float2 peaks = -MAXFLOAT, totals = 0.0f;")
 
@@ -207,35 +152,30 @@ class Attention:
             at, guards = key_at(line)
             return second.right(self._batch, (), at, column), guards
 
-        buffer = stage % 2 * self._layout.buffer
-        self._copy(first.w, buffer, keys, first.depth, key)
-        self._copy(second.w, buffer + keys * self._layout.key_pitch, keys, second.columns, value)
+        self._copy(first.w, self._layout.keys(stage), key)
+        self._copy(second.w, self._layout.values(stage), value)
         code.line("END_BATCH();")
 
     def _copy(
-        self,
-        tensor: int,
-        start: Index,
-        lines: int,
-        length: int,
-        source: Callable[[Index, Index], tuple[Coords, list[str]]],
+        self, tensor: int, lines: Lines, source: Callable[[Index, Index], tuple[Coords, list[str]]]
     ) -> None:
-        """Start bringing lines of `length` halves to local memory, padded with zeros."""
-        code, chunks = self._code, 2 * ceil_div(length, FRAGMENT)
-        with self._dealt(lines, chunks, unroll=lines) as (line, chunk):
-            lane = code.variable("k", chunk * _CHUNK, length)
+        """Start bringing lines to local memory."""
+        code, length, count = self._code, lines.length, lines.line_count
+        with self._dealt(count, 2 * lines.steps, unroll=count) as (line, chunk):
+            lane = code.variable("k", chunk * CHUNK, length)
             coords, guards = source(line, Index.of(lane))
-            guards += (chunk * _CHUNK).within(0, length)
-            place = f"{self._pool} + ({start + line * (chunks + 1) + chunk})"
+            guards += (chunk * CHUNK).within(0, length)
+            place = f"{self._pool} + ({lines.at(line, chunk)})"
             address = self._kernel.address(tensor, coords)
             assert address is not None
-            if address.offset.step(lane) == 1 and code.alignment(address) == WIDEST:
+            point = Point(coords, lane, CHUNK)
+            if code.is_contiguous(address, point) and code.alignment(address) == WIDEST:
                 wanted = " & ".join(f"({test})" for test in guards) or "true"
                 code.line(f"start_copy({place}, {address}, {wanted});")
             else:
                 bits = code.let(WORD, LANES, "0", "bits")
                 with code.when(guards):
-                    halves = self._kernel.load(address, Point(coords, lane, _CHUNK))
+                    halves = self._kernel.load(address, point)
                     code.line(f"vstore_half8_rte({halves}, 0, (half *)&{bits});")
                 code.line(f"*({place}) = {bits};")
 
@@ -243,29 +183,30 @@ class Attention:
         """Take in `groups` of 16 keys, while the next block is on its way."""
         code, stages = self._code, ceil_div(self._sizes.keys, self._block.keys)
         code.line("AWAIT_ALL_BATCHES_BUT(0);")
-        code.barrier()
+        self._products.barrier()
         if stage.low + 1 < stages:
             with code.when((stage + 1).within(0, stages)):
                 self._fetch(code.index("next", stage + 1, stages))
-        buffer = stage % 2 * self._layout.buffer
-        code.line(f"float4 scores[2][{groups}];")
-        with self._unrolled("group", groups) as group:
-            self._score(buffer, stage, group)
+        code.line(f"float4 products[{2 * groups}], scores[2][{groups}];")
+        with unrolled(code, "i", 2 * groups) as i:
+            code.line(f"products[{i}] = 0.0f;")
+        self._products.with_keys(self._layout.keys(stage), groups)
+        with unrolled(code, "group", groups) as group:
+            self._score(stage, group)
         for row, part in enumerate(("lo", "hi")):
             with code.block():
                 self._weigh(row, part, groups)
-        with self._unrolled("group", groups) as group:
-            self._add_values(buffer + self._block.keys * self._layout.key_pitch, group)
+        code.line(f"uint4 highs[{groups}], lows[{groups}];")
+        with unrolled(code, "group", groups) as group:
+            code.line(f"const float4 upper = scores[0][{group}], lower = scores[1][{group}];")
+            code.line(f"highs[{group}] = as_fragments(leading(upper), leading(lower));")
+            rests = "upper - leading(upper), lower - leading(lower)"
+            code.line(f"lows[{group}] = as_fragments({rests});")
+        self._products.with_values(self._layout.values(stage), groups)
 
-    def _score(self, buffer: Index, stage: Index, group: Index) -> None:
-        code, layout, keys = self._code, self._layout, self._sizes.keys
-        code.line("float4 early = 0.0f, late = 0.0f;")
-        eight, half, line = unflatten(self._lane, (2, 2, 8))
-        with self._unrolled("step", layout.steps) as step:
-            at = buffer + (group * FRAGMENT + eight * 8 + line) * layout.key_pitch + step * 2 + half
-            right = code.let(WORD, LANES, f"left_fragments({self._pool} + ({at}))")
-            code.line(f"early = multiply_fragments(queries[{step}], {right}.lo, early);")
-            code.line(f"late = multiply_fragments(queries[{step}], {right}.hi, late);")
+    def _score(self, stage: Index, group: Index) -> None:
+        code, keys = self._code, self._sizes.keys
+        code.line(f"const float4 early = products[{group * 2}], late = products[{group * 2 + 1}];")
         line, lane = divmod(self._lane, 4)
         width = math.gcd(keys, LANES)
         for lower, part in enumerate(("lo", "hi")):
@@ -288,7 +229,7 @@ class Attention:
         """Turn a row's scores into weights. The peak passes over a NaN, but the total does not."""
         code = self._code
         code.line(f"float peak = peaks.s{row};")
-        with self._unrolled("group", groups) as group:
+        with unrolled(code, "group", groups) as group:
             code.line(f"const float4 own = scores[{row}][{group}];")
             code.line("peak = fmax(peak, fmax(fmax(own.s0, own.s1), fmax(own.s2, own.s3)));")
         for distance in 1, 2:
@@ -296,27 +237,14 @@ class Attention:
         code.line(f"const float decay = power_of_two((peaks.s{row} - peak) * M_LOG2E_F);")
         code.line(f"peaks.s{row} = peak;")
         code.line(f"totals.s{row} *= decay;")
-        with self._unrolled("i", 2 * self._layout.pairs) as i:
+        with unrolled(code, "i", 2 * self._layout.pairs) as i:
             code.line(f"sums[{i}].{part} *= decay;")
-        with self._unrolled("group", groups) as group:
+        with unrolled(code, "group", groups) as group:
             own = f"scores[{row}][{group}]"
             code.line(
                 f"{own} = (float4)({', '.join(f'WEIGHT({own}.s{i}, peak)' for i in range(4))});"
             )
             code.line(f"totals.s{row} += ({own}.s0 + {own}.s1) + ({own}.s2 + {own}.s3);")
-
-    def _add_values(self, values: Index, group: Index) -> None:
-        code, layout = self._code, self._layout
-        code.line(f"const float4 upper = scores[0][{group}], lower = scores[1][{group}];")
-        code.line("const uint4 high = as_fragments(leading(upper), leading(lower));")
-        code.line("const uint4 low = as_fragments(upper - leading(upper), lower - leading(lower));")
-        half, line = divmod(self._lane, FRAGMENT)
-        with self._unrolled("pair", layout.pairs) as pair:
-            at = values + (group * FRAGMENT + line) * layout.value_pitch + pair * 2 + half
-            right = code.let(WORD, LANES, f"right_fragments({self._pool} + ({at}))")
-            for left, (i, part) in itertools.product(("low", "high"), enumerate(("lo", "hi"))):
-                total = f"sums[{pair * 2 + i}]"
-                code.line(f"{total} = multiply_fragments({left}, {right}.{part}, {total});")
 
     def _exchange(self) -> None:
         """Lay the results out in local memory, so that an item can store eight neighbours."""
@@ -329,26 +257,26 @@ class Attention:
         for row, part in enumerate(("lo", "hi")):
             start = (self._warp * FRAGMENT + line + 8 * row) * 2 * layout.sum_pitch + lane
             share = code.let(FLOAT, 1, f"1.0f / totals.s{row}")
-            with self._unrolled("i", 2 * layout.pairs) as i:
+            with unrolled(code, "i", 2 * layout.pairs) as i:
                 code.line(f"results[{start + i * 4}] = sums[{i}].{part} * {share};")
             code.line(f"results[{start + layout.pairs * 8}] = (float2)(peaks.s{row}, {share});")
         code.barrier()
 
     def _store(self) -> None:
         code, layout, sizes = self._code, self._layout, self._sizes
-        with self._dealt(layout.height, sizes.columns // _CHUNK, unroll=1) as (line, chunk):
+        with self._dealt(layout.height, sizes.columns // CHUNK, unroll=1) as (line, chunk):
             start, wanted = line * 2 * layout.sum_pitch, self._first_row + line
             with code.when(wanted.within(0, sizes.queries)):
                 row = code.index("row", wanted, sizes.queries)
-                column = code.variable("column", chunk * _CHUNK, sizes.columns)
+                column = code.variable("column", chunk * CHUNK, sizes.columns)
                 code.line(
                     f"__local float4 *own = (__local float4 *)(results + {start + chunk * 4});"
                 )
-                total = code.let(FLOAT, _CHUNK, "(float8)(own[0], own[1])")
+                total = code.let(FLOAT, CHUNK, "(float8)(own[0], own[1])")
                 ending = code.let(FLOAT, 2, f"results[{start + layout.pairs * 8}]")
                 with code.when([f"any(isnan({total}))", f"isfinite({ending}.s1)"]):
                     self._plain_sum(total, row, column, peak=f"{ending}.s0")
-                self._second.finish(self._batch, row, column, _CHUNK, total)
+                self._second.finish(self._batch, row, column, CHUNK, total)
 
     def _plain_sum(self, total: str, row: Index, column: Variable, peak: str) -> None:
         """An infinite value times a half of a weight that is zero gave NaN, so sum it again."""
@@ -363,15 +291,10 @@ class Attention:
                 code.accumulate(score, left, right, FLOAT)
             logit = self._logit(row, code.variable("key", key, second.depth), 1, score)
             weight = code.let(FLOAT, 1, f"exp({logit} - {peak})")
-            point = Point(second.right(self._batch, (), key, Index.of(column)), column, _CHUNK)
+            point = Point(second.right(self._batch, (), key, Index.of(column)), column, CHUNK)
             code.line(f"{total} += {weight} * {kernel.value(second.w, point)};")
             code.line(f"weights += {weight};")
         code.line(f"{total} /= weights;")
-
-    @contextmanager
-    def _unrolled(self, stem: str, count: int) -> Iterator[Index]:
-        with self._code.block(), self._code.loop(stem, count, unroll=count) as index:
-            yield index
 
     @contextmanager
     def _dealt(self, lines: int, chunks: int, unroll: int) -> Iterator[tuple[Index, Index]]:

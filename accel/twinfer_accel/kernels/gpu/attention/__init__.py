@@ -1,0 +1,1 @@
+"""Attention on tensor cores, as one kernel that never stores the scores."""

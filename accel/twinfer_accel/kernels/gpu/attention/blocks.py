@@ -1,0 +1,121 @@
+"""The blocks in which attention may go through its keys, and how they lie in local memory."""
+
+import itertools
+from typing import NamedTuple
+
+from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.kernels.gpu.hopper import fragments
+from twinfer_accel.kernels.gpu.tiles import FRAGMENT, LANES
+from twinfer_accel.kernels.gpu.vectors import WIDEST
+from twinfer_accel.kernels.index import Index, ceil_div
+from twinfer_accel.kernels.scalars import HALF
+from twinfer_accel.kernels.target import Target
+
+FEATURES = frozenset({ptx.TENSOR_CORES, ptx.ASYNC_COPY, ptx.SHUFFLE})
+CHUNK = WIDEST // HALF.itemsize
+CORE = 9
+"""A core holds one chunk of each of eight lines. A gap spreads a line's chunks over all banks."""
+
+_KEYS = (16, 32, 48, 64, 80)
+_LARGEST_HEAD = 128
+_FEW_KEYS = 512
+"""One warp gets through this many in the time of the launches that it saves."""
+
+
+class Sizes(NamedTuple):
+    batches: int
+    queries: int
+    keys: int
+    depth: int
+    """Of a query and a key."""
+    columns: int
+    """Of a value."""
+
+
+class Block(NamedTuple):
+    """A group has `warps`, and brings `keys` keys and their values to local memory at a time.
+
+    The warps multiply alone, or four `together` as a warpgroup.
+    """
+
+    warps: int
+    keys: int
+    together: int
+
+
+class Lines(NamedTuple):
+    """Lines of halves in local memory. Places and sizes are in chunks."""
+
+    start: Index
+    line_count: int
+    length: int
+
+    @property
+    def steps(self) -> int:
+        """The fragments of a line, which zeros fill up."""
+        return ceil_div(self.length, FRAGMENT)
+
+    @property
+    def pitch(self) -> int:
+        """From eight lines to the next."""
+        return 2 * self.steps * CORE
+
+    @property
+    def size(self) -> int:
+        return self.line_count // 8 * self.pitch
+
+    def at(self, line: Index, chunk: Index) -> Index:
+        return self.start + line // 8 * self.pitch + chunk * CORE + line % 8
+
+
+class Layout:
+    """Two buffers of keys and values. The queries pass through the second."""
+
+    def __init__(self, sizes: Sizes, block: Block) -> None:
+        self.height = block.warps * FRAGMENT
+        self._keys = Lines(Index(), block.keys, sizes.depth)
+        self._values = Lines(Index.of(self._keys.size), block.keys, sizes.columns)
+        self._buffer = self._keys.size + self._values.size
+        self.queries = Lines(Index.of(self._buffer), self.height, sizes.depth)
+        self.pairs = self._values.steps
+        self.sum_pitch = self.pairs * FRAGMENT // LANES + 2
+        """A row's results, followed by its peak and its total."""
+        factors = self._buffer + max(self._buffer, self.queries.size)
+        self.chunks = max(factors, self.height * self.sum_pitch)
+
+    def keys(self, stage: Index) -> Lines:
+        return self._keys._replace(start=stage % 2 * self._buffer)
+
+    def values(self, stage: Index) -> Lines:
+        return self._values._replace(start=stage % 2 * self._buffer + self._keys.size)
+
+
+def ranked_blocks(sizes: Sizes, target: Target) -> list[Block]:
+    """The likeliest first. There are none where three kernels would be the faster."""
+    strips = ceil_div(sizes.queries, FRAGMENT)
+    if (
+        not target.features >= FEATURES
+        or min(sizes) == 0
+        or sizes.depth % CHUNK
+        or sizes.columns % CHUNK
+        or max(sizes.depth, sizes.columns) > _LARGEST_HEAD
+        or (sizes.keys > _FEW_KEYS and sizes.batches * strips < target.units)
+    ):
+        return []
+
+    def cost(block: Block) -> float:
+        """Each group copies all keys, and each block ends in a barrier and a rescaling."""
+        groups = ceil_div(sizes.batches * ceil_div(strips, block.warps), target.units)
+        products = 0.7 if block.together > 1 else 1
+        return groups * (max(block.warps, 4) * products + 1) * (1 + 16 / block.keys)
+
+    teams = (1, 4) if fragments.FEATURE in target.features else (1,)
+    blocks = [
+        block
+        for block in itertools.starmap(Block, itertools.product(range(1, 9), _KEYS, teams))
+        if block.warps <= min(max(strips, 4), target.max_group // ptx.WARP)
+        and block.warps % block.together == 0
+        and block.keys < sizes.keys + FRAGMENT
+        and Layout(sizes, block).chunks * WIDEST < target.local_bytes
+    ]
+    return sorted(blocks, key=lambda block: (cost(block), -block.warps))
