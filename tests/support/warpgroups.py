@@ -21,7 +21,7 @@ typedef __global uchar *Place;
 typedef struct {
     Place start;
     int buffers, buffer_bytes, teams, is_broken;
-    int has_turn, held, started, ended, done;  // The last three are one past a step.
+    int step, has_turn, held, started, ended, done;  // The last three are one past a step.
 } Ring;
 
 #define OTHERWISE barrier(CLK_GLOBAL_MEM_FENCE); if (get_local_id(0) >= 128)
@@ -30,28 +30,31 @@ typedef struct {
 #define AWAIT_COPIES()
 #define SHOW_CHUNKS()
 #define copy_float(to, from, wanted) (*(__global float *)(to) = (wanted) ? *(from) : 0.0f)
-#define arrivals(ring, step) ((__global uint *)(ring)->start + (step))
-#define await_empty(ring, step) ((ring)->start + 1024 + (step) * (ring)->buffer_bytes)
-#define mark_full(ring, step) atomic_inc(arrivals(ring, step))
+#define in_all_lanes(value) (value)
+#define seek(ring, to) ((ring)->step = (to))
+#define advance(ring) ((ring)->step++)
+#define arrivals(ring) ((__global uint *)(ring)->start + (ring)->step)
+#define await_empty(ring) ((ring)->start + 1024 + (ring)->step * (ring)->buffer_bytes)
+#define mark_full(ring) atomic_inc(arrivals(ring))
 #define copy_chunk(to, from, wanted) \\
     vstore16((wanted) ? vload16(0, (__global const uchar *)(from)) : (uchar16)(0), 0, to)
 
-static void copy_block(Ring *ring, int step, Place to, __global const void *from, int size)
+static void copy_block(Ring *ring, Place to, __global const void *from, int size)
 {
     for (int i = 0; i < size; i++) to[i] = ((__global const uchar *)from)[i];
-    mark_full(ring, step);
+    mark_full(ring);
 }
 
-static Place await_full(Ring *ring, int step)
+static Place await_full(Ring *ring)
 {
-    const uint count = *arrivals(ring, step);
+    const uint count = *arrivals(ring);
     ring->is_broken |= !count || count % 129 || ++ring->held > ring->buffers;
     ring->is_broken |= ring->teams > 1 && !ring->has_turn;
-    ring->started = step + 1;
-    return await_empty(ring, step);
+    ring->started = ring->step + 1;
+    return await_empty(ring);
 }
 
-#define mark_empty(ring, step) ((ring)->held--, (ring)->is_broken |= (step) >= (ring)->done)
+#define mark_empty(ring) ((ring)->held--, (ring)->is_broken |= (ring)->step > (ring)->done)
 #define await_turn(ring, turn) ((ring)->has_turn = 1)
 #define pass_turn(ring, turn) ((ring)->has_turn = 0)
 #define START_PRODUCTS(ring)
@@ -117,8 +120,10 @@ static __attribute__((noinline)) void multiplied_floats(
 
 SWAPS = {instructions.RING: RING, floats.FRAGMENTS: FLOATS}
 for width in WIDTHS:
-    SWAPS[instructions.multiplier(width)] = f"""#define multiply_{width}(ring, sums, left, right) \\
-    multiplied_lines(ring, sums, {width // 2}, left, right, get_local_id(0))"""
+    SWAPS[
+        instructions.multiplier(width)
+    ] = f"""#define multiply_{width}(ring, sums, left, right, at) \\
+    multiplied_lines(ring, sums, {width // 2}, left + at, right + at, get_local_id(0))"""
     SWAPS[
         floats.multiplier(width)
     ] = f"""#define multiply_floats_{width}(ring, sums, left, right) \\

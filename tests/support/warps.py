@@ -113,38 +113,39 @@ static float within_one(float x) { return fabs(x) > 1 ? copysign(1.0f, x) : x; }
 }
 
 ORDERING = """
-#define SHOW_CORES()
+#define SHOW_LINES()
 #define START_FRAGMENTS()
 #define AWAIT_FRAGMENTS()
 #define pinned(x) (float4)(x)
 
-static inline __attribute__((always_inline)) void add_cores(float *sums, int width, int item, int by_terms,
-    __local const half *lanes, __local const half *right, int next_terms, int next_columns)
+static inline __attribute__((always_inline)) void add_lines(float *sums, int width, int by_terms,
+    __local const half *lanes, __local const half *pool, int start, int plane)
 {
+    const int item = get_local_id(0);
     for (int i = 0; i < width / 2; i++)
         for (int k = 0; k < 16; k++) {
-            const int lane = item / 4 * 4 + k % 8 / 2, column = item % 4 * 2 + i % 2;
-            const int core = k / 8 * next_terms + i / 4 * next_columns;
-            const int at = by_terms ? k % 8 * 8 + column : column * 8 + k % 8;
+            const int lane = item / 4 * 4 + k % 8 / 2, column = i / 4 * 8 + item % 4 * 2 + i % 2;
+            const int across = column / 64 * plane * 8 + k * 64 + column % 64;
+            const int at = start * 8 + (by_terms ? across : column * 64 + k);
             sums[i] += vload_half(lane * 8 + k / 8 * 4 + i % 4 / 2 * 2 + k % 2, lanes)
-                * vload_half(core * 8 + at, right);
+                * vload_half(at ^ at / 64 % 8 * 8, pool);
         }
 }
 
-#define multiply_cores(width, by_terms, sums, left, right, next_terms, next_columns) \\
+#define multiply_lines(width, by_terms, sums, left, pool, start, plane) \\
     barrier(CLK_LOCAL_MEM_FENCE); \\
     lane_values[get_local_id(0)] = left; \\
     barrier(CLK_LOCAL_MEM_FENCE); \\
-    add_cores((float *)sums, width, get_local_id(0), by_terms, \\
-        (__local const half *)lane_values, (__local const half *)(right), next_terms, next_columns)
+    add_lines((float *)sums, width, by_terms, \\
+        (__local const half *)lane_values, (__local const half *)pool, start, plane)
 """
 
 SWAPS = {ptx.DEFINITIONS[feature]: text for feature, text in DEFINITIONS.items()}
 SWAPS |= warpgroups.SWAPS | {fragments.ORDERING: ORDERING}
 for width, by_terms in itertools.product(range(16, 128 + 1, 16), (False, True)):
     SWAPS[fragments.multiplier(width, by_terms)] = (
-        f"#define {fragments.name(width, by_terms)}(sums, left, right, terms, columns) "
-        f"multiply_cores({width}, {by_terms:d}, sums, left, right, terms, columns)"
+        f"#define {fragments.name(width, by_terms)}(sums, left, pool, start, plane) "
+        f"multiply_lines({width}, {by_terms:d}, sums, left, pool, start, plane)"
     )
 
 

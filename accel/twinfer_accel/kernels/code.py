@@ -197,10 +197,11 @@ class Code:
         self._constant_bytes += (array.nbytes // _CONSTANT_ALIGNMENT + 1) * _CONSTANT_ALIGNMENT
         return Address(name, Index(), array.dtype)
 
-    def local_array(self, dtype: DType, count: int, width: int = 1) -> str:
-        """The name of `count` vectors that a group shares."""
+    def local_array(self, dtype: DType, count: int, width: int = 1, alignment: int = 0) -> str:
+        """The name of `count` vectors that a group shares, at a multiple of `alignment` bytes."""
         name = self.name("shared")
-        self._prologue.append(f"__local {c_type(dtype, width)} {name}[{count}];")
+        aligned = f" __attribute__((aligned({alignment})))" if alignment else ""
+        self._prologue.append(f"__local {c_type(dtype, width)} {name}[{count}]{aligned};")
         self._local_bytes += count * width * dtype.itemsize
         return name
 

@@ -23,7 +23,9 @@ LOWEST = np.finfo(np.float32).min
 
 @pytest.fixture
 def bench(gpu_device, monkeypatch):
-    return Bench(twinfer.backend("opencl", gpu_device), monkeypatch).with_ptx(FEATURES)
+    return Bench(twinfer.backend("opencl", gpu_device), monkeypatch).with_ptx(
+        FEATURES, local_bytes=48 * 1024
+    )
 
 
 def heads(s, name, tokens, depth, order=(0, 2, 1, 3)):
@@ -69,7 +71,7 @@ def test_only_attention_between_halves_is_fused(bench):
     [
         (attending(keys=37, mask=np.where(np.arange(37) < 18, -np.inf, 0)), (1, 16, 1)),
         (attending(keys=28, depth=24, columns=8, mask=LOWEST * (1 - np.tri(19, 28))), (2, 32, 1)),
-        (attending(queries=70, keys=75, depth=24, columns=40), (4, 32, 4)),
+        (attending(queries=70, keys=43, depth=72, columns=72), (4, 32, 4)),
     ],
     ids=["a masked first block", "causal", "on warpgroups"],
 )
@@ -82,12 +84,12 @@ def test_attention_agrees(bench, network, block):
 @pytest.mark.full
 def test_the_trial_of_fragments_wants_the_right_values():
     context = twinfer.backend("opencl", "emulated").device.context
-    source = fragments.TRIAL.replace("__local uint4 cores", "__local uint4 lane_values[128], cores")
+    source = fragments.TRIAL.replace("__local uint4 lines", "__local uint4 lane_values[128], lines")
     for real, spelled in warps.SWAPS.items():
         source = source.replace(real, spelled)
     assert probe.gives(context, source, 128, *fragments.trial_values())
     assert not probe.gives(
-        context, source.replace("9, 18", "18, 9"), 128, *fragments.trial_values()
+        context, source.replace("0, 128", "0, 256"), 128, *fragments.trial_values()
     )
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from twinfer_accel.kernels.gpu import ptx
 from twinfer_accel.kernels.gpu.hopper import fragments
+from twinfer_accel.kernels.gpu.hopper.instructions import CHUNKS
 from twinfer_accel.kernels.gpu.tiles import FRAGMENT, LANES
 from twinfer_accel.kernels.gpu.vectors import WIDEST
 from twinfer_accel.kernels.index import Index, ceil_div
@@ -13,8 +14,6 @@ from twinfer_accel.kernels.target import Target
 
 FEATURES = frozenset({ptx.TENSOR_CORES, ptx.ASYNC_COPY, ptx.SHUFFLE})
 CHUNK = WIDEST // HALF.itemsize
-CORE = 9
-"""A core holds one chunk of each of eight lines. A gap spreads a line's chunks over all banks."""
 
 _KEYS = (16, 32, 48, 64, 80)
 _LARGEST_HEAD = 128
@@ -44,7 +43,11 @@ class Block(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """Lines of halves in local memory. Places and sizes are in chunks."""
+    """Lines of halves in local memory, as warpgroups read them. Places and sizes are in chunks.
+
+    A plane has eight chunks of each line. Chunk c of line n lies at c ^ n % 8, which spreads
+    the lines that are read together over all banks.
+    """
 
     start: Index
     line_count: int
@@ -56,16 +59,16 @@ class Lines(NamedTuple):
         return ceil_div(self.length, FRAGMENT)
 
     @property
-    def pitch(self) -> int:
-        """From eight lines to the next."""
-        return 2 * self.steps * CORE
+    def plane(self) -> int:
+        return self.line_count * CHUNKS
 
     @property
     def size(self) -> int:
-        return self.line_count // 8 * self.pitch
+        return ceil_div(2 * self.steps, CHUNKS) * self.plane
 
-    def at(self, line: Index, chunk: Index) -> Index:
-        return self.start + line // 8 * self.pitch + chunk * CORE + line % 8
+    def at(self, line: Index, chunk: Index) -> str:
+        first = self.start + chunk // CHUNKS * self.plane + line * CHUNKS
+        return f"{first} + (({chunk % CHUNKS}) ^ ({line % 8}))"
 
 
 class Layout:

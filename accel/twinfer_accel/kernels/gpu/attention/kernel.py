@@ -25,6 +25,7 @@ from twinfer_accel.kernels.gpu.attention.blocks import (
     ranked_blocks,
 )
 from twinfer_accel.kernels.gpu.attention.products import ByWarpgroups, ByWarps, unrolled
+from twinfer_accel.kernels.gpu.hopper import fragments
 from twinfer_accel.kernels.gpu.keys import key_of
 from twinfer_accel.kernels.gpu.multipliers import WORD
 from twinfer_accel.kernels.gpu.tiles import FRAGMENT, LANES
@@ -94,7 +95,7 @@ class Attention:
         self._first_row = band * layout.height
         self._warp = code.index("warp", self._thread // ptx.WARP, self._block.warps)
         self._lane = code.index("lane", self._thread % ptx.WARP, ptx.WARP)
-        self._pool = code.local_array(WORD, layout.chunks, LANES)
+        self._pool = code.local_array(WORD, layout.chunks, LANES, alignment=fragments.ALIGNMENT)
         products = ByWarpgroups if self._block.together > 1 else ByWarps
         self._products = products(code, self._pool, self._lane)
 

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from twinfer_accel.kernels.code import Code
-from twinfer_accel.kernels.gpu.attention.blocks import CORE, Lines
+from twinfer_accel.kernels.gpu.attention.blocks import Lines
 from twinfer_accel.kernels.gpu.hopper import fragments
+from twinfer_accel.kernels.gpu.hopper.instructions import CHUNKS
 from twinfer_accel.kernels.gpu.multipliers import WORD
 from twinfer_accel.kernels.gpu.tiles import FRAGMENT, LANES
 from twinfer_accel.kernels.index import Index, unflatten
@@ -67,13 +68,14 @@ class ByWarpgroups(Products):
 
     def barrier(self) -> None:
         self._code.helper(fragments.ORDERING)
-        self._code.line("SHOW_CORES();")
+        self._code.line("SHOW_LINES();")
         self._code.barrier()
 
     def with_keys(self, keys: Lines, groups: int) -> None:
         with self._adding_to("products", groups, lines_are_terms=False) as multiply:
             for step in range(keys.steps):
-                right = f"{self._pool} + ({keys.start + 2 * step * CORE}), {CORE}, {keys.pitch}"
+                plane, chunk = divmod(2 * step, CHUNKS)
+                right = f"{self._pool}, {keys.start + plane * keys.plane + chunk}, {keys.plane}"
                 self._code.line(f"{multiply}(products, queries[{step}], {right});")
 
     def with_values(self, values: Lines, groups: int) -> None:
@@ -81,8 +83,7 @@ class ByWarpgroups(Products):
             self._code.line(f"{left}[{group}] = as_uint4(pinned(as_float4({left}[{group}])));")
         with self._adding_to("sums", values.steps, lines_are_terms=True) as multiply:
             for group, left in itertools.product(range(groups), ("lows", "highs")):
-                start = values.start + 2 * group * values.pitch
-                right = f"{self._pool} + ({start}), {values.pitch}, {CORE}"
+                right = f"{self._pool}, {values.start + group * FRAGMENT * CHUNKS}, {values.plane}"
                 self._code.line(f"{multiply}(sums, {left}[{group}], {right});")
 
     @contextmanager

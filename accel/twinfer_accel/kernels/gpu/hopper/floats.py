@@ -70,7 +70,7 @@ def multiplier(width: int) -> str:
     operands = [
         *(f'"r"(as_uint({part}[{i}]))' for part in ("high", "low") for i in range(4 * _STEPS)),
         *(
-            f'"l"(described((right) + {part * width * LINE_BYTES + step * STEP_BYTES}))'
+            f'"l"(described(right, {part * width * LINE_BYTES + step * STEP_BYTES}))'
             for part in range(2)
             for step in range(_STEPS)
         ),

@@ -1,18 +1,20 @@
 """Warpgroup products whose left factor is in registers, in the fragments of `mma.sync`.
 
-The right factor lies in local memory as cores: eight consecutive chunks, each a line of 8 halves.
+The right factor lies in local memory, in swizzled lines of 64 halves as in the ring.
 """
 
 import numpy as np
 
 from twinfer.graph.types import Array
-from twinfer_accel.kernels.gpu.hopper.instructions import WARPGROUP
+from twinfer_accel.kernels.gpu.hopper.instructions import CHUNKS, WARPGROUP
 
 FEATURE = "wgmma.fragments"
+ALIGNMENT = 1024
+"""The bytes of eight lines, after which the swizzle repeats."""
 
 ORDERING = """\
 // Shows the tensor cores what this item has written to local memory. A barrier must follow.
-#define SHOW_CORES() __asm__ volatile("fence.proxy.async.shared::cta;" : : : "memory")
+#define SHOW_LINES() __asm__ volatile("fence.proxy.async.shared::cta;" : : : "memory")
 #define START_FRAGMENTS() __asm__ volatile("//sm_90a wgmma.fence.sync.aligned;" : : : "memory")
 #define AWAIT_FRAGMENTS() __asm__ volatile( \\
     "//sm_90a wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : : : "memory")
@@ -33,7 +35,8 @@ def name(width: int, lines_are_terms: bool) -> str:
 def multiplier(width: int, lines_are_terms: bool) -> str:
     """Defines a function that starts to add 16 terms to 64 rows of `width` sums.
 
-    It takes the chunks from a core to that of the next terms, and to that of the next columns.
+    The right factor starts at chunk `start` of `pool`. If its lines are terms, the columns from 64
+    on lie `plane` chunks further.
     """
     count = width // 2
     own = ", ".join(f"s{i} = sums[{i // 4}].s{i % 4}" for i in range(count))
@@ -41,9 +44,10 @@ def multiplier(width: int, lines_are_terms: bool) -> str:
     stores = (f"sums[{i // 4}].s{i % 4} = s{i};" for i in range(count))
     return f"""\
 static inline __attribute__((always_inline)) void {name(width, lines_are_terms)}(
-    float4 *sums, uint4 left, __local const uint4 *right, ulong next_terms, ulong next_columns)
+    float4 *sums, uint4 left, __local const uint4 *pool, uint start, uint plane)
 {{
-    const ulong described = (uint)(size_t)right >> 4 | next_terms << 16 | next_columns << 32;
+    const uint place = ((uint)(size_t)pool >> 4) + start + (plane << 16);
+    const ulong described = 0x40000040UL << 32 | place;
     float {own};
     __asm__ volatile("//sm_90a wgmma.mma_async.sync.aligned.m64n{width}k16.f32.f16.f16 "
         "{{{sums}}}, {{{left}}}, %{count + 4}, 1, 1, 1, {int(lines_are_terms)};"
@@ -53,34 +57,35 @@ static inline __attribute__((always_inline)) void {name(width, lines_are_terms)}
 }}"""
 
 
+_WIDTH = 80
 _KERNEL = f"""
 __kernel __attribute__((reqd_work_group_size({WARPGROUP}, 1, 1)))
 void trial(__global const uint4 *given, __global uint4 *found)
 {{
-    __local uint4 cores[4 * 9];
+    __local uint4 lines[{_WIDTH * CHUNKS}] __attribute__((aligned({ALIGNMENT})));
     const int item = get_local_id(0);
+    for (int at = item; at < {_WIDTH * CHUNKS}; at += {WARPGROUP})
+        lines[at ^ at / 8 % 8] = given[at];
     const uint4 left = given[item];
-    if (item < 32)
-        cores[item / 8 * 9 + item % 8] = left;
-    SHOW_CORES();
+    SHOW_LINES();
     barrier(CLK_LOCAL_MEM_FENCE);
-    float4 sums[2] = {{pinned(0), pinned(0)}};
+    float4 sums[] = {{{", ".join(["pinned(0)"] * (_WIDTH // 8))}}};
     START_FRAGMENTS();
-    {name(16, lines_are_terms=False)}(sums, left, cores, 9, 18);
-    {name(16, lines_are_terms=True)}(sums, left, cores, 9, 18);
+    {name(_WIDTH, lines_are_terms=False)}(sums, left, lines, 2, 128);
+    {name(_WIDTH, lines_are_terms=True)}(sums, left, lines, 0, 128);
     AWAIT_FRAGMENTS();
-    found[2 * item] = convert_uint4(pinned(sums[0]));
-    found[2 * item + 1] = convert_uint4(pinned(sums[1]));
+    #pragma unroll
+    for (int i = 0; i < {_WIDTH // 8}; i++)
+        found[item * {_WIDTH // 8} + i] = convert_uint4(pinned(sums[i]));
 }}"""
 
-TRIAL = "\n".join([ORDERING, multiplier(16, False), multiplier(16, True), _KERNEL])
+TRIAL = "\n".join([ORDERING, multiplier(_WIDTH, False), multiplier(_WIDTH, True), _KERNEL])
 
 
 def trial_values() -> tuple[Array, Array]:
     """What `TRIAL` is given, and what it must find."""
-    given = np.arange(WARPGROUP * 8) ** 2 % 23
-    left = given.reshape(4, 8, 4, 2, 2, 2).transpose(0, 4, 1, 3, 2, 5).reshape(64, 16)
-    cores = given[:256].reshape(2, 2, 8, 8)
-    right = (cores.transpose(1, 3, 0, 2) + cores.transpose(1, 2, 0, 3)).reshape(16, 16)
-    by_item = (left @ right).reshape(4, 2, 8, 2, 4, 2).transpose(0, 2, 4, 3, 1, 5)
-    return given.astype(np.float16), by_item
+    lines = np.arange(_WIDTH * 64).reshape(_WIDTH, 64) ** 2 % 23
+    left = lines[:16].reshape(4, 8, 4, 2, 2, 2).transpose(0, 4, 1, 3, 2, 5).reshape(64, 16)
+    right = lines[:, 16:32].T + np.hstack([lines[:16], lines[16:32]])[:, :_WIDTH]
+    by_item = (left @ right).reshape(4, 2, 8, _WIDTH // 8, 4, 2).transpose(0, 2, 4, 3, 1, 5)
+    return lines.astype(np.float16), by_item

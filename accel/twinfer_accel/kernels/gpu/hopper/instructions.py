@@ -26,23 +26,46 @@ _HIDDEN = "//sm_90a "
 
 RING = """\
 typedef uint Place;
-typedef struct { Place start; uint buffers, buffer_bytes, teams; } Ring;
+// Each item keeps its own place in the ring: a slot, and the parity of its round.
+typedef struct { Place start; uint buffers, buffer_bytes, teams, slot, parity, slot_before; } Ring;
 
 #define SM_90A "//sm_90a "
 
-// The barriers follow the buffers.
-static inline Place filled(const Ring *ring, uint step)
+static inline void seek(Ring *ring, uint step)
 {
-    return ring->start + ring->buffers * ring->buffer_bytes + step % ring->buffers * 8;
+    ring->slot = step % ring->buffers;
+    ring->parity = step / ring->buffers % 2;
 }
-static inline Place emptied(const Ring *ring, uint step) { return filled(ring, step) + 128; }
+
+// A division in every step would take longer than a small tile's products.
+static inline void advance(Ring *ring)
+{
+    const bool wraps = ring->slot + 1 == ring->buffers;
+    ring->slot_before = ring->slot;
+    ring->slot = wraps ? 0 : ring->slot + 1;
+    ring->parity ^= wraps;
+}
+
+// The barriers follow the buffers.
+static inline Place buffer_of(const Ring *ring, uint slot)
+{
+    return ring->start + slot * ring->buffer_bytes;
+}
+static inline Place filled(const Ring *ring, uint slot)
+{
+    return buffer_of(ring, ring->buffers) + slot * 8;
+}
+static inline Place emptied(const Ring *ring, uint slot) { return filled(ring, slot) + 128; }
 static inline Place passed(const Ring *ring, uint turn)
 {
-    return filled(ring, 0) + 256 + turn % ring->teams * 8;
+    return filled(ring, turn % ring->teams) + 256;
 }
-static inline Place buffer_of(const Ring *ring, uint step)
+
+// Tells the compiler that all lanes of a warp have this value.
+static inline int in_all_lanes(int value)
 {
-    return ring->start + step % ring->buffers * ring->buffer_bytes;
+    __asm__ volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(value));
+    return value;
 }
 
 static inline void expect_arrivals(Place barrier, uint count)
@@ -92,10 +115,10 @@ static inline void start_barriers(const Ring *ring, uint team_warps)
 #define SHED_REGISTERS(n) __asm__ volatile(SM_90A "setmaxnreg.dec.sync.aligned.u32 " #n ";")
 #define TAKE_REGISTERS(n) __asm__ volatile(SM_90A "setmaxnreg.inc.sync.aligned.u32 " #n ";")
 
-static inline Place await_empty(Ring *ring, uint step)
+static inline Place await_empty(Ring *ring)
 {
-    await_phase(emptied(ring, step), step / ring->buffers + 1);
-    return buffer_of(ring, step);
+    await_phase(emptied(ring, ring->slot), ring->parity ^ 1);
+    return buffer_of(ring, ring->slot);
 }
 
 // Writes zeros, and reads nothing, unless `wanted`.
@@ -118,40 +141,41 @@ static inline void copy_float(Place to, __global const float *from, bool wanted)
 }
 
 // One item does this once in each step.
-static inline void copy_block(Ring *ring, uint step, Place to, __global const void *from, uint size)
+static inline void copy_block(Ring *ring, Place to, __global const void *from, uint size)
 {
     __asm__ volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2;\\n"
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-        : : "r"(to), "l"((ulong)from), "r"(size), "r"(filled(ring, step)) : "memory");
+        : : "r"(to), "l"((ulong)from), "r"(size), "r"(filled(ring, ring->slot)) : "memory");
 }
 
 // The buffer is full once the copies that every item has started are done.
-static inline void mark_full(Ring *ring, uint step)
+static inline void mark_full(Ring *ring)
 {
 #ifdef UNALIGNED
     __asm__ volatile("cp.async.wait_all;" : : : "memory");
-    arrive(filled(ring, step));
+    arrive(filled(ring, ring->slot));
 #else
     __asm__ volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
-        : : "r"(filled(ring, step)) : "memory");
+        : : "r"(filled(ring, ring->slot)) : "memory");
 #endif
 }
 
 #define AWAIT_COPIES() __asm__ volatile("cp.async.wait_all;" : : : "memory")
 
-static inline Place await_full(Ring *ring, uint step)
+static inline Place await_full(Ring *ring)
 {
-    await_phase(filled(ring, step), step / ring->buffers);
-    return buffer_of(ring, step);
+    await_phase(filled(ring, ring->slot), ring->parity);
+    return buffer_of(ring, ring->slot);
 }
 
 // Shows the tensor cores what `copy_chunk` wrote.
 #define SHOW_CHUNKS() __asm__ volatile("fence.proxy.async.shared::cta;" : : : "memory")
 
-static inline void mark_empty(Ring *ring, uint step)
+// Hands back the buffer of the step before.
+static inline void mark_empty(Ring *ring)
 {
     if (get_local_id(0) % 32 == 0)
-        arrive(emptied(ring, step));
+        arrive(emptied(ring, ring->slot_before));
 }
 
 // Teams take the steps of one tile each, in turn.
@@ -176,7 +200,10 @@ static inline void pass_turn(Ring *ring, uint turn)
 #define PIN(ring, sum) __asm__ volatile("" : "+f"(sum) : : "memory")
 
 // Swizzled lines of 128 bytes, with 1,024 bytes from each eight to the next.
-static inline ulong described(Place lines) { return 0x4000004000010000UL | lines >> 4; }"""
+static inline ulong described(Place lines, uint offset)
+{
+    return 0x40000040UL << 32 | (lines >> 4) + (0x10000 + offset / 16);
+}"""
 
 
 def opening(buffers: int, buffer_bytes: int, teams: int, team_warps: int) -> str:
@@ -188,6 +215,8 @@ def opening(buffers: int, buffer_bytes: int, teams: int, team_warps: int) -> str
 def multiplier(width: int) -> str:
     """Defines `multiply_WIDTH`, which adds 64 rows by 16 terms by `width` columns to the sums.
 
+    The terms lie `offset` bytes into the lines.
+
     Lane l of warp w has the rows 16·w + l / 4 and the one 8 below. Of each eight columns it has
     2·(l % 4) and the next: sums 0 and 1 in the upper row, 2 and 3 in the lower, and so on.
     """
@@ -195,11 +224,11 @@ def multiplier(width: int) -> str:
     names = ", ".join(f"%{i}" for i in range(count))
     sums = ", ".join(f'"+f"((sums)[{i}])' for i in range(count))
     return f"""\
-#define multiply_{width}(ring, sums, left, right) __asm__ volatile( \\
+#define multiply_{width}(ring, sums, left, right, offset) __asm__ volatile( \\
     SM_90A "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.f16.f16 " \\
     "{{{names}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;" \\
     : {sums} \\
-    : "l"(described(left)), "l"(described(right)))"""
+    : "l"(described(left, offset)), "l"(described(right, offset)))"""
 
 
 def are_in(source: str) -> bool:

@@ -95,23 +95,23 @@ class WarpgroupProduct:
         code, product, layout = self._code, self._product, self._layout
         table = product.kernel.table("panels", self._packed)
         with (
-            self._each_tile(Index(), 1) as (turn, (batch, band, panel)),
+            self._each_tile(Index(), 1) as (_, (batch, band, panel)),
             code.loop("stage", self._stages, unroll=1) as stage,
         ):
-            step = turn * self._stages + stage
-            code.line(f"const Place buffer = await_empty(&ring, {step});")
+            code.line("const Place buffer = await_empty(&ring);")
             with code.when(thread.within(0, 1)):
                 block = (product.matrix(batch) * layout.grid[2] + panel) * self._stages + stage
                 source = table + block * (layout.right_bytes // table.dtype.itemsize)
                 copy = f"buffer + {layout.left_bytes}, {source}, {layout.right_bytes}"
-                code.line(f"copy_block(&ring, {step}, {copy});")
+                code.line(f"copy_block(&ring, {copy});")
             if layout.problem.copies_async:
                 self._copy_rows("copy_chunk", self._chunk, thread, batch, band, stage * CHUNKS)
             else:
                 with code.loop("piece", self._chunk, unroll=self._chunk) as piece:
                     first = (stage * self._chunk + piece) * CHUNKS
                     self._copy_rows("copy_float", 1, thread, batch, band, first)
-            code.line(f"mark_full(&ring, {step});")
+            code.line("mark_full(&ring);")
+            code.line("advance(&ring);")
         code.line("AWAIT_COPIES();")
 
     def _copy_rows(
@@ -137,13 +137,11 @@ class WarpgroupProduct:
 
     def _multiply(self, thread: Index) -> None:
         code, tile = self._code, self._tile
-        shape = (tile.teams, tile.down, _WARPS, 8, _QUAD)
-        team, down, warp, line, lane = (
-            code.index(stem, at, extent)
-            for stem, at, extent in zip(
-                ("team", "down", "warp", "line", "lane"), unflatten(thread, shape), shape
-            )
-        )
+        count = tile.teams * tile.down
+        warpgroup = code.index("warpgroup", f"in_all_lanes({thread // WARPGROUP})", count)
+        team, down = unflatten(warpgroup, (tile.teams, tile.down))
+        warp, line, lane = unflatten(thread % WARPGROUP, (_WARPS, 8, _QUAD))
+        lane = code.index("lane", lane, _QUAD)
         with self._each_tile(team, tile.teams) as (turn, (batch, band, panel)):
             code.line(f"float sums[{tile.sums}];")
             self._for_each_sum("{} = 0.0f;")
@@ -164,20 +162,21 @@ class WarpgroupProduct:
         """The stages of a tile, each once `buffer` holds it."""
         code = self._code
         if self._tile.teams > 1:
+            code.line(f"seek(&ring, {turn * self._stages});")
             code.line(f"await_turn(&ring, {turn});")
         with code.block(), code.loop("stage", self._stages, unroll=1) as stage:
-            code.line(f"const Place buffer = await_full(&ring, {turn * self._stages + stage});")
+            code.line("const Place buffer = await_full(&ring);")
             yield stage
         if self._tile.teams > 1:
             code.line(f"pass_turn(&ring, {turn});")
 
-    def _factors(self, down: Index, strip: int, start: int = 0) -> str:
+    def _factors(self, down: Index, strip: int) -> str:
         left = (down * self._tile.rows + strip * ROWS) * LINE_BYTES
-        return f"buffer + {left + start}, buffer + {self._layout.left_bytes + start}"
+        return f"buffer + {left}, buffer + {self._layout.left_bytes}"
 
     def _add_halves(self, turn: Index, down: Index) -> None:
         """A stage's products start before those of the one before are waited for."""
-        code, tile, first = self._code, self._tile, turn * self._stages
+        code, tile = self._code, self._tile
         code.helper(instructions.multiplier(tile.width))
         with self._each_stage(turn) as stage:
             code.line("SHOW_CHUNKS();")
@@ -185,28 +184,30 @@ class WarpgroupProduct:
             for start in range(0, LINE_BYTES, STEP_BYTES):
                 for strip in range(tile.rows // ROWS):
                     sums = f"sums + {strip * tile.width // 2}"
-                    factors = self._factors(down, strip, start)
-                    code.line(f"multiply_{tile.width}(&ring, {sums}, {factors});")
+                    factors = self._factors(down, strip)
+                    code.line(f"multiply_{tile.width}(&ring, {sums}, {factors}, {start});")
             code.line("END_PRODUCTS(&ring);")
             if self._stages > 1:
                 code.line("AWAIT_ALL_PRODUCTS_BUT(&ring, 1);")
                 with code.when([f"{stage} > 0"]):
-                    code.line(f"mark_empty(&ring, {first + stage - 1});")
+                    code.line("mark_empty(&ring);")
+            code.line("advance(&ring);")
         code.line("AWAIT_ALL_PRODUCTS_BUT(&ring, 0);")
-        code.line(f"mark_empty(&ring, {first + (self._stages - 1)});")
+        code.line("mark_empty(&ring);")
 
     def _add_floats(self, turn: Index, down: Index) -> None:
         """While one warpgroup adds a stage to its sums, the others keep the tensor cores busy."""
         code, tile, count = self._code, self._tile, self._tile.width // 2
         for definition in floats.definitions(tile.width):
             code.helper(definition)
-        with self._each_stage(turn) as stage:
+        with self._each_stage(turn):
             code.line(f"float own[{count}];")
             for strip in range(strips := tile.rows // ROWS):
                 factors = self._factors(down, strip)
                 code.line(f"multiply_floats_{tile.width}(&ring, own, {factors});")
                 if strip == strips - 1:
-                    code.line(f"mark_empty(&ring, {turn * self._stages + stage});")
+                    code.line("advance(&ring);")
+                    code.line("mark_empty(&ring);")
                 with code.loop("i", count, unroll=count) as i:
                     code.line(f"sums[{i + strip * count}] += own[{i}];")
 

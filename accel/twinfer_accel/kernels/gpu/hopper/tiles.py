@@ -108,6 +108,8 @@ def tiles_for(problem: Problem, target: Target) -> list[WarpgroupTile]:
             layout.held + _SPARE_REGISTERS <= layout.registers()[1]
             and tile.width // 2 + _SPARE_REGISTERS <= tile.even_registers
             and layout.buffers >= 3
+            # Floats need a second warpgroup to multiply while the first adds.
+            and not (layout.is_split and tile.teams > tile.down)
             and tile.warpgroups * WARPGROUP <= target.max_group
             and tile.height < problem.rows + ROWS
             and tile.width < problem.columns + WIDTHS.step

@@ -25,36 +25,39 @@ void trial(__global uint4 *given, __global uint *found)
     if (thread < 128) {{
         SHED_REGISTERS(56);
         for (int step = 0; step < 2 * {_STAGES}; step++) {{
-            const Place buffer = await_empty(&ring, step);
+            const Place buffer = await_empty(&ring);
             __global const uint4 *own = given + step / {_STAGES} * {_LINES * CHUNKS};
             if (thread == 0)
-                copy_block(&ring, step, buffer + 8192, own + 512, 8192);
+                copy_block(&ring, buffer + 8192, own + 512, 8192);
             for (int at = thread; at < 512 && step < {_STAGES}; at += 128)
                 copy_chunk(buffer + at * 16, own + at, step != 1);
             for (int at = thread; at < 2048 && step >= {_STAGES}; at += 128)
                 copy_float(buffer + at * 4, (__global const float *)own + at, true);
-            mark_full(&ring, step);
+            mark_full(&ring);
+            advance(&ring);
         }}
         AWAIT_COPIES();
     }}
     OTHERWISE {{
         TAKE_REGISTERS(224);
-        const int turn = thread / 128 - 1;
+        const int turn = in_all_lanes(thread / 128 - 1);
         float sums[16] = {{0}};
         await_turn(&ring, turn);
-        for (int step = turn * {_STAGES}; step < (turn + 1) * {_STAGES}; step++) {{
-            const Place buffer = await_full(&ring, step);
+        seek(&ring, turn * {_STAGES});
+        for (int stage = 0; stage < {_STAGES}; stage++) {{
+            const Place buffer = await_full(&ring);
             if (turn == 0) {{
                 SHOW_CHUNKS();
                 START_PRODUCTS(&ring);
                 #pragma unroll
                 for (int at = 0; at < 128; at += 32)
-                    multiply_{_WIDTH}(&ring, sums, buffer + at, buffer + 8192 + at);
+                    multiply_{_WIDTH}(&ring, sums, buffer, buffer + 8192, at);
                 END_PRODUCTS(&ring);
                 AWAIT_ALL_PRODUCTS_BUT(&ring, 0);
             }} else
                 multiply_floats_{_WIDTH}(&ring, sums, buffer, buffer + 8192);
-            mark_empty(&ring, step);
+            advance(&ring);
+            mark_empty(&ring);
         }}
         pass_turn(&ring, turn);
         #pragma unroll
