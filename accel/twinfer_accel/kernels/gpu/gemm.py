@@ -9,11 +9,10 @@ from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import Contraction, Convolution
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.gpu import multipliers, ptx
-from twinfer_accel.kernels.gpu.hopper import floats
-from twinfer_accel.kernels.gpu.hopper import tiles as hopper
+from twinfer_accel.kernels.gpu.hopper import floats, ranking
 from twinfer_accel.kernels.gpu.hopper.instructions import ROWS, WARPGROUPS
 from twinfer_accel.kernels.gpu.hopper.product import WarpgroupProduct
-from twinfer_accel.kernels.gpu.hopper.tiles import RingLayout, WarpgroupTile
+from twinfer_accel.kernels.gpu.hopper.tiles import MOST_TERMS, RingLayout, WarpgroupTile
 from twinfer_accel.kernels.gpu.keys import key_of, result_types
 from twinfer_accel.kernels.gpu.multipliers import Multiplier
 from twinfer_accel.kernels.gpu.staging import LeftStager, PackedStager, RunTimeStager, Stager
@@ -43,7 +42,7 @@ def write(product: Contraction) -> None:
     kind = problem.unit.name.lower() + "+async" * problem.copies_async
     if _suits_warpgroups(product, problem):
         key = key_of(kernel, f"{kind}+{WARPGROUPS} {product.method}".strip())
-        tile = code.choose(key, partial(hopper.ranked, *space), partial(hopper.legal, *space))
+        tile = code.choose(key, partial(ranking.ranked, *space), partial(ranking.legal, *space))
     else:
         kind = kind if kernel.target.features else "portable"
         key = key_of(kernel, f"{kind} {product.method}".strip())
@@ -56,7 +55,7 @@ def write(product: Contraction) -> None:
 
 def _suits_warpgroups(product: Contraction, problem: Problem) -> bool:
     kernel = product.kernel
-    if WARPGROUPS not in kernel.target.features or problem.terms > hopper.MOST_TERMS:
+    if WARPGROUPS not in kernel.target.features or problem.terms > MOST_TERMS:
         return False
     if product.weights is None:
         return False

@@ -1,10 +1,9 @@
-"""The tiles that warpgroups may take, and an estimate of their time."""
+"""The tiles that warpgroups may take, and how they lie in the ring."""
 
 import functools
 import itertools
 from typing import NamedTuple
 
-from twinfer_accel.kernels.gpu import estimate, tilings
 from twinfer_accel.kernels.gpu.hopper.instructions import (
     CHUNKS,
     LINE_BYTES,
@@ -13,7 +12,7 @@ from twinfer_accel.kernels.gpu.hopper.instructions import (
     ROWS,
     WARPGROUP,
 )
-from twinfer_accel.kernels.gpu.tiles import Layout, Problem, Tile, Unit
+from twinfer_accel.kernels.gpu.tiles import Problem, Unit
 from twinfer_accel.kernels.index import ceil_div
 from twinfer_accel.kernels.target import Target
 
@@ -108,6 +107,8 @@ def tiles_for(problem: Problem, target: Target) -> list[WarpgroupTile]:
             layout.held + _SPARE_REGISTERS <= layout.registers()[1]
             and tile.width // 2 + _SPARE_REGISTERS <= tile.even_registers
             and layout.buffers >= 3
+            # Gathering takes more registers than the loader of a larger group has.
+            and (problem.copies_async or tile.warpgroups <= 3)
             # Floats need a second warpgroup to multiply while the first adds.
             and not (layout.is_split and tile.teams > tile.down)
             and tile.warpgroups * WARPGROUP <= target.max_group
@@ -116,32 +117,3 @@ def tiles_for(problem: Problem, target: Target) -> list[WarpgroupTile]:
         )
 
     return list(filter(fits, tiles))
-
-
-def cycles(problem: Problem, tile: WarpgroupTile, target: Target) -> float:
-    layout = RingLayout(problem, tile)
-    turns, stages = ceil_div(layout.tiles, target.units), layout.stages
-    products = tile.height // ROWS * 4 * max(tile.width / 2, 16 + tile.width / 4)
-    stage = max(products * (3.6 if layout.is_split else 1.1), layout.buffer_bytes / 36, 200)
-    ending = tile.height * tile.width * (4 + problem.ending_cost) / 128 * (1 + 1 / tile.down) + 600
-    if tile.teams == 1:
-        return turns * (stages * stage + ending)
-    return turns * max(stages * stage, (stages * stage + ending * 1.3) / tile.teams) + ending
-
-
-@functools.lru_cache(maxsize=256)
-def ranked(problem: Problem, target: Target) -> list[WarpgroupTile | Tile]:
-    """These tiles and those of single warps, which win on small work, the likeliest first."""
-    times: dict[WarpgroupTile | Tile, float] = {
-        tile: cycles(problem, tile, target) for tile in tiles_for(problem, target)
-    }
-    for tile in tilings.ranked_tiles(problem, target):
-        times[tile] = estimate.cycles(Layout(problem, tile), target)
-    return sorted(times, key=times.__getitem__)
-
-
-def legal(
-    problem: Problem, target: Target, numbers: tuple[int, ...]
-) -> WarpgroupTile | Tile | None:
-    own = next((tile for tile in tiles_for(problem, target) if tile == numbers), None)
-    return own or tilings.legal_tile(problem, target, numbers)

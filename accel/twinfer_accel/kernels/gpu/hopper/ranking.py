@@ -1,0 +1,70 @@
+"""Ranks a product's tiles on Hopper by an estimate of their time, fitted to trials on an H100."""
+
+import functools
+import math
+
+from twinfer_accel.kernels.gpu import estimate, tilings
+from twinfer_accel.kernels.gpu.hopper.instructions import ROWS
+from twinfer_accel.kernels.gpu.hopper.tiles import RingLayout, WarpgroupTile, tiles_for
+from twinfer_accel.kernels.gpu.tiles import Layout, Problem, Tile
+from twinfer_accel.kernels.index import ceil_div
+from twinfer_accel.kernels.target import Target
+
+_FEW_SPARE_REGISTERS = 48
+
+
+def _slowest(*times: float) -> float:
+    """The time of things that overlap, though not perfectly."""
+    return math.pow(sum(time**4 for time in times), 1 / 4)
+
+
+def _stage(layout: RingLayout, busy: float) -> float:
+    """The cycles of a stage, while that share of the multiprocessors has a tile."""
+    tile, strips = layout.tile, layout.tile.height // ROWS
+    if layout.is_split:
+        adding = tile.rows // ROWS * (tile.width + 300) / tile.down
+        multiplying = strips * 12 * max(tile.width / 2, 24) + 0.9 * adding
+    else:
+        # A narrow product waits for local memory.
+        multiplying = 1.06 * strips * 4 * max(tile.width / 2, 16 + tile.width / 4)
+    copying = (layout.left_bytes / 187 + layout.right_bytes / 2400) * (1 + 3.75 * busy)
+    gathering = 0 if layout.problem.copies_async else 12 * tile.height
+    return _slowest(multiplying, 224 + copying + gathering)
+
+
+def _ending(layout: RingLayout) -> float:
+    """The cycles in which a team finishes a tile."""
+    problem, tile = layout.problem, layout.tile
+    each = 0.66 * problem.ending_cost + 7.4 * problem.ending_bytes
+    is_cramped = layout.registers()[1] - layout.held < _FEW_SPARE_REGISTERS
+    return tile.sums * each * (1 + 0.69 * (tile.down - 1)) * (1.24 if is_cramped else 1)
+
+
+def cycles(layout: RingLayout, target: Target) -> float:
+    problem, teams = layout.problem, layout.tile.teams
+    turns = ceil_div(layout.tiles, target.units)
+    stages = layout.stages * _stage(layout, busy=layout.tiles / turns / target.units)
+    ending = _ending(layout)
+    # Another team's products hide only a part of an ending.
+    later_turn = max((stages + ending) / teams, stages + 0.71 * ending)
+    results = problem.batches * problem.rows * problem.columns
+    memory = results * problem.ending_bytes / target.units / 15
+    return _slowest(stages + ending + (turns - 1) * later_turn, memory)
+
+
+@functools.lru_cache(maxsize=256)
+def ranked(problem: Problem, target: Target) -> list[WarpgroupTile | Tile]:
+    """These tiles and those of single warps, which win on small work, the likeliest first."""
+    times: dict[WarpgroupTile | Tile, float] = {
+        tile: cycles(RingLayout(problem, tile), target) for tile in tiles_for(problem, target)
+    }
+    for tile in tilings.ranked_tiles(problem, target):
+        times[tile] = estimate.cycles(Layout(problem, tile), target)
+    return sorted(times, key=times.__getitem__)
+
+
+def legal(
+    problem: Problem, target: Target, numbers: tuple[int, ...]
+) -> WarpgroupTile | Tile | None:
+    own = next((tile for tile in tiles_for(problem, target) if tile == numbers), None)
+    return own or tilings.legal_tile(problem, target, numbers)
