@@ -1,6 +1,7 @@
 """`make check-gpu`: `twinfer check` on every row of the GPU's table, and on the real models.
 
-Each runs with the schedules that come with the package, and again without them.
+Each runs with the schedules that come with the package, and again without them. Of ViT and
+BERT it takes one layer, since the others repeat its kernels.
 """
 
 import argparse
@@ -11,7 +12,9 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import gpu_transformers
 from gpu_table import DRIFT, TARGETS
 
 from support.models import FLOAT_MODELS, QUANTIZED_MODELS, model_source
@@ -19,10 +22,19 @@ from support.more_models import MINILM_SHAPES, minilm
 from twinfer_harness.cli.terminal import say
 
 
-def configurations(minilm_path):
+def source(name, batch, folder):
+    """A benchmarked network's model, and the shapes to give it."""
+    if name not in gpu_transformers.NETWORKS:
+        return f"zoo:{name}", {"input": (batch, 3, 224, 224)}
+    path = Path(folder, f"{name}-batch-{batch}.onnx")
+    path.write_bytes(gpu_transformers.as_onnx(name, batch, depth=1).SerializeToString())
+    return path, {}
+
+
+def configurations(minilm_path, folder):
     """The arguments of each check, the longest first."""
     found = [
-        (f"zoo:{name}", {"input": (batch, 3, 224, 224)}, precision)
+        (*source(name, batch, folder), precision)
         for name, precision, batch in sorted(TARGETS, key=lambda row: -row[2])
     ]
     found += [(minilm_path, MINILM_SHAPES, precision) for precision in DRIFT]
@@ -58,15 +70,16 @@ def main():
     parser.add_argument("--only", default="", help="the checks whose arguments hold this text")
     parser.add_argument("--jobs", type=int, default=1, help="how many checks run at once")
     options = parser.parse_args()
-    chosen = [
-        [*arguments, f"--device={options.device}"]
-        for arguments in configurations(options.minilm or minilm("model.onnx"))
-        if options.only in shlex.join(arguments)
-    ]
-    if not chosen:
-        parser.error(f"no check holds {options.only!r}")
-    with tempfile.TemporaryDirectory() as empty, ThreadPoolExecutor(options.jobs) as pool:
-        checks = [pool.submit(agrees, own, tuning) for own in chosen for tuning in (empty, "off")]
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.jobs) as pool:
+        chosen = [
+            [*arguments, f"--device={options.device}"]
+            for arguments in configurations(options.minilm or minilm("model.onnx"), folder)
+            if options.only in shlex.join(arguments)
+        ]
+        if not chosen:
+            parser.error(f"no check holds {options.only!r}")
+        # The folder holds no tuning file, so only the package's schedules apply.
+        checks = [pool.submit(agrees, own, tuning) for own in chosen for tuning in (folder, "off")]
     passed = sum(check.result() for check in checks)
     say(f"{passed} of {len(checks)} agree")
     sys.exit(passed < len(checks))
