@@ -104,7 +104,7 @@ static __attribute__((noinline)) uint rounded_pair(float2 pair)
 
 #define halves(pair) rounded_pair(pair)
 #define from_lane(own, bits) shuffled(lane_values, own, bits)
-#define power_of_two(x) exp2(x)
+#define power_of_two(x) exp2((float)(x))
 """,
     ptx.RECIPROCAL: """
 #define reciprocal(x) (1.0f / (x))

@@ -1,6 +1,6 @@
-"""On a GPU, small convolutions or products of one tensor share a kernel.
+"""On a GPU, convolutions or products of one tensor may share a kernel.
 
-A launch costs more than such a step, and the siblings then fetch their input once. They become
+A launch costs more than a small step, and the siblings then fetch their input once. They become
 one contraction whose columns lie side by side, each with its own epilogue.
 """
 

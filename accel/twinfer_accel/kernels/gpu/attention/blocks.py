@@ -15,7 +15,7 @@ from twinfer_accel.kernels.target import Target
 FEATURES = frozenset({ptx.TENSOR_CORES, ptx.ASYNC_COPY, ptx.SHUFFLE})
 CHUNK = WIDEST // HALF.itemsize
 
-_KEYS = (16, 32, 48, 64, 80)
+_WARPS, _KEYS = (1, 2, 4, 8), (16, 32, 48, 64)
 _LARGEST_HEAD = 128
 _FEW_KEYS = 512
 """One warp gets through this many in the time of the launches that it saves."""
@@ -109,13 +109,13 @@ def ranked_blocks(sizes: Sizes, target: Target) -> list[Block]:
     def cost(block: Block) -> float:
         """Each group copies all keys, and each block ends in a barrier and a rescaling."""
         groups = ceil_div(sizes.batches * ceil_div(strips, block.warps), target.units)
-        products = 0.7 if block.together > 1 else 1
-        return groups * (max(block.warps, 4) * products + 1) * (1 + 16 / block.keys)
+        group = 0.8 * block.warps if block.together > 1 else max(block.warps, 4) + 1
+        return groups * group * (1 + 16 / block.keys)
 
     teams = (1, 4) if fragments.FEATURE in target.features else (1,)
     blocks = [
         block
-        for block in itertools.starmap(Block, itertools.product(range(1, 9), _KEYS, teams))
+        for block in itertools.starmap(Block, itertools.product(_WARPS, _KEYS, teams))
         if block.warps <= min(max(strips, 4), target.max_group // ptx.WARP)
         and block.warps % block.together == 0
         and block.keys < sizes.keys + FRAGMENT

@@ -6,11 +6,17 @@ import math
 from twinfer_accel.kernels.gpu import estimate, tilings
 from twinfer_accel.kernels.gpu.hopper.instructions import ROWS
 from twinfer_accel.kernels.gpu.hopper.tiles import RingLayout, WarpgroupTile, tiles_for
-from twinfer_accel.kernels.gpu.tiles import Layout, Problem, Tile
+from twinfer_accel.kernels.gpu.tiles import Layout, Problem, Tile, Unit
 from twinfer_accel.kernels.index import ceil_div
 from twinfer_accel.kernels.target import Target
 
+_STEP = 200
+"""The cycles in which the loader hands over a buffer."""
+_MEMORY_BYTES = 15
+"""What a multiprocessor moves to or from memory in a cycle."""
 _FEW_SPARE_REGISTERS = 48
+_SINGLE_WARPS = {Unit.TENSOR_CORES: 1.2, Unit.SCALAR: 0.95}
+"""Brings the estimate of the other tiles to the scale of this one."""
 
 
 def _slowest(*times: float) -> float:
@@ -23,21 +29,22 @@ def _stage(layout: RingLayout, busy: float) -> float:
     tile, strips = layout.tile, layout.tile.height // ROWS
     if layout.is_split:
         adding = tile.rows // ROWS * (tile.width + 300) / tile.down
-        multiplying = strips * 12 * max(tile.width / 2, 24) + 0.9 * adding
+        multiplying = strips * 12 * max(tile.width / 2, 24) + 0.73 * adding
     else:
         # A narrow product waits for local memory.
-        multiplying = 1.06 * strips * 4 * max(tile.width / 2, 16 + tile.width / 4)
-    copying = (layout.left_bytes / 187 + layout.right_bytes / 2400) * (1 + 3.75 * busy)
+        multiplying = 1.03 * strips * 4 * max(tile.width / 2, 16 + tile.width / 4)
+    # Rows come chunk by chunk, and weights as one block that many groups read at once.
+    copying = busy * (layout.left_bytes / 38 + layout.right_bytes / 1100)
     gathering = 0 if layout.problem.copies_async else 12 * tile.height
-    return _slowest(multiplying, 224 + copying + gathering)
+    return _slowest(multiplying, _STEP + copying + gathering)
 
 
 def _ending(layout: RingLayout) -> float:
     """The cycles in which a team finishes a tile."""
     problem, tile = layout.problem, layout.tile
-    each = 0.66 * problem.ending_cost + 7.4 * problem.ending_bytes
+    each = 1.2 * problem.ending_cost + 9.2 * problem.ending_bytes
     is_cramped = layout.registers()[1] - layout.held < _FEW_SPARE_REGISTERS
-    return tile.sums * each * (1 + 0.69 * (tile.down - 1)) * (1.24 if is_cramped else 1)
+    return tile.sums * each * (1 + 0.43 * (tile.down - 1)) * (1.1 if is_cramped else 1)
 
 
 def cycles(layout: RingLayout, target: Target) -> float:
@@ -46,9 +53,9 @@ def cycles(layout: RingLayout, target: Target) -> float:
     stages = layout.stages * _stage(layout, busy=layout.tiles / turns / target.units)
     ending = _ending(layout)
     # Another team's products hide only a part of an ending.
-    later_turn = max((stages + ending) / teams, stages + 0.71 * ending)
+    later_turn = max((stages + ending) / teams, stages + 0.58 * ending)
     results = problem.batches * problem.rows * problem.columns
-    memory = results * problem.ending_bytes / target.units / 15
+    memory = results * problem.ending_bytes / target.units / _MEMORY_BYTES
     return _slowest(stages + ending + (turns - 1) * later_turn, memory)
 
 
@@ -59,7 +66,7 @@ def ranked(problem: Problem, target: Target) -> list[WarpgroupTile | Tile]:
         tile: cycles(RingLayout(problem, tile), target) for tile in tiles_for(problem, target)
     }
     for tile in tilings.ranked_tiles(problem, target):
-        times[tile] = estimate.cycles(Layout(problem, tile), target)
+        times[tile] = _SINGLE_WARPS[problem.unit] * estimate.cycles(Layout(problem, tile), target)
     return sorted(times, key=times.__getitem__)
 
 

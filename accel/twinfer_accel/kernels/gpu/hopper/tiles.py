@@ -25,6 +25,8 @@ _REGISTERS = 512
 _MOST_REGISTERS, _LOADER_REGISTERS = 248, 56
 _SPARE_REGISTERS, _AMPLE_REGISTERS = 32, 72
 """The least that an item needs beside the values that it holds, and what it has a use for."""
+_MOST_ROWS = 256
+"""The loader has no registers for the addresses of more."""
 _PARTS = 24
 """What the parts of a stage's floats take beyond the spare registers."""
 
@@ -112,6 +114,7 @@ def tiles_for(problem: Problem, target: Target) -> list[WarpgroupTile]:
             # Floats need a second warpgroup to multiply while the first adds.
             and not (layout.is_split and tile.teams > tile.down)
             and tile.warpgroups * WARPGROUP <= target.max_group
+            and tile.height <= _MOST_ROWS
             and tile.height < problem.rows + ROWS
             and tile.width < problem.columns + WIDTHS.step
         )
