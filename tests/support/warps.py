@@ -4,9 +4,16 @@ Lanes trade values through local memory. Copies land only when their batch is wa
 their places hold poison until then.
 """
 
+import itertools
 from dataclasses import replace
 
+from support import warpgroups
 from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.kernels.gpu.hopper import fragments
+
+_INLINED = """
+// If Clang folds a local array's address into a function, all of PoCL's threads share the array.
+#define INLINED static inline __attribute__((always_inline))"""
 
 STATE = """{
     __local uint4 lane_values[512];
@@ -27,8 +34,9 @@ DEFINITIONS = {
     for (; landed < copies && copy_batches[landed % 64] < batches - n; landed++) \\
         *copy_places[landed % 64] = copy_values[landed % 64]
 """,
-    ptx.TENSOR_CORES: """
-static __local const ushort *traded(__local uint4 *values, uint4 a, uint4 b)
+    ptx.TENSOR_CORES: _INLINED
+    + """
+INLINED __local const ushort *traded(__local uint4 *values, uint4 a, uint4 b)
 {
     barrier(CLK_LOCAL_MEM_FENCE);
     values[2 * get_local_id(0)] = a;
@@ -37,7 +45,7 @@ static __local const ushort *traded(__local uint4 *values, uint4 a, uint4 b)
     return (__local const ushort *)(values + get_local_id(0) / 32 * 64);
 }
 
-static uint4 fragments(__local uint4 *values, uint4 row, int transposed)
+INLINED uint4 fragments(__local uint4 *values, uint4 row, int transposed)
 {
     __local const ushort *rows = traded(values, row, 0);
     const int lane = get_local_id(0) % 32;
@@ -49,7 +57,7 @@ static uint4 fragments(__local uint4 *values, uint4 row, int transposed)
     return as_uint4(vload8(0, halves));
 }
 
-static float4 multiplied(__local uint4 *values, uint4 a, uint2 b, float4 total)
+INLINED float4 multiplied(__local uint4 *values, uint4 a, uint2 b, float4 total)
 {
     __local const half *lanes = (__local const half *)traded(values, a, (uint4)(b, b));
     const int lane = get_local_id(0) % 32;
@@ -76,14 +84,79 @@ static int dot4(int4 a, uint b) { a *= convert_int4(as_char4(b)); return a.x + a
 #define DEVICE_FENCE() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define load_published(from) *(volatile __global const uint4 *)(from)
 """,
+    ptx.SHUFFLE: _INLINED
+    + """
+INLINED float shuffled(__local uint4 *values, float own, int bits)
+{
+    barrier(CLK_LOCAL_MEM_FENCE);
+    values[get_local_id(0)] = as_uint(own);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return as_float(values[get_local_id(0) ^ bits].s0);
 }
+
+// If this is inlined, PoCL takes `bits` to be the same in all items.
+static __attribute__((noinline)) uint rounded_pair(float2 pair)
+{
+    uint bits;
+    vstore_half2_rte(pair, 0, (half *)&bits);
+    return bits;
+}
+
+#define halves(pair) rounded_pair(pair)
+#define from_lane(own, bits) shuffled(lane_values, own, bits)
+#define power_of_two(x) exp2((float)(x))
+""",
+    ptx.RECIPROCAL: """
+#define reciprocal(x) (1.0f / (x))
+static float within_one(float x) { return fabs(x) > 1 ? copysign(1.0f, x) : x; }
+""",
+}
+
+ORDERING = """
+#define SHOW_LINES()
+#define START_FRAGMENTS()
+#define AWAIT_FRAGMENTS()
+#define pinned(x) (float4)(x)
+
+static inline __attribute__((always_inline)) void add_lines(float *sums, int width, int by_terms,
+    __local const half *lanes, __local const half *pool, int start, int plane)
+{
+    const int item = get_local_id(0);
+    for (int i = 0; i < width / 2; i++)
+        for (int k = 0; k < 16; k++) {
+            const int lane = item / 4 * 4 + k % 8 / 2, column = i / 4 * 8 + item % 4 * 2 + i % 2;
+            const int across = column / 64 * plane * 8 + k * 64 + column % 64;
+            const int at = start * 8 + (by_terms ? across : column * 64 + k);
+            sums[i] += vload_half(lane * 8 + k / 8 * 4 + i % 4 / 2 * 2 + k % 2, lanes)
+                * vload_half(at ^ at / 64 % 8 * 8, pool);
+        }
+}
+
+#define multiply_lines(width, by_terms, sums, left, pool, start, plane) \\
+    barrier(CLK_LOCAL_MEM_FENCE); \\
+    lane_values[get_local_id(0)] = left; \\
+    barrier(CLK_LOCAL_MEM_FENCE); \\
+    add_lines((float *)sums, width, by_terms, \\
+        (__local const half *)lane_values, (__local const half *)pool, start, plane)
+"""
+
+SWAPS = {ptx.DEFINITIONS[feature]: text for feature, text in DEFINITIONS.items()}
+SWAPS |= warpgroups.SWAPS | {fragments.ORDERING: ORDERING}
+for width, by_terms in itertools.product(range(16, 128 + 1, 16), (False, True)):
+    SWAPS[fragments.multiplier(width, by_terms)] = (
+        f"#define {fragments.name(width, by_terms)}(sums, left, pool, start, plane) "
+        f"multiply_lines({width}, {by_terms:d}, sums, left, pool, start, plane)"
+    )
 
 
 def portable(kernel):
     """The same kernel without inline PTX."""
-    swaps = {ptx.DEFINITIONS[feature]: text for feature, text in DEFINITIONS.items()}
+    # PoCL may take one item's branch for all, unless a barrier follows it.
+    text = kernel.signature_and_body.replace("{\n", STATE, 1)
+    if "from_lane" in text:
+        text = text.removesuffix("}") + "barrier(CLK_LOCAL_MEM_FENCE);\n}"
     return replace(
         kernel,
-        helpers=tuple(swaps.get(helper, helper) for helper in kernel.helpers),
-        signature_and_body=kernel.signature_and_body.replace("{\n", STATE, 1),
+        helpers=tuple(SWAPS.get(helper, helper) for helper in kernel.helpers),
+        signature_and_body=text,
     )

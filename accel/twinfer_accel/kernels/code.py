@@ -16,7 +16,7 @@ from twinfer.errors import OperandError
 from twinfer.graph.types import Array, DType
 from twinfer_accel.host_memory import aligned_bytes
 from twinfer_accel.kernels.gpu import vectors
-from twinfer_accel.kernels.index import Index, Variable, ceil_div
+from twinfer_accel.kernels.index import Index, Point, Variable, ceil_div
 from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type, in_registers, literal, swizzle
 from twinfer_accel.kernels.target import Target
 
@@ -197,10 +197,11 @@ class Code:
         self._constant_bytes += (array.nbytes // _CONSTANT_ALIGNMENT + 1) * _CONSTANT_ALIGNMENT
         return Address(name, Index(), array.dtype)
 
-    def local_array(self, dtype: DType, count: int, width: int = 1) -> str:
-        """The name of `count` vectors that a group shares."""
+    def local_array(self, dtype: DType, count: int, width: int = 1, alignment: int = 0) -> str:
+        """The name of `count` vectors that a group shares, at a multiple of `alignment` bytes."""
         name = self.name("shared")
-        self._prologue.append(f"__local {c_type(dtype, width)} {name}[{count}];")
+        aligned = f" __attribute__((aligned({alignment})))" if alignment else ""
+        self._prologue.append(f"__local {c_type(dtype, width)} {name}[{count}]{aligned};")
         self._local_bytes += count * width * dtype.itemsize
         return name
 
@@ -255,6 +256,12 @@ class Code:
         """The bytes, up to the widest access, of which an address is surely a multiple."""
         offset = address.offset.multiple(self._multiples) * address.dtype.itemsize
         return math.gcd(self._multiples.get(address.pointer, 1), offset)
+
+    def is_contiguous(self, address: Address, point: Point) -> bool:
+        """Whether a vector's elements are neighbours, as they are within one head of attention."""
+        if point.lane is None:
+            return False
+        return address.offset.step_in_vector(point.lane, point.width, self._multiples) == 1
 
     def helper(self, definition: str) -> None:
         self._helpers[definition] = None

@@ -1,6 +1,6 @@
-"""On a GPU, small convolutions or products of one tensor share a kernel.
+"""On a GPU, convolutions or products of one tensor may share a kernel.
 
-A launch costs more than such a step, and the siblings then fetch their input once. They become
+A launch costs more than a small step, and the siblings then fetch their input once. They become
 one contraction whose columns lie side by side, each with its own epilogue.
 """
 
@@ -12,14 +12,14 @@ from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.context import MemoryDescriptor
 from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.graph import ops
-from twinfer_accel.kernels.gpu.schedule import is_small
+from twinfer_accel.kernels.gpu.schedule import shares_kernel
 from twinfer_accel.kernels.target import Target
-from twinfer_accel.planning.fusion import OpenCLFusion
+from twinfer_accel.planning.attention import AttentionFusion
 
 _MAX_SIBLINGS = 4
 
 
-class SiblingFusion(OpenCLFusion):
+class SiblingFusion(AttentionFusion):
     """A group moves up to its first sibling, if all that it reads is ready by then."""
 
     def __init__(
@@ -60,7 +60,7 @@ class SiblingFusion(OpenCLFusion):
             or (weights.ndim > 2 and isinstance(op, ops.MatMul))
             or self.graph.producers.get(x) in members
             or len(tensors) > self.target.max_tensors // _MAX_SIBLINGS
-            or not (math.prod(result.shape) and is_small(result.shape, self.target))
+            or not (math.prod(result.shape) and shares_kernel(op, result.shape, self.target))
             or self.winograd_size(anchor)
         ):
             return None

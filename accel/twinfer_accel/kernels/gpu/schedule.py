@@ -8,9 +8,15 @@ from twinfer.backends.fusion.context import WorkloadContext
 from twinfer.graph import ops
 from twinfer.graph.types import Shape
 from twinfer_accel.kernels import windows
+from twinfer_accel.kernels.code import Choice
 from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.gpu import depthwise, gemm, loops, teams
+from twinfer_accel.kernels.gpu.attention import kernel as attention
+from twinfer_accel.kernels.gpu.attention.blocks import Block
+from twinfer_accel.kernels.gpu.hopper.instructions import WARPGROUPS
+from twinfer_accel.kernels.gpu.hopper.tiles import WarpgroupTile
+from twinfer_accel.kernels.gpu.tiles import Unit
 from twinfer_accel.kernels.index import ceil_div
 from twinfer_accel.kernels.pointwise import whole_anchor
 from twinfer_accel.kernels.rows import ROW_OPERATORS
@@ -18,11 +24,24 @@ from twinfer_accel.kernels.target import Target
 
 _SMALL = 4096
 """Up to this many results for each multiprocessor, a step takes about as long as its launch."""
-_CHEAP = {ops.Function.ADD, ops.Function.SUB, ops.Function.MUL, ops.Function.CLAMP}
 
 
 def is_small(shape: Shape, target: Target) -> bool:
     return math.prod(shape) <= _SMALL * target.units
+
+
+def shares_kernel(op: ops.Op, result: Shape, target: Target) -> bool:
+    """Whether siblings with such a result should run as one.
+
+    Warpgroups overlap one tile's store with the next one's products, so they gain at any size.
+    """
+    on_warpgroups = isinstance(op, ops.MatMul) and WARPGROUPS in target.features
+    return on_warpgroups or is_small(result, target)
+
+
+def uses_tensor_cores(choice: Choice) -> bool:
+    in_warps = choice.key.startswith(Unit.TENSOR_CORES.name.lower())
+    return in_warps or isinstance(choice.chosen, WarpgroupTile | Block)
 
 
 def merges(
@@ -53,7 +72,7 @@ def inlines(
         and is_small(context.infos[x].shape, target)
         and all(
             isinstance(c.op, ops.BatchNorm)
-            or (isinstance(c.op, ops.Elementwise) and c.op.function in _CHEAP)
+            or (isinstance(c.op, ops.Elementwise) and c.op.function in gemm.CHEAP)
             for c in tree
         )
     )
@@ -63,6 +82,8 @@ def write(kernel: Fused) -> None:
     op = kernel.anchor.op
     if depthwise.applies(kernel):
         depthwise.write(kernel)
+    elif attention.applies(kernel):
+        attention.Attention(kernel).write()
     elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
         gemm.write(contraction_of(kernel))
     elif isinstance(op, ROW_OPERATORS):

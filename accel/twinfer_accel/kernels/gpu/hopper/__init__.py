@@ -1,0 +1,1 @@
+"""Products on the warpgroup instructions of NVIDIA's Hopper GPUs."""
