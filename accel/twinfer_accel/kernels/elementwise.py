@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from twinfer.graph.ops import Function
 from twinfer.graph.types import DType
 from twinfer_accel.kernels.code import Code, lanes_of, splat
@@ -77,6 +79,13 @@ class Math:
         vanishes = f"({exponent} < {zero}) & ({base} != {one}) & ({base} != {self.number(-1)})"
         return f"({vanishes}) ? {zero} : {result}"
 
+    def shift(self, x: str, direction: str, count: str) -> str:
+        """OpenCL takes a count modulo the width, so one out of range is handled apart."""
+        zero, last = self.number(0), self.number(8 * self.dtype.itemsize - 1)
+        extends_sign = direction == ">>" and self.dtype.kind == "i"
+        beyond = f"{x} >> {last}" if extends_sign else zero
+        return f"(({count} < {zero}) | ({count} > {last})) ? {beyond} : {x} {direction} {count}"
+
     def call(self, function: str, *operands: str) -> str:
         """A built-in function. A CPU has other code for narrow vectors, which may round otherwise,
         so there a result would depend on where a row ends."""
@@ -131,6 +140,23 @@ class Math:
         as_ints, as_floats = (f"as_{c_type(dtype, self.width)}" for dtype in (INT, FLOAT))
         return f"{as_floats}({as_ints}({whole}) | ({as_ints}({x}) & ~0x7FFFFFFF))"
 
+    def round_float(self, x: str, bits: float, least_exponent: float) -> str:
+        """Rounds the bit pattern. Where the steps stop shrinking, adding a large number rounds."""
+        unsigned = Math(self.code, np.dtype(f"u{self.dtype.itemsize}"), self.width)
+        as_bits, as_floats = (f"as_{c_type(m.dtype, self.width)}" for m in (unsigned, self))
+        dropped = np.finfo(self.dtype).nmant - int(bits)
+        shift, one = unsigned.number(dropped), unsigned.number(1)
+        size = self.let(self.absolute(x))
+        # Without fraction bits, the last digit is the leading 1.
+        last_digit = f"(({as_bits}({size}) >> {shift}) & {one})" if bits else one
+        below_half = unsigned.number(2 ** (dropped - 1) - 1)
+        raised = unsigned.let(f"{as_bits}({size}) + {below_half} + {last_digit}")
+        normal = self.let(f"{as_floats}(({raised} >> {shift}) << {shift})")
+        large, edge = (self.number(2.0 ** (least_exponent + n)) for n in (dropped, 1))
+        rounded = self.let(f"{size} < {edge} ? {size} + {large} - {large} : {normal}")
+        sign = f"({as_bits}({x}) ^ {as_bits}({size}))"
+        return f"{x} == {x} ? {as_floats}({as_bits}({rounded}) | {sign}) : {x}"
+
     def exp(self, x: str) -> str:
         return self.call("exp", x)
 
@@ -152,6 +178,11 @@ FUNCTIONS: dict[Function, Callable[..., str]] = {
     Function.DIV: Math.divide,
     Function.FMOD: Math.remainder,
     Function.POW: Math.power,
+    Function.BIT_AND: lambda m, a, b: f"{a} & {b}",
+    Function.BIT_OR: lambda m, a, b: f"{a} | {b}",
+    Function.BIT_XOR: lambda m, a, b: f"{a} ^ {b}",
+    Function.SHIFT_LEFT: lambda m, x, count: m.shift(x, "<<", count),
+    Function.SHIFT_RIGHT: lambda m, x, count: m.shift(x, ">>", count),
     Function.EQUAL: lambda m, a, b: m.truth(f"{a} == {b}"),
     Function.LESS: lambda m, a, b: m.truth(f"{a} < {b}"),
     Function.LESS_EQUAL: lambda m, a, b: m.truth(f"{a} <= {b}"),
@@ -164,6 +195,7 @@ FUNCTIONS: dict[Function, Callable[..., str]] = {
     Function.NEG: Math.negate,
     Function.FLOOR: lambda m, x: f"floor({x})",
     Function.ROUND: Math.nearest,
+    Function.ROUND_FLOAT: Math.round_float,
     Function.SQRT: lambda m, x: f"sqrt({x})",
     Function.EXP: Math.exp,
     Function.SIGMOID: Math.sigmoid,
@@ -173,6 +205,15 @@ FUNCTIONS: dict[Function, Callable[..., str]] = {
     Function.LOG1P: lambda m, x: m.call("log1p", x),
     Function.SIN: lambda m, x: m.call_by_lanes("sin", x),
     Function.COS: lambda m, x: m.call_by_lanes("cos", x),
+    Function.TAN: lambda m, x: m.call_by_lanes("tan", x),
+    Function.ASIN: lambda m, x: m.call("asin", x),
+    Function.ACOS: lambda m, x: m.call("acos", x),
+    Function.ATAN: lambda m, x: m.call("atan", x),
+    Function.SINH: lambda m, x: m.call("sinh", x),
+    Function.COSH: lambda m, x: m.call("cosh", x),
+    Function.ASINH: lambda m, x: m.call("asinh", x),
+    Function.ACOSH: lambda m, x: m.call("acosh", x),
+    Function.ATANH: lambda m, x: m.call("atanh", x),
     Function.ERF: lambda m, x: m.call("erf", x),
     Function.FAKE_QUANTIZE: Math.fake_quantize,
 }

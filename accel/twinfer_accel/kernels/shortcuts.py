@@ -9,7 +9,13 @@ from twinfer.graph.ops import Function
 from twinfer.graph.ops.elementwise import COMPARISONS
 from twinfer_accel.kernels.elementwise import Math
 
-_DECISIONS = {Function.FLOOR, Function.ROUND, Function.FMOD, Function.FAKE_QUANTIZE, *COMPARISONS}
+_DECISIONS = COMPARISONS | {
+    Function.FAKE_QUANTIZE,
+    Function.FLOOR,
+    Function.FMOD,
+    Function.ROUND,
+    Function.ROUND_FLOAT,
+}
 """These would turn a last bit into another result."""
 
 

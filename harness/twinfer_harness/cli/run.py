@@ -8,6 +8,7 @@ import typer
 
 import twinfer
 from twinfer.errors import ArgumentError
+from twinfer.graph.small_types import as_held
 from twinfer.graph.types import Array
 from twinfer_harness.cli import options
 from twinfer_harness.cli.outputs import destinations
@@ -60,6 +61,7 @@ def run(
                 results = loaded.run(inputs)
             else:
                 results = _finite(loaded, inputs) or loaded.run(generate_inputs(network, seed))
+        results = {name: as_held(x) for name, x in results.items()}  # NumPy's files have no others.
         if output and kind is NPY:
             write_array(output, *results.values())
         elif output:

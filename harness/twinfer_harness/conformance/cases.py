@@ -168,6 +168,12 @@ def _every_function(s: Sketch, dtype: str, size: int) -> Iterator[str]:
             parameters = choices[function.parameters]
             if function is Function.CLAMP and kind != "f":
                 parameters = (3, 100)
+            if function is Function.ROUND_FLOAT:
+                parameters = (3, -2)
+            if function in (Function.SHIFT_LEFT, Function.SHIFT_RIGHT):
+                operands = (x, s.constant(np.resize(range(-1, 10), size).astype(dtype)))
+            if function is Function.ACOSH:
+                operands = (s.f("exp", s.f("abs", x)),)
             yield s.add(ops.Elementwise(function, parameters), *operands[: function.operands])
 
 

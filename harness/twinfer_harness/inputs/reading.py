@@ -13,6 +13,7 @@ from typing import IO
 from numpy.lib import format as npy
 
 from twinfer.errors import ArgumentError, GraphError, UnsupportedError
+from twinfer.graph.small_types import as_held
 from twinfer.graph.types import Array
 from twinfer.importers.limits import admit_tensor, default_limits, enforce
 from twinfer_harness.inputs.images import IMAGE_START, Picture, read_picture
@@ -189,6 +190,6 @@ def _tensor_proto(path: Path, stream: IO[bytes]) -> Entry:
         tensor = onnx.load_tensor_from_string(stream.read())
         if tensor.data_location == tensor.EXTERNAL:
             raise ValueError("its data lies in another file")
-        return Entry(path, to_array(tensor, default_limits()), hint=tensor.name)
+        return Entry(path, as_held(to_array(tensor, default_limits())), hint=tensor.name)
     except (ValueError, DecodeError, GraphError, UnsupportedError) as error:
         raise ValueError(f"it is not an ONNX tensor that twinfer reads ({error})") from None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from twinfer.errors import BindingError
+from twinfer.graph.small_types import as_held
 from twinfer.graph.types import Array, Shape, TensorType
 
 
@@ -35,7 +36,7 @@ def as_input(name: str, value: Any, expected: TensorType) -> Array:
     Floats are rounded to the input's precision. Any other change must keep every value and its
     meaning, or `BindingError` names the cause.
     """
-    array = as_array(name, value)
+    array = as_held(as_array(name, value))
     if array.shape != expected.shape:
         cause = shape_advice(array.shape, expected.shape)
     elif array.dtype == expected.dtype:

@@ -96,6 +96,9 @@ class CompiledModel:
             raise out_of_memory("running the model", error) from None
         # After any other error or an interrupt, the memory may be in any state and is dropped.
         self._idle.append(memory)
+        for name, dtype in self.optimized.signature.small_types.items():
+            if name in results:
+                results[name] = results[name].astype(dtype)
         return results
 
     def run_in(

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from twinfer.errors import BindingError
 from twinfer.graph.ops import Op, Reshape, Transpose
-from twinfer.graph.types import Array, TensorType
+from twinfer.graph.types import Array, DType, TensorType
 
 _Value = TypeVar("_Value")
 
@@ -58,6 +58,8 @@ class Signature:
     output_aliases: Mapping[str, str] = field(default_factory=dict)
     optional_inputs: frozenset[str] = frozenset()
     """ONNX inputs with an initializer. Each is that constant unless the import has its shape."""
+    small_types: Mapping[str, DType] = field(default_factory=dict)
+    """The ml-dtypes type of each input and output that the network holds in a wider one."""
 
     def unaliased(self, given: Mapping[str, _Value]) -> dict[str, _Value]:
         """What is `given` for the inputs, under the names of their tensors."""

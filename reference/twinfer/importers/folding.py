@@ -22,7 +22,14 @@ _MOST_TERMS = 2**30
 """A node with more terms in its sums is left for run time, so that it cannot hold up the import."""
 _APPROXIMATED = frozenset(
     {
+        Function.ACOS,
+        Function.ACOSH,
+        Function.ASIN,
+        Function.ASINH,
+        Function.ATAN,
+        Function.ATANH,
         Function.COS,
+        Function.COSH,
         Function.ERF,
         Function.EXP,
         Function.EXPM1,
@@ -31,6 +38,8 @@ _APPROXIMATED = frozenset(
         Function.POW,
         Function.SIGMOID,
         Function.SIN,
+        Function.SINH,
+        Function.TAN,
         Function.TANH,
     }
 )
@@ -84,7 +93,8 @@ class FoldingBuilder(NetworkBuilder):
         """Call the tensors made since `begin` by the model's `names`; any other keeps its own."""
         new: dict[str, str] = {}
         for tensor, name in zip(tensors, names):
-            if tensor not in self._model_names and new.setdefault(tensor, name) == name:
+            is_new = self._producers.get(tensor, self._first_node) >= self._first_node
+            if is_new and tensor not in self._model_names and new.setdefault(tensor, name) == name:
                 self.types[name] = self.types.pop(tensor)
                 if tensor in self.constants:
                     self.constants[name] = self.constants.pop(tensor)

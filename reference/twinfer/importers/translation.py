@@ -9,10 +9,12 @@ import numpy as np
 
 from twinfer.errors import GraphError, ModelError, UnsupportedError
 from twinfer.graph.network import Network
+from twinfer.graph.small_types import holder
 from twinfer.graph.types import Array, DType, Shape
 from twinfer.importers.arguments import Arguments, UndeterminedError
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.limits import Limits
+from twinfer.importers.recipes.small_types import convert
 from twinfer.importers.value import Value
 from twinfer.importers.wiring import SourceNode
 
@@ -75,12 +77,15 @@ class Translation:
         self.refused_tensors: dict[str, str] = {}
 
     def add_input(self, name: str, shape: Shape, dtype: DType) -> None:
-        with blaming(f"input {name!r} is invalid"):
-            self._values[name] = Value(self.builder, self.builder.input(name, shape, dtype))
+        with blaming(f"input {name!r} is invalid"), np.errstate(all="ignore"):
+            self.builder.begin(name)
+            held = Value(self.builder, self.builder.input(name, shape, holder(dtype)))
+            # The caller may give the wider type, with values that the small one lacks.
+            self._values[name] = convert(held, dtype)
 
     def add_constant(self, name: str, array: Array) -> None:
         with blaming(f"constant {name!r} is invalid"):
-            self._values[name] = Value(self.builder, self.builder.constant(array, name))
+            self._values[name] = Value.of(self.builder, array, name)
 
     def postpone_input(self, name: str) -> None:
         """Note an input whose shape is not known yet. The walk still finds what is missing."""
@@ -125,6 +130,11 @@ class Translation:
                 self.builder.output(self._value(name).name, name)
             return self.builder.build()
 
+    def small_types(self, names: Iterable[str]) -> dict[str, DType]:
+        """The types of those among the tensors that are held in a wider one."""
+        types = {name: self._value(name).small_type for name in names}
+        return {name: dtype for name, dtype in types.items() if dtype is not None}
+
     def _value(self, name: str) -> Value:
         if name not in self._values:
             raise GraphError(f"no input, constant or earlier node gives {name!r}")
@@ -134,13 +144,13 @@ class Translation:
         for name in node.outputs[len(results) :]:
             if name in self._read:
                 raise UnsupportedError(f"with output {node.outputs.index(name)} in use")
-        named = [(name, result.name) for name, result in zip(node.outputs, results) if name]
+        named = [(name, result) for name, result in zip(node.outputs, results) if name]
         for name, count in Counter(name for name, _ in named).items():
             if name in self._values or count > 1:
                 raise GraphError(f"there is already a tensor called {name!r}")
-        names, tensors = [name for name, _ in named], [tensor for _, tensor in named]
-        for name, tensor in zip(names, self.builder.claim(tensors, names)):
-            self._values[name] = Value(self.builder, tensor)
+        tensors = self.builder.claim([y.name for _, y in named], [name for name, _ in named])
+        for (name, y), tensor in zip(named, tensors):
+            self._values[name] = Value(self.builder, tensor, y.small_type)
 
     def _lose(self, node: SourceNode) -> None:
         self._lost.update(filter(None, node.outputs))

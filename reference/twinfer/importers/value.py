@@ -12,6 +12,7 @@ from twinfer.errors import GraphError, UnsupportedError
 from twinfer.graph import ops
 from twinfer.graph.ops import Function
 from twinfer.graph.ops.base import require
+from twinfer.graph.small_types import as_held, is_small
 from twinfer.graph.types import Array, DType, Shape
 from twinfer.importers.folding import FoldingBuilder
 
@@ -27,6 +28,14 @@ class Value:
 
     builder: FoldingBuilder
     name: str
+    small_type: DType | None = None
+    """The model's type for the elements, if they are held in a wider one. Results lack it."""
+
+    @classmethod
+    def of(cls, builder: FoldingBuilder, array: Array, name: str | None = None) -> "Value":
+        """A new constant."""
+        small_type = array.dtype if is_small(array.dtype) else None
+        return cls(builder, builder.constant(as_held(array), name), small_type)
 
     @property
     def shape(self) -> Shape:
@@ -35,6 +44,10 @@ class Value:
     @property
     def dtype(self) -> DType:
         return self.builder.types[self.name].dtype
+
+    @property
+    def element_type(self) -> DType:
+        return self.dtype if self.small_type is None else self.small_type
 
     @property
     def rank(self) -> int:
@@ -93,7 +106,7 @@ class Value:
             array = np.asarray(value, dtype)
         except (OverflowError, ValueError):
             raise GraphError(f"{dtype} cannot hold {value!r}") from None
-        return Value(self.builder, self.builder.constant(array))
+        return Value.of(self.builder, array)
 
     def apply(self, op: ops.Op, *others: "Value | None") -> "Value":
         """The result of `op` on this tensor and `others`. None is an operand that is left out."""
@@ -128,14 +141,18 @@ class Value:
 
     def widened(self) -> "Value":
         """Half precision as float32, so that a formula of several steps rounds to half once."""
-        return self.cast(np.float32) if self.dtype == np.float16 else self
+        return self.cast(np.float32 if self.dtype == np.float16 else self.dtype)
 
     def as_float(self) -> "Value":
         """As float32, or as float64 for the types that float32 cannot hold."""
         return self.cast(np.promote_types(self.dtype, np.float32))
 
     def cast(self, dtype: DTypeLike) -> "Value":
-        return self if self.dtype == dtype else self.apply(ops.Cast(np.dtype(dtype)))
+        """As an ordinary type. `recipes.small_types` converts to the others."""
+        if self.dtype == dtype:
+            return Value(self.builder, self.name)
+        require(not is_small(np.dtype(dtype)), f"its result cannot be {dtype}")
+        return self.apply(ops.Cast(np.dtype(dtype)))
 
     def reshape(self, shape: Iterable[int]) -> "Value":
         shape = tuple(shape)

@@ -27,6 +27,12 @@ class Function(enum.Enum):
     """As C's pow. An integer power with a negative exponent truncates towards zero."""
     MAX = "max", 2, 0, "fiub"
     MIN = "min", 2, 0, "fiub"
+    BIT_AND = "bit_and", 2, 0, "iu"
+    BIT_OR = "bit_or", 2, 0, "iu"
+    BIT_XOR = "bit_xor", 2, 0, "iu"
+    SHIFT_LEFT = "shift_left", 2, 0, "iu"
+    SHIFT_RIGHT = "shift_right", 2, 0, "iu"
+    """It extends the sign. Either way, a negative or too large count shifts out all the bits."""
     EQUAL = "equal", 2, 0, "fiub"
     LESS = "less", 2, 0, "fiub"
     LESS_EQUAL = "less_equal", 2, 0, "fiub"
@@ -41,6 +47,8 @@ class Function(enum.Enum):
     FLOOR = "floor", 1, 0, "f"
     ROUND = "round", 1, 0, "f"
     """Half to even."""
+    ROUND_FLOAT = "round_float", 1, 2, "f"
+    """To a float of (fraction bits, least exponent), ties to even. It has no largest exponent."""
     SQRT = "sqrt", 1, 0, "f"
     EXP = "exp", 1, 0, "f"
     EXPM1 = "expm1", 1, 0, "f"
@@ -48,6 +56,15 @@ class Function(enum.Enum):
     LOG1P = "log1p", 1, 0, "f"
     SIN = "sin", 1, 0, "f"
     COS = "cos", 1, 0, "f"
+    TAN = "tan", 1, 0, "f"
+    ASIN = "asin", 1, 0, "f"
+    ACOS = "acos", 1, 0, "f"
+    ATAN = "atan", 1, 0, "f"
+    SINH = "sinh", 1, 0, "f"
+    COSH = "cosh", 1, 0, "f"
+    ASINH = "asinh", 1, 0, "f"
+    ACOSH = "acosh", 1, 0, "f"
+    ATANH = "atanh", 1, 0, "f"
     ERF = "erf", 1, 0, "f"
     SIGMOID = "sigmoid", 1, 0, "f"
     TANH = "tanh", 1, 0, "f"
@@ -97,6 +114,10 @@ class Elementwise(Op):
             len(self.parameters) == function.parameters, f"takes {function.parameters} parameters"
         )
         require(not any(map(math.isnan, self.parameters)), "a parameter is NaN")
+        if function is Function.ROUND_FLOAT:
+            bits, exponent = self.parameters
+            fits = bits in range(23) and exponent in range(-127, 64)
+            require(fits, f"there is no float of {bits} bits from the exponent {exponent}")
         values = operands
         if function is Function.WHERE:
             require(operands[0].dtype.kind == "b", f"{operands[0]} is no condition")

@@ -15,7 +15,7 @@ def chosen_branch(find: Finder, node: OnnxNode, condition: Value, *captured: Val
     values: dict[str, Value | None] = dict(zip(node.inputs, (condition, *captured)))
     builder = condition.builder
     for name, tensor in initializers(graph).items():
-        values[name] = Value(builder, builder.constant(to_array(tensor, builder.limits)))
+        values[name] = Value.of(builder, to_array(tensor, builder.limits))
     nodes = in_order([OnnxNode.of(proto, node.opset) for proto in graph.node])
     lower_inner_nodes(nodes, values, find, "branch")
     for entry in graph.output:

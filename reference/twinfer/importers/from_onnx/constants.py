@@ -1,6 +1,7 @@
 """Operators whose results are known at load."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,9 +21,9 @@ def constant(builder: FoldingBuilder, node: OnnxNode) -> Value:
     if form.startswith("value_string"):
         raise UnsupportedError("of type string")
     if form in ("value", "sparse_value"):
-        return Value(builder, builder.constant(to_array(content, builder.limits)))
+        return Value.of(builder, to_array(content, builder.limits))
     dtype = np.float32 if form.startswith("value_float") else np.int64
-    return Value(builder, builder.constant(np.array(content, dtype)))
+    return Value.of(builder, np.array(content, dtype))
 
 
 def shape(node: OnnxNode, x: Value) -> Value:
@@ -34,7 +35,8 @@ def constant_of_shape(node: OnnxNode, extents: Value) -> Value:
     if "value" in node.attributes:
         fill = to_array(node.get("value"), extents.builder.limits)
     require(fill.size == 1, f"the value has {fill.size} elements, not one")
-    return extents.constant(fill.reshape(()), fill.dtype).broadcast(extents.integers("a shape"))
+    element = Value.of(extents.builder, fill.reshape(()))
+    return replace(element.broadcast(extents.integers("a shape")), small_type=element.small_type)
 
 
 def range_(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:

@@ -12,6 +12,7 @@ from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.from_onnx.tensors import to_dtype
 from twinfer.importers.recipes import elementwise as formulas
 from twinfer.importers.recipes.elementwise import chained, logical_not, plain, rounded_once
+from twinfer.importers.recipes.small_types import convert
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -38,6 +39,17 @@ def dropout(
     if not any(node.outputs[1:]):
         return [x]
     return [x, x.constant(1, x.dtype if node.opset < 10 else bool).broadcast(x.shape)]
+
+
+def cast(node: OnnxNode, x: Value, like: Value | None = None) -> Value:
+    dtype = to_dtype(node.get("to")) if like is None else like.element_type
+    rounding = node.choice("round_mode", "up", "down", "nearest")
+    return convert(x, dtype, saturate=node.get("saturate", 1), rounding=rounding)
+
+
+def bit_shift(node: OnnxNode, x: Value, count: Value) -> Value:
+    is_left = node.choice("direction", "LEFT", "RIGHT") == "LEFT"
+    return x.map(Function.SHIFT_LEFT if is_left else Function.SHIFT_RIGHT, count)
 
 
 def mean(node: OnnxNode, *operands: Value) -> Value:
@@ -99,20 +111,33 @@ def is_inf(node: OnnxNode, x: Value) -> Value:
 
 LOWERINGS: dict[str, Lowering] = {
     "Abs": plain(Function.ABS),
+    "Acos": plain(Function.ACOS),
+    "Acosh": plain(Function.ACOSH),
     "Add": plain(Function.ADD),
     "And": plain(Function.MIN),
-    "Cast": lambda node, x: x.cast(to_dtype(node.get("to"))),
-    "CastLike": lambda node, x, like: x.cast(like.dtype),
+    "Asin": plain(Function.ASIN),
+    "Asinh": plain(Function.ASINH),
+    "Atan": plain(Function.ATAN),
+    "Atanh": plain(Function.ATANH),
+    "BitShift": bit_shift,
+    "BitwiseAnd": plain(Function.BIT_AND),
+    "BitwiseNot": lambda node, x: x.map(Function.BIT_XOR, x.constant(~x.dtype.type(0))),
+    "BitwiseOr": plain(Function.BIT_OR),
+    "BitwiseXor": plain(Function.BIT_XOR),
+    "Cast": cast,
+    "CastLike": cast,
     "Ceil": plain(formulas.ceil),
     "Celu": rounded_once(celu),
     "Clip": clip,
     "Cos": plain(Function.COS),
+    "Cosh": plain(Function.COSH),
     "Div": plain(Function.DIV),
     "Dropout": dropout,
     "Elu": rounded_once(lambda node, x: formulas.elu(x, node.get("alpha"))),
     "Equal": plain(Function.EQUAL),
     "Erf": erf,
     "Exp": plain(Function.EXP),
+    "Expm1": plain(Function.EXPM1),
     "Floor": plain(Function.FLOOR),
     "Gelu": rounded_once(gelu),
     "Greater": lambda node, a, b: b < a,
@@ -125,6 +150,7 @@ LOWERINGS: dict[str, Lowering] = {
     "LeakyRelu": lambda node, x: formulas.leaky_relu(x, node.get("alpha")),
     "Less": plain(Function.LESS),
     "LessOrEqual": plain(Function.LESS_EQUAL),
+    "Log1p": plain(Function.LOG1P),
     "Max": chained(Function.MAX),
     "Mean": rounded_once(mean),
     "Min": chained(Function.MIN),
@@ -143,12 +169,14 @@ LOWERINGS: dict[str, Lowering] = {
     "Sigmoid": plain(Function.SIGMOID),
     "Sign": plain(formulas.sign),
     "Sin": plain(Function.SIN),
+    "Sinh": plain(Function.SINH),
     "Softplus": rounded_once(plain(formulas.softplus)),
     "Softsign": rounded_once(plain(formulas.softsign)),
     "Sqrt": plain(Function.SQRT),
     "Sub": plain(Function.SUB),
     "Sum": rounded_once(chained(Function.ADD)),
     "Swish": rounded_once(swish),
+    "Tan": plain(Function.TAN),
     "Tanh": plain(Function.TANH),
     "Where": plain(Function.WHERE),
     "Xor": lambda node, a, b: logical_not(a.map(Function.EQUAL, b)),

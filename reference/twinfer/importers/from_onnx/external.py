@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError, Message
 
 from twinfer.errors import ModelError, UnsupportedError
 from twinfer.importers.files import not_a_model, read_external
-from twinfer.importers.from_onnx.tensors import admitted_type
+from twinfer.importers.from_onnx.tensors import admitted_type, stored_bytes
 from twinfer.importers.limits import Limits, enforce
 from twinfer.importers.translation import blaming
 
@@ -38,7 +38,7 @@ def _load_external_data(model: onnx.ModelProto, path: Path, limits: Limits) -> N
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             try:
                 with blaming(f"constant {tensor.name!r} is invalid"):
-                    sizes.append((tensor, admitted_type(tensor.dims, tensor, limits).nbytes))
+                    sizes.append((tensor, stored_bytes(admitted_type(tensor.dims, tensor, limits))))
             except UnsupportedError:
                 continue  # The walk refuses it if it is read.
     enforce(limits, "max_total_bytes", sum(size for _, size in sizes), "the external data")

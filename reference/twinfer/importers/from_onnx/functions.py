@@ -10,7 +10,7 @@ from onnx import helper
 
 from twinfer.errors import GraphError, UnsupportedError
 from twinfer.graph.ops.base import require
-from twinfer.importers.from_onnx.node import OnnxNode, with_attributes
+from twinfer.importers.from_onnx.node import OnnxNode, type_variable, with_attributes
 from twinfer.importers.translation import Lowering, as_list
 from twinfer.importers.value import Value
 
@@ -31,7 +31,7 @@ def inlined(node: OnnxNode, find: Finder) -> Lowering | None:
 
     def lower(node: OnnxNode, *operands: Value | None) -> list[Value]:
         halves = {
-            _type_variable(schema.inputs, at)
+            type_variable(schema.inputs, at)
             for at, x in enumerate(operands)
             if x and x.dtype == np.float16
         }
@@ -44,7 +44,7 @@ def inlined(node: OnnxNode, find: Finder) -> Lowering | None:
         nodes = (OnnxNode.of(with_attributes(proto, attributes), opset) for proto in body.node)
         lower_inner_nodes(nodes, values, find, "definition")
         return [
-            y.cast(np.float16) if _type_variable(schema.outputs, at) in halves else y
+            y.cast(np.float16) if type_variable(schema.outputs, at) in halves else y
             for at, y in enumerate(_results(node, [values.get(name) for name in body.output]))
         ]
 
@@ -66,11 +66,6 @@ def lower_inner_nodes(
         except UnsupportedError as error:
             raise UnsupportedError(f"(its {part} needs {node.kind} {error})") from None
         values.update(zip(node.outputs, as_list(results)))
-
-
-def _type_variable(parameters: Sequence[Any], position: int) -> str:
-    """The schema's name for the type of an operand or a result. The last one may repeat."""
-    return str(parameters[min(position, len(parameters) - 1)].type_str)
 
 
 def _body(schema: Any, node: OnnxNode, operands: Sequence[Value | None]) -> bytes:

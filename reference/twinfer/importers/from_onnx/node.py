@@ -1,6 +1,6 @@
 """An ONNX node as its lowering sees it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -77,6 +77,11 @@ def with_attributes(
             result.attribute.append(source)
             result.attribute[-1].name = attribute.name
     return result
+
+
+def type_variable(parameters: Sequence[Any], position: int) -> str:
+    """The schema's name for the type of an operand or a result. The last one may repeat."""
+    return str(parameters[min(position, len(parameters) - 1)].type_str)
 
 
 def initializers(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:

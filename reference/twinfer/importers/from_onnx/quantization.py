@@ -1,18 +1,21 @@
 """Quantisation. Sums are exact integers; scaling is float arithmetic, rounded half to even."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from twinfer.graph.ops import Function, Reduction
 from twinfer.graph.ops.base import require
+from twinfer.graph.small_types import holder, is_small
 from twinfer.graph.types import DType
 from twinfer.importers.from_onnx.linear import conv
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.from_onnx.tensors import to_dtype
 from twinfer.importers.recipes.indexing import gather
 from twinfer.importers.recipes.linear import matmul, reduce
+from twinfer.importers.recipes.small_types import convert, limits
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -20,12 +23,22 @@ _UINT8_STEPS = 255
 
 
 def quantize_linear(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) -> Value:
-    dtype = _chosen_dtype(node, "output_dtype", np.uint8 if zero is None else zero.dtype)
-    precision = _chosen_dtype(node, "precision", scale.dtype)
-    if precision.kind != "f":
+    dtype = _chosen_dtype(node, "output_dtype", np.uint8 if zero is None else zero.element_type)
+    precision = _chosen_dtype(node, "precision", scale.element_type)
+    if holder(precision).kind != "f":
         precision = np.dtype(np.float64)
-    steps = x.cast(precision) / _spread(node, scale.cast(precision), x)
-    return stored(steps, zero and _spread(node, zero, x), dtype)
+    elif precision.itemsize == 1:
+        precision = np.dtype(np.float32)
+    steps = convert(convert(x, precision) / _spread(node, convert(scale, precision), x), precision)
+    zero = zero and _spread(node, zero, x)
+    if not is_small(dtype):
+        return stored(steps, zero, dtype)
+    if holder(dtype).kind != "f":
+        return replace(stored(steps, zero, holder(dtype)).clamp(*limits(dtype)), small_type=dtype)
+    steps = steps.widened()
+    if zero is not None and not _is_zero(zero):
+        steps = steps + zero.cast(steps.dtype)
+    return convert(steps, dtype, saturate=node.get("saturate", 1))
 
 
 def dequantize_linear(node: OnnxNode, x: Value, scale: Value, zero: Value | None = None) -> Value:
@@ -33,7 +46,9 @@ def dequantize_linear(node: OnnxNode, x: Value, scale: Value, zero: Value | None
     if zero is not None and not _is_zero(zero):
         steps = steps - _spread(node, zero.cast(np.float32), x)
     y = steps * _spread(node, scale.cast(np.float32), x)
-    return y.cast(_chosen_dtype(node, "output_dtype", scale.dtype))
+    # A scale that is a power of two in 8 bits gives no type to the result.
+    usual = scale.element_type if scale.element_type.itemsize > 1 else np.float32
+    return convert(y, _chosen_dtype(node, "output_dtype", usual))
 
 
 def dynamic_quantize_linear(node: OnnxNode, x: Value) -> list[Value]:

@@ -35,6 +35,7 @@ from twinfer.importers.from_onnx import (
 from twinfer.importers.from_onnx.local_functions import expanded_nodes
 from twinfer.importers.from_onnx.node import FIRST_OPSET, OnnxNode, initializers, standard_opset
 from twinfer.importers.from_onnx.schema import require_valid
+from twinfer.importers.from_onnx.small_results import with_small_results
 from twinfer.importers.from_onnx.tensors import to_array, to_dtype
 from twinfer.importers.limits import Limits
 from twinfer.importers.shapes import DeclaredShape, Open, ShapeSource, resolve_shapes
@@ -104,7 +105,9 @@ def read_onnx(
     _add_constants(translation, {x: w for x, w in weights.items() if x not in fed})
     for node in nodes:
         _add_node(translation, node)
-    return replace(translation.finish(every_tensor), signature=signature)
+    network = translation.finish(every_tensor)
+    small_types = translation.small_types([*network.inputs, *outputs])
+    return replace(network, signature=replace(signature, small_types=small_types))
 
 
 def optional_inputs(model: onnx.ModelProto) -> frozenset[str]:
@@ -218,7 +221,8 @@ def _lowering(builder: FoldingBuilder, node: OnnxNode) -> Lowering | None:
     if node.kind == "If":
         return partial(branches.chosen_branch, partial(_lowering_if_valid, builder))
     own = LOWERINGS.get(node.kind) or microsoft.LOWERINGS.get(node.kind)
-    return own or functions.inlined(node, partial(_lowering, builder))
+    lowering = own or functions.inlined(node, partial(_lowering, builder))
+    return lowering and with_small_results(lowering)
 
 
 def _is_outdated(node: OnnxNode) -> bool:

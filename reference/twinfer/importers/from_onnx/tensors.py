@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from twinfer.errors import UnsupportedError
+from twinfer.errors import GraphError, UnsupportedError
 from twinfer.graph.ops.base import require
+from twinfer.graph.small_types import holder, is_small
 from twinfer.graph.types import DTYPE_NAMES, Array, DType, TensorType
 from twinfer.importers.limits import Limits, admit_tensor
 
@@ -16,7 +18,7 @@ def to_dtype(code: int) -> DType:
     require(code != onnx.TensorProto.UNDEFINED, "the element type is missing")
     require(code in onnx.TensorProto.DataType.values(), f"there is no element type {code}")
     dtype = helper.tensor_dtype_to_np_dtype(code)
-    if dtype.name not in DTYPE_NAMES:
+    if dtype.name not in DTYPE_NAMES and not is_small(dtype):
         raise UnsupportedError(f"of type {onnx.TensorProto.DataType.Name(code).lower()}")
     return dtype
 
@@ -31,12 +33,20 @@ def to_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, limits: Limits) 
     return array
 
 
-def admitted_type(dims: Sequence[int], holder: onnx.TensorProto, limits: Limits) -> TensorType:
-    """The type of a constant with the elements of `holder`, if it keeps to the limits."""
-    declared = TensorType(tuple(dims), to_dtype(holder.data_type))
+def admitted_type(dims: Sequence[int], tensor: onnx.TensorProto, limits: Limits) -> TensorType:
+    """The type of a constant with the elements of `tensor`, if it keeps to the limits."""
+    declared = TensorType(tuple(dims), to_dtype(tensor.data_type))
     require(min(declared.shape, default=0) >= 0, "an extent is negative")
-    admit_tensor(limits, declared.shape, declared.dtype, f"constant {holder.name!r}")
+    admit_tensor(limits, declared.shape, holder(declared.dtype), f"constant {tensor.name!r}")
     return declared
+
+
+def stored_bytes(declared: TensorType) -> int:
+    """The length of a tensor's raw data, in which elements of less than a byte are packed."""
+    if not is_small(declared.dtype):
+        return declared.nbytes
+    info = ml_dtypes.finfo if holder(declared.dtype).kind == "f" else ml_dtypes.iinfo
+    return -(-declared.size * int(info(declared.dtype).bits) // 8)
 
 
 def _dense(tensor: onnx.TensorProto, limits: Limits) -> Array:
@@ -44,12 +54,25 @@ def _dense(tensor: onnx.TensorProto, limits: Limits) -> Array:
     is_here = tensor.data_location != onnx.TensorProto.EXTERNAL
     require(is_here, "its data lies in another file; give the model's path instead")
     require(not tensor.HasField("segment"), "it is only a segment of a tensor")
+    if is_small(declared.dtype):
+        return _unpacked(tensor, declared)
     if tensor.HasField("raw_data"):
         return declared.read(tensor.raw_data)
     count = len(getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type)))
     require(count == declared.size, f"{declared} has {declared.size} elements, not {count}")
     array = numpy_helper.to_array(tensor)
     return np.asarray(array.view(np.uint8) if array.dtype == bool else array, declared.dtype)
+
+
+def _unpacked(tensor: onnx.TensorProto, declared: TensorType) -> Array:
+    """The elements of a small type, of which a byte may hold several."""
+    if tensor.HasField("raw_data"):
+        needed, given = stored_bytes(declared), len(tensor.raw_data)
+        require(given == needed, f"{declared} has {needed} bytes, but its data has {given}")
+    try:
+        return numpy_helper.to_array(tensor)
+    except (IndexError, ValueError) as error:
+        raise GraphError(f"its data is not that of {declared}: {error}") from None
 
 
 def _scattered(tensor: onnx.SparseTensorProto, limits: Limits) -> Array:

@@ -38,6 +38,12 @@ def _clamp(x: Array, low: float, high: float) -> Array:
     return np.asarray(np.minimum(np.maximum(x, low), high))
 
 
+def _round_float(x: Array, bits: float, least_exponent: float) -> Array:
+    exponent = np.frexp(x)[1] - 1
+    step = 2.0 ** (np.maximum(exponent, float(least_exponent)) - bits)
+    return np.asarray(np.rint(x / step) * step)
+
+
 def _sigmoid(x: Array) -> Array:
     decay = np.exp(-np.abs(x))
     return np.asarray(np.where(x < 0, decay, 1.0) / (1.0 + decay))
@@ -51,6 +57,11 @@ FUNCTIONS: dict[Function, Callable[..., Array]] = {
     Function.DIV: _divide,
     Function.FMOD: np.fmod,
     Function.POW: _power,
+    Function.BIT_AND: np.bitwise_and,
+    Function.BIT_OR: np.bitwise_or,
+    Function.BIT_XOR: np.bitwise_xor,
+    Function.SHIFT_LEFT: np.left_shift,
+    Function.SHIFT_RIGHT: np.right_shift,
     Function.EQUAL: np.equal,
     Function.LESS: np.less,
     Function.LESS_EQUAL: np.less_equal,
@@ -63,6 +74,7 @@ FUNCTIONS: dict[Function, Callable[..., Array]] = {
     Function.NEG: np.negative,
     Function.FLOOR: np.floor,
     Function.ROUND: np.rint,
+    Function.ROUND_FLOAT: _round_float,
     Function.SQRT: np.sqrt,
     Function.EXP: np.exp,
     Function.EXPM1: np.expm1,
@@ -70,6 +82,15 @@ FUNCTIONS: dict[Function, Callable[..., Array]] = {
     Function.LOG1P: np.log1p,
     Function.SIN: np.sin,
     Function.COS: np.cos,
+    Function.TAN: np.tan,
+    Function.ASIN: np.arcsin,
+    Function.ACOS: np.arccos,
+    Function.ATAN: np.arctan,
+    Function.SINH: np.sinh,
+    Function.COSH: np.cosh,
+    Function.ASINH: np.arcsinh,
+    Function.ACOSH: np.arccosh,
+    Function.ATANH: np.arctanh,
     Function.ERF: _erf,
     Function.SIGMOID: _sigmoid,
     Function.TANH: np.tanh,

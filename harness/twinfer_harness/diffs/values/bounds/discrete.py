@@ -18,6 +18,13 @@ def to_whole(op: ops.Elementwise, context: Context, x: Estimate) -> Estimate:
     return _decided(lambda at: exact(op, [at])[0], x.as_operand(context))
 
 
+def round_float(op: ops.Elementwise, context: Context, x: Estimate) -> Estimate:
+    def rounded(at: Array) -> Array:
+        return exact(op, [at])[0].astype(np.float32).astype(np.float64)
+
+    return _decided(rounded, x.as_operand(context), whole=False).as_operand(context)
+
+
 def fake_quantize(op: ops.Elementwise, context: Context, x: Estimate) -> Estimate:
     step, low, high = op.parameters
     scale = Estimate(np.asarray(step), verbatim=True)

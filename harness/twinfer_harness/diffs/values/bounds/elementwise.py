@@ -11,6 +11,7 @@ from twinfer_harness.diffs.values.estimate import Context, Estimate, NoBoundErro
 FUNCTION_RULES: dict[Function, Callable[..., Estimate]] = {
     Function.FLOOR: discrete.to_whole,
     Function.ROUND: discrete.to_whole,
+    Function.ROUND_FLOAT: discrete.round_float,
     Function.FMOD: discrete.remainder,
     Function.WHERE: choices.where,
     Function.FAKE_QUANTIZE: discrete.fake_quantize,

@@ -74,9 +74,31 @@ def _wave_slope(derivative: Callable[[Array], Array], x: Estimate) -> Array:
     return np.asarray(np.minimum(np.abs(derivative(x.value.astype(np.float64))) + x.bound, 1))
 
 
+def _tan_slope(x: Estimate) -> Array:
+    least_cosine = np.maximum(np.abs(np.cos(x.value, dtype=np.float64)) - x.bound, 0)
+    return np.asarray(1 / np.square(least_cosine))
+
+
+def _nearest(x: Estimate) -> Array:
+    """The least magnitude that `x` may have."""
+    return np.asarray(np.maximum(np.abs(x.value, dtype=np.float64) - x.bound, 0))
+
+
+def _arcsine_slopes(x: Estimate) -> Slopes:
+    return [1 / np.sqrt(_below_one(x))]
+
+
+def _below_one(x: Estimate) -> Array:
+    """The least that 1 − x² may be, for a function that ends at ±1."""
+    return np.asarray(np.maximum(1 - np.square(x.reach, dtype=np.float64), 0))
+
+
+def _acosh_slopes(x: Estimate) -> Slopes:
+    return [1 / np.sqrt(np.maximum(np.square(_nearest(x)) - 1, 0))]
+
+
 def _erf_slope(x: Estimate) -> Array:
-    nearest = np.maximum(np.abs(x.value) - x.bound, 0)
-    return np.asarray(2 / math.sqrt(math.pi) * np.exp(-np.square(nearest)))
+    return np.asarray(2 / math.sqrt(math.pi) * np.exp(-np.square(_nearest(x))))
 
 
 def _power_slopes(base: Estimate, exponent: Estimate) -> Slopes:
@@ -128,6 +150,15 @@ CONTINUOUS: dict[Function, Continuous] = {
     Function.LOG1P: Continuous(lambda x: [_log_slope(x, 1)], _within(2)),
     Function.SIN: Continuous(lambda x: [_wave_slope(np.cos, x)], _within(4)),
     Function.COS: Continuous(lambda x: [_wave_slope(np.sin, x)], _within(4)),
+    Function.TAN: Continuous(lambda x: [_tan_slope(x)], _within(5)),
+    Function.ASIN: Continuous(_arcsine_slopes, _within(4)),
+    Function.ACOS: Continuous(_arcsine_slopes, _within(4)),
+    Function.ATAN: Continuous(lambda x: [1 / (1 + np.square(_nearest(x)))], _within(5)),
+    Function.SINH: Continuous(lambda x: [np.cosh(x.reach)], _within(4)),
+    Function.COSH: Continuous(lambda x: [np.sinh(x.reach)], _within(4), lambda x: True),
+    Function.ASINH: Continuous(lambda x: [1 / np.hypot(1, _nearest(x))], _within(4)),
+    Function.ACOSH: Continuous(_acosh_slopes, _within(4)),
+    Function.ATANH: Continuous(lambda x: [1 / _below_one(x)], _within(5)),
     Function.ERF: Continuous(lambda x: [_erf_slope(x)], _within(16)),
     Function.POW: Continuous(
         _power_slopes,
