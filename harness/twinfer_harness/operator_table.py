@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from twinfer.graph import ops
-from twinfer.importers.from_onnx import microsoft
+from twinfer.importers.from_onnx import control_flow, microsoft, random_numbers
 from twinfer.importers.from_onnx import reader as onnx_reader
 from twinfer.importers.from_tflite import quantized
 from twinfer.importers.from_tflite import reader as tflite_reader
@@ -15,7 +15,7 @@ def _rows() -> Iterator[tuple[str, set[str]]]:
         {kind.split()[-1] for kind in tflite_reader.LOWERINGS},
         set(quantized.LOWERINGS),
     )
-    yield "ONNX", set(onnx_reader.LOWERINGS)
+    yield "ONNX", {*onnx_reader.LOWERINGS, *control_flow.LOWERINGS, *random_numbers.LOWERINGS}
     yield "ONNX, through their function bodies", set(THROUGH_BODIES)
     yield f"ONNX, `{microsoft.DOMAIN}`", {kind.split(".")[-1] for kind in microsoft.LOWERINGS}
     yield "TFLite, float and quantised", floats & integers

@@ -2,14 +2,13 @@
 
     outputs = twinfer.onnx_backend.prepare(proto, backend="reference").run([array])
 
-A prepared model is specialised for the shapes that it is given, and for the elements of the
-short inputs that a node needs as a shape, axes or another attribute. Data is never folded.
+A prepared model is specialised for the shapes that it is given, and for the elements that a node
+needs as a shape, a condition or another attribute. Data is never folded.
 """
 
 import contextlib
-import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,16 +18,16 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from twinfer.api.arrays import require_input_names
 from twinfer.api.compiled import CompiledModel
+from twinfer.api.specialisations import Specialisations
 from twinfer.backends import registry
 from twinfer.backends.base import Backend
 from twinfer.errors import ArgumentError, BindingError, DeviceError, ModelError, UnsupportedError
+from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer.importers.arguments import Arguments, UndeterminedError
 from twinfer.importers.from_onnx.node import initializers
 from twinfer.importers.from_onnx.reader import optional_inputs, read_onnx
 from twinfer.importers.limits import default_limits
-
-SPECIALISATIONS_KEPT = 8
 
 _Backends = str | Backend | Sequence[str | Backend]
 
@@ -41,19 +40,6 @@ _DEVICES: dict[str | int | None, str] = {
 """The standard's names for devices."""
 
 
-@dataclass(frozen=True, eq=False)
-class _Specialisation:
-    model: CompiledModel
-    attributes: Mapping[str, Array]
-    """The inputs whose elements shaped the network."""
-
-    def fits(self, arrays: Mapping[str, Array]) -> bool:
-        shapes = {name: info.shape for name, info in self.model.inputs.items()}
-        return shapes == {name: x.shape for name, x in arrays.items()} and all(
-            x.tobytes() == arrays[name].tobytes() for name, x in self.attributes.items()
-        )
-
-
 class PreparedModel(BackendRep):
     """What `prepare` gives. Any number of threads may run it."""
 
@@ -62,7 +48,6 @@ class PreparedModel(BackendRep):
             raise ArgumentError(f"a model is an onnx.ModelProto, not {type(proto).__name__}")
         self._proto = onnx.ModelProto()
         self._proto.CopyFrom(proto)
-        self._backends = backends
         graph = proto.graph
         weights = initializers(graph)
         self._types = {entry.name: entry.type.tensor_type.elem_type for entry in graph.input}
@@ -70,10 +55,13 @@ class PreparedModel(BackendRep):
         self._optional = optional_inputs(proto)
         self._outputs = [entry.name for entry in graph.output]
         self._results = namedtupledict("Outputs", self._outputs)
-        self._lock = threading.Lock()
-        self._recent: list[_Specialisation] = []
+        read, compile_ = (
+            partial(read_onnx, self._proto, limits=default_limits()),
+            partial(_compiled, backends),
+        )
+        self._specialisations = Specialisations(read, compile_)
         with contextlib.suppress(UndeterminedError):
-            self._recent.append(self._specialise({}))
+            self._specialisations.recent.append(compile_(read({}, Arguments({}))))
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes a list in the graph's order, a dictionary or one array.
@@ -81,28 +69,12 @@ class PreparedModel(BackendRep):
         Inputs that have an initializer may be left out: any of them from a dictionary, or all of
         them from a list. The results can be indexed by position or by name.
         """
-        arrays = self._named(inputs)
-        results = self.specialised(arrays).run(arrays)
+        results = self._specialisations.run(self._named(inputs))
         return self._results(*(results[name] for name in self._outputs))
 
     def specialised(self, inputs: Any) -> CompiledModel:
-        """The model that `run` uses for these inputs."""
-        arrays = self._named(inputs)
-        with self._lock:
-            found = next((s for s in self._recent if s.fits(arrays)), None) or self._specialise(
-                arrays
-            )
-            others = (s for s in self._recent if s is not found)
-            self._recent = [found, *others][:SPECIALISATIONS_KEPT]
-        return found.model
-
-    def _specialise(self, arrays: Mapping[str, Array]) -> _Specialisation:
-        for name, x in arrays.items():
-            _require_type(name, x, self._types[name])
-        arguments = Arguments(arrays)
-        shapes = {name: x.shape for name, x in arrays.items()}
-        network = read_onnx(self._proto, shapes, default_limits(), arguments)
-        return _Specialisation(CompiledModel(network, self._backends), arguments.consulted)
+        """The model that `run` tries first for these inputs."""
+        return self._specialisations.likeliest(self._named(inputs))
 
     def _named(self, inputs: Any) -> dict[str, Array]:
         if not isinstance(inputs, Mapping):
@@ -114,7 +86,10 @@ class PreparedModel(BackendRep):
             inputs = dict(zip(names, listed))
         names = [*self._required, *(name for name in inputs if name in self._optional)]
         require_input_names(inputs, names)
-        return {name: np.asarray(inputs[name]) for name in names}
+        arrays = {name: np.asarray(inputs[name]) for name in names}
+        for name, x in arrays.items():
+            _require_type(name, x, self._types[name])
+        return arrays
 
 
 def prepare(
@@ -181,6 +156,15 @@ def is_compatible(model: onnx.ModelProto, device: str | int | None = None, **kwa
     return True
 
 
+def _compiled(backends: Sequence[Backend], network: Network) -> CompiledModel:
+    if drawn := network.signature.random_tensors:
+        raise UnsupportedError(
+            f"this interface promises new random numbers in each run, but {drawn[0]!r} is drawn "
+            "once; use twinfer.load"
+        )
+    return CompiledModel(network, backends)
+
+
 def _opened(backend: _Backends, device: str | int | None) -> list[Backend]:
     listed = [backend] if isinstance(backend, str | Backend) else backend
     device = _DEVICES.get(device, device)
@@ -188,7 +172,6 @@ def _opened(backend: _Backends, device: str | int | None) -> list[Backend]:
 
 
 def _require_type(name: str, array: Array, element_type: int) -> None:
-    """An attribute is read before the runtime has checked its binding."""
     declared = helper.tensor_dtype_to_np_dtype(element_type)
     if array.dtype != declared:
         raise BindingError(f"input {name!r} must be {declared}, but it is {array.dtype}")

@@ -11,10 +11,10 @@ from twinfer.graph.types import Shape
 from twinfer_accel.kernels.code import splat
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
-from twinfer_accel.kernels.index import Index, Point, unflatten
+from twinfer_accel.kernels.index import Index, Point, ceil_div, unflatten
 from twinfer_accel.kernels.scalars import INT, LONG, swizzle
 
-ROW_OPERATORS = (ops.CumSum, ops.Normalize, ops.Reduce, ops.Softmax, ops.TopIndices)
+ROW_OPERATORS = (ops.CumSum, ops.Normalize, ops.Reduce, ops.Softmax, ops.Suppress, ops.TopIndices)
 
 Combine: TypeAlias = Callable[[Math, str, str], str]
 Term: TypeAlias = Callable[[Point], str]
@@ -42,7 +42,7 @@ class Rows:
         op = kernel.anchor.op
         assert isinstance(op, ROW_OPERATORS)
         self.axes = sorted(op.axes) if isinstance(op, ops.Reduce | ops.Normalize) else [op.axis]
-        self.is_sequential = isinstance(op, ops.CumSum | ops.TopIndices)
+        self.is_sequential = isinstance(op, ops.CumSum | ops.Suppress | ops.TopIndices)
         """Whether one work-item must take a row, an element at a time."""
         shape = kernel.shape(kernel.anchor.sources[0])
         self.extents: Shape = tuple(shape[axis] for axis in self.axes)
@@ -190,11 +190,56 @@ def _top_indices(sweep: Sweep, op: ops.TopIndices) -> None:
         sweep.kernel.finish(place, code.let(LONG, 1, best_at))
 
 
+def _suppress(sweep: Sweep, op: ops.Suppress) -> None:
+    """A pass for each pick rules out what overlaps the last one, and finds the best of the rest."""
+    kernel, m, code = sweep.kernel, sweep.math, sweep.kernel.code
+    (image, kind, _), length = sweep.row.coords, sweep.rows.length
+
+    def corners(box: Index) -> list[str]:
+        points = (Point((image, box, Index.of(side))) for side in range(4))
+        return [kernel.value(kernel.anchor.sources[1], point) for point in points]
+
+    def area(top: str, left: str, bottom: str, right: str) -> str:
+        sides = (
+            m.clamp(m.let(f"{b} - {a}"), 0, math.inf) for a, b in ((top, bottom), (left, right))
+        )
+        return m.let(" * ".join(sides))
+
+    def overlap(a: list[str], b: list[str]) -> str:
+        shared = area(*(m.let(m.extreme(x, relation, y)) for x, relation, y in zip(a, ">><<", b)))
+        return m.let(f"{shared} / ({area(*a)} + {area(*b)} - {shared})")
+
+    gone = code.name("gone")  # A bit for each box.
+    code.line(f"uint {gone}[{ceil_div(length, 32)}];")
+    with code.loop("word", ceil_div(length, 32)) as word:
+        code.line(f"{gone}[{word}] = 0;")
+    last = code.let(INT, 1, "-1")
+    with code.loop("pick", op.count, unroll=1) as pick:
+        best, best_at = m.let(m.number(-math.inf)), code.let(INT, 1, "-1")
+        with code.when([f"({pick} == 0 || {last} >= 0)"]):
+            picked = corners(code.index("picked", f"{last} < 0 ? 0 : {last}", length))
+
+            def visit(point: Point) -> None:
+                at, score = point.coords[op.axis], sweep.element(point)
+                word, bit = f"{gone}[({at}) >> 5]", f"(1u << (({at}) & 31))"
+                with code.when([f"{score} > -INFINITY", f"!({word} & {bit})"]):
+                    covered = f"{overlap(picked, corners(at))} > {m.number(op.threshold)}"
+                    code.line(f"if ({last} >= 0 && ({at} == {last} || {covered})) {word} |= {bit};")
+                    code.line(
+                        f"else if ({score} > {best}) {{ {best} = {score}; {best_at} = {at}; }}"
+                    )
+
+            sweep.each(visit)
+        code.line(f"{last} = {best_at};")
+        kernel.finish(sweep.row.at((image, kind, pick)), code.let(LONG, 1, best_at))
+
+
 _WRITERS: dict[type[ops.Op], Callable[[Sweep, Any], None]] = {
     ops.CumSum: _cumulative_sum,
     ops.Normalize: _normalize,
     ops.Reduce: _reduce,
     ops.Softmax: _softmax,
+    ops.Suppress: _suppress,
     ops.TopIndices: _top_indices,
 }
 

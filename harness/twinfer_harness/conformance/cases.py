@@ -127,6 +127,13 @@ def rows(s: Sketch) -> Iterator[str]:
 
 
 @case
+def suppression(s: Sketch) -> Iterator[str]:
+    least = s.x(2, 37, 2)
+    corners = s.add(ops.Concat(2), least, s.f("add", least, s.f("abs", s.x(2, 37, 2))))
+    yield s.add(ops.Suppress(30, 0.125), s.x(2, 3, 37), corners)
+
+
+@case
 def movement(s: Sketch) -> Iterator[str]:
     x = s.x(2, 3, 4, 12)
     yield s.add(ops.Transpose((3, 0, 2, 1)), x)

@@ -1,8 +1,8 @@
 """Runs the node tests that ship with onnx: `python -m twinfer_harness.conformance`.
 
 A case is selected if every node of its graph is one of `OPERATORS`, and every input and output is
-a tensor of booleans, of integers from 8 to 64 bits, or of float16, float32 or float64. It goes
-through `twinfer.onnx_backend` unchanged, and is judged by onnx's comparison at its own tolerances.
+a tensor of booleans or real numbers. It goes through `twinfer.onnx_backend` unchanged, and is
+judged by onnx's comparison at its own tolerances.
 """
 
 import enum
@@ -12,10 +12,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-import numpy as np
 import onnx
 import typer
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
@@ -24,7 +23,6 @@ from onnx.reference.ops import op_softmax
 
 import twinfer
 from twinfer import onnx_backend
-from twinfer.graph.types import DTYPE_NAMES
 from twinfer_harness.diffs.coverage import coverage, under_test
 from twinfer_harness.isolation import Checker, in_parallel
 from twinfer_harness.results.coverage import Coverage
@@ -32,23 +30,27 @@ from twinfer_harness.results.coverage import Coverage
 FEWEST_PASSES = 1248
 
 _OPERATORS = """
-    Abs Add And ArgMax ArgMin AveragePool BatchNormalization Cast CastLike Ceil Celu Clip Concat
-    Constant ConstantOfShape Conv ConvInteger ConvTranspose Cos CumSum DepthToSpace DequantizeLinear
-    Div Dropout DynamicQuantizeLinear Einsum Elu Equal Erf Exp Expand Flatten Floor Gather
-    GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual
-    GridSample GroupNormalization GRU HardSigmoid HardSwish Identity InstanceNormalization IsInf
-    IsNaN LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax LRN LSTM MatMul MatMulInteger
-    Max MaxPool Mean Min Mish Mod Mul Neg Not OneHot Or Pad Pow PRelu QLinearConv QLinearMatMul
+    Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization
+    BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast CastLike Ceil Celu Clip Col2Im Compress
+    Concat Constant ConstantOfShape Conv ConvInteger ConvTranspose Cos Cosh CumProd CumSum
+    DeformConv DepthToSpace DequantizeLinear DFT Div Dropout DynamicQuantizeLinear Einsum Elu Equal
+    Erf Exp Expand Expm1 EyeLike Flatten Floor Gather GatherElements GatherND Gelu Gemm
+    GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GridSample
+    GroupNormalization GRU Hardmax HardSigmoid HardSwish Identity If InstanceNormalization IsInf
+    IsNaN LayerNormalization LeakyRelu Less LessOrEqual Log Log1p LogSoftmax Loop LpNormalization
+    LpPool LRN LSTM MatMul MatMulInteger Max MaxPool MaxUnpool Mean MelWeightMatrix Min Mish Mod Mul
+    Neg NonMaxSuppression NonZero Not OneHot Or Pad Pow PRelu QLinearConv QLinearMatMul
     QuantizeLinear Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax
-    ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RMSNormalization
-    RNN Round Scatter ScatterElements ScatterND Selu Shape Sigmoid Sign Sin Size Slice Softmax
-    Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tanh Tile TopK Transpose Trilu
-    Unsqueeze Upsample Where Xor
+    ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence
+    RMSNormalization RNN RoiAlign Round Scan Scatter ScatterElements ScatterND Selu Shape Sigmoid
+    Sign Sin Sinh Size Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze STFT Sub Sum
+    Swish Tan Tanh TensorScatter Tile TopK Transpose Trilu Unique Unsqueeze Upsample Where Xor
 """
 _THROUGH_BODIES = """
     AffineGrid Attention BlackmanWindow CausalConvWithState CenterCropPad GeGLU GroupedMatMul
-    HammingWindow HannWindow MeanVarianceNormalization NegativeLogLikelihoodLoss Pack
-    RotaryEmbedding Shrink SoftmaxCrossEntropyLoss SwiGLU ThresholdedRelu Unpack
+    HammingWindow HannWindow LinearAttention LogCumSumExp MeanVarianceNormalization
+    NegativeLogLikelihoodLoss Pack RotaryEmbedding Shrink SoftmaxCrossEntropyLoss SwiGLU
+    ThresholdedRelu Unpack
 """
 THROUGH_BODIES = frozenset(_THROUGH_BODIES.split())
 """These have no lowering, and load through the function bodies that define them."""
@@ -58,10 +60,16 @@ OPERATORS = frozenset(_OPERATORS.split()) | THROUGH_BODIES
 INEXACT_CASES = {
     "test_attention_4d_causal_fp16_expanded": "it expects a float16 Softmax that also rounds "
     "its powers and their sum to float16",
+    **dict.fromkeys(
+        ("test_dft_inverse", "test_dft_inverse_opset19"),
+        "it expects the rounding errors of a float32 FFT where the result is 0",
+    ),
 }
 """Why each of these cases fails a result that is rounded once. They are held to that result."""
 
-_ORDINARY_TYPES = {helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in DTYPE_NAMES}
+_OTHER_TYPES = frozenset(
+    map(onnx.TensorProto.DataType.Value, ("UNDEFINED", "STRING", "COMPLEX64", "COMPLEX128"))
+)
 _LONGEST_CAUSE = 200
 
 
@@ -93,7 +101,7 @@ def is_selected(case: TestCase) -> bool:
     assert case.model is not None
     graph = case.model.graph
     return all(not node.domain and node.op_type in OPERATORS for node in graph.node) and all(
-        entry.type.tensor_type.elem_type in _ORDINARY_TYPES
+        entry.type.tensor_type.elem_type not in _OTHER_TYPES
         for entry in (*graph.input, *graph.output)
     )
 
@@ -174,14 +182,20 @@ def main(
 
 
 def _exact_results(model: onnx.ModelProto, inputs: Sequence[Any]) -> list[Any]:
-    """The results of onnx's own evaluator, with each Softmax in float64 and rounded once."""
+    """The results of onnx's own evaluator, with each Softmax and DFT rounded once."""
 
     class Softmax(op_softmax.Softmax):
         def _run(self, x: Any, axis: int | None = None) -> tuple[Any]:
             (y,) = super()._run(x.astype("float64"), axis)  # type: ignore[no-untyped-call]
             return (y.astype(x.dtype),)
 
-    evaluator = ReferenceEvaluator(model, new_ops=[Softmax])
+    if model.graph.node[0].op_type == "DFT":
+        wide = [inputs[0].astype("float64"), *inputs[1:]]
+        return [y.astype(inputs[0].dtype) for y in _evaluated(ReferenceEvaluator(model), wide)]
+    return _evaluated(ReferenceEvaluator(model, new_ops=[Softmax]), inputs)
+
+
+def _evaluated(evaluator: ReferenceEvaluator, inputs: Sequence[Any]) -> list[Any]:
     return list(evaluator.run(None, dict(zip(evaluator.input_names, inputs))))
 
 

@@ -1,7 +1,7 @@
 """A thin convenience over the runtime: arrays in and out by name."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from twinfer.backends.plan import Plan
 from twinfer.compiler.assignment import OptimizedNetwork
 from twinfer.compiler.options import Options, options_for
 from twinfer.compiler.pipeline import optimize
-from twinfer.errors import BindingError, DeviceError
+from twinfer.errors import BindingError, DeviceError, ExecutionError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer.placement.blocks import MemoryStrategy
@@ -27,6 +27,19 @@ from twinfer.tensors.storage import MemorySource
 
 def out_of_memory(doing: str, error: MemoryError) -> DeviceError:
     return DeviceError(f"the host ran out of memory while {doing}: {error}".removesuffix(": "))
+
+
+class AssumptionError(ExecutionError):
+    """The network was read for inputs that gave the model another graph than these do."""
+
+    found: Sequence[bytes] = ()
+    """What the run gave for the assumed outputs, up to the first that differs."""
+
+    @classmethod
+    def of(cls, name: str, found: Sequence[bytes] = ()) -> Self:
+        error = cls(f"{name!r} differs from what the network was read for; load the model itself")
+        error.found = found
+        return error
 
 
 class CompiledModel:
@@ -49,6 +62,11 @@ class CompiledModel:
         self._sources, self._results = network.inputs, network.outputs
         self.inputs = {name: TensorInfo.of(kind) for name, kind in network.inputs.items()}
         self.outputs = {name: TensorInfo.of(kind) for name, kind in network.outputs.items()}
+        assumptions = network.signature.assumptions
+        self._assumed_inputs = {x: held for x, held in assumptions.items() if x in self._sources}
+        self.assumed_outputs = {
+            x: held for x, held in assumptions.items() if x not in self._sources
+        }
         self.runtime: Runtime = network.backends[0].create_runtime()
         self._ids: dict[MemorySource, int] = {}
         self._id = self.loaded_for(MemorySource.UNDEFINED)
@@ -81,8 +99,23 @@ class CompiledModel:
                 return False
         return True
 
+    def suits(self, inputs: Mapping[str, Array]) -> bool:
+        """Whether it takes the arrays, and they hold what was assumed of them."""
+        return self.takes(inputs) and not self._unlike_assumed(inputs)
+
+    def _unlike_assumed(self, inputs: Mapping[str, Any]) -> list[str]:
+        return [
+            name
+            for name, assumed in self._assumed_inputs.items()
+            if name in inputs
+            and as_input(name, inputs[name], self._sources[name]).tobytes() != assumed
+        ]
+
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """The outputs by name, as new arrays."""
+        """The outputs by name, as new arrays. Raises `AssumptionError` if an assumption fails."""
+        if self._assumed_inputs and isinstance(inputs, Mapping):
+            for name in self._unlike_assumed(self.optimized.signature.unaliased(inputs)):
+                raise AssumptionError.of(name)
         try:
             memory = self._idle.pop()
         except IndexError:
@@ -96,6 +129,11 @@ class CompiledModel:
             raise out_of_memory("running the model", error) from None
         # After any other error or an interrupt, the memory may be in any state and is dropped.
         self._idle.append(memory)
+        found = []
+        for name, assumed in self.assumed_outputs.items():
+            found.append(results.pop(name).tobytes())
+            if found[-1] != assumed:
+                raise AssumptionError.of(name, found)
         for name, dtype in self.optimized.signature.small_types.items():
             if name in results:
                 results[name] = results[name].astype(dtype)

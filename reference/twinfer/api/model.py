@@ -7,20 +7,22 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from twinfer.api.arrays import as_array, shape_advice
+from twinfer.api.arrays import as_array, require_input_names, shape_advice
 from twinfer.api.compiled import CompiledModel, out_of_memory
 from twinfer.api.resident import ResidentRun
 from twinfer.api.shapes import CompiledShapes
+from twinfer.api.specialisations import Specialisations
 from twinfer.backends import registry
 from twinfer.backends.base import Backend
 from twinfer.compiler.assignment import OptimizedNetwork
 from twinfer.compiler.options import options_for
 from twinfer.compiler.pipeline import optimize
-from twinfer.errors import ArgumentError, BindingError, ModelError
+from twinfer.errors import ArgumentError, BindingError, ModelError, UnsupportedError
 from twinfer.garbage import collection_paused
 from twinfer.graph.network import Network, Signature
 from twinfer.graph.types import Array, Shape
 from twinfer.importers import Limits, ModelSource
+from twinfer.importers.arguments import NeedsInputsError
 from twinfer.importers.shapes import DeclaredShape, OpenDimensionError, Shapes, resolve_shapes
 from twinfer.importers.sources import Reader, open_model
 from twinfer.tensors.handles import TensorHandle
@@ -51,11 +53,13 @@ class Model:
         self._given = dict(shapes or {})
         self._is_fixed = bool(shapes) or isinstance(source, Network)
         self._shapes, self._compiling = CompiledShapes(), threading.Lock()
-        self._latest: CompiledModel | OpenDimensionError
+        self._latest: CompiledModel | OpenDimensionError | NeedsInputsError
+        self._specialisations: Specialisations | None = None
+        """Takes over once the graph turns out to depend on what the inputs hold."""
         self._read: Reader | None = open_model(source, limits=limits, signature=signature)
         """The model as it was read, kept only if other shapes may need it."""
         network = self._import_first(self._read)
-        if not self._may_change_shape():
+        if network and not self._may_change_shape():
             self._read = None
         elif not isinstance(source, str | os.PathLike):
             # The caller may go on to change the proto.
@@ -72,7 +76,9 @@ class Model:
     @property
     def compiled(self) -> CompiledModel:
         """The model at the shapes last used."""
-        if isinstance(self._latest, OpenDimensionError):
+        if self._specialisations and self._specialisations.recent:
+            return self._specialisations.recent[0]
+        if not isinstance(self._latest, CompiledModel):
             raise ArgumentError(f"{self._latest}, or run the model first")
         return self._latest
 
@@ -82,7 +88,10 @@ class Model:
 
     @property
     def outputs(self) -> dict[str, TensorInfo]:
-        return self.compiled.outputs
+        compiled = self.compiled
+        return {
+            x: info for x, info in compiled.outputs.items() if x not in compiled.assumed_outputs
+        }
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, as new arrays. Any number of threads may call this at once."""
@@ -95,9 +104,12 @@ class Model:
         if self._is_fixed and self._read is None:
             return self.compiled.run(inputs)
         shapes = self._settled({name: as_array(name, x).shape for name, x in inputs.items()})
-        with self._compiling:
-            compiled = self._latest = self._shapes.find(shapes) or self._compile(shapes)
-        return compiled.run(inputs)
+        if not self._specialisations:
+            with contextlib.suppress(NeedsInputsError):
+                with self._compiling:
+                    compiled = self._latest = self._shapes.find(shapes) or self._compile(shapes)
+                return compiled.run(inputs)
+        return self._run_specialised(inputs, shapes)
 
     def on_device(
         self,
@@ -105,7 +117,24 @@ class Model:
         outputs: Mapping[str, TensorHandle] | None = None,
     ) -> ResidentRun:
         """A run, at the shapes last used, whose inputs and outputs stay on the device."""
+        if self.compiled.optimized.signature.assumptions:
+            raise UnsupportedError("the model's graph depends on its inputs, so it needs `run`")
         return self.compiled.on_device(inputs, outputs)
+
+    def _run_specialised(self, inputs: Mapping[str, Any], shapes: Shapes) -> dict[str, Array]:
+        assert self._read is not None
+        require_input_names(inputs, list(shapes))
+        arrays = {name: as_array(name, x) for name, x in inputs.items()}
+        for name, x in arrays.items():
+            if x.shape != shapes[name]:
+                raise BindingError(
+                    f"input {name!r} must be {list(shapes[name])}, not {list(x.shape)}"
+                )
+        with self._compiling:
+            self._specialisations = self._specialisations or Specialisations(
+                self._read, lambda network: CompiledModel(self._optimized(network))
+            )
+        return self._specialisations.run(arrays)
 
     def _import_first(self, read: Reader) -> Network | None:
         """The network, unless the shapes wait for a run. Notes what the model declares."""
@@ -116,12 +145,15 @@ class Model:
 
         try:
             return read(note)
+        except NeedsInputsError as error:
+            self._latest = error.with_traceback(None)
+            return None
         except OpenDimensionError as error:
             if self._given:
                 raise
             self._latest = error.with_traceback(None)
             # Missing operators are refused now. Any other fault may come from the trial shapes.
-            with contextlib.suppress(ModelError, ArgumentError):
+            with contextlib.suppress(ModelError, ArgumentError, NeedsInputsError):
                 read(error.trial_shapes)
             return None
 
@@ -136,11 +168,11 @@ class Model:
             return resolve_shapes(self._declared, {**shapes, **given}, self._signature)
         except ArgumentError as error:
             latest = self._latest
-            known: Mapping[str, Sequence[int]] = (
-                latest.trial_shapes
-                if isinstance(latest, OpenDimensionError)
-                else {name: info.shape for name, info in latest.inputs.items()}
-            )
+            known: Mapping[str, Sequence[int]] = {}
+            if isinstance(latest, OpenDimensionError):
+                known = latest.trial_shapes
+            elif isinstance(latest, CompiledModel):
+                known = {name: info.shape for name, info in latest.inputs.items()}
             advice = (shape_advice(shapes[x], tuple(known[x])) for x in known if x in shapes)
             cause = f"{error}{next(filter(None, advice), '')}"
             raise BindingError(f"the arrays do not fit the model: {cause}") from None

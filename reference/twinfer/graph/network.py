@@ -60,6 +60,13 @@ class Signature:
     """ONNX inputs with an initializer. Each is that constant unless the import has its shape."""
     small_types: Mapping[str, DType] = field(default_factory=dict)
     """The ml-dtypes type of each input and output that the network holds in a wider one."""
+    assumptions: Mapping[str, bytes] = field(default_factory=dict)
+    """What some inputs and outputs must hold, for the network to stand for the model.
+
+    Those outputs are not the model's. Each means something only if the earlier ones hold.
+    """
+    random_tensors: tuple[str, ...] = ()
+    """The results of the model's random nodes, which the network holds as constants."""
 
     def unaliased(self, given: Mapping[str, _Value]) -> dict[str, _Value]:
         """What is `given` for the inputs, under the names of their tensors."""
@@ -98,6 +105,12 @@ class Network:
     def positions(self) -> Mapping[str, int]:
         """For every computed tensor, where its producer stands in `nodes`."""
         return {name: at for at, node in enumerate(self.nodes) for name in node.outputs}
+
+    @property
+    def model_outputs(self) -> list[str]:
+        """The outputs, less those that only confirm an assumption."""
+        assumed = self.signature.assumptions
+        return [name for name in self.outputs if name not in assumed or name in self.inputs]
 
     @cached_property
     def output_tensors(self) -> frozenset[str]:

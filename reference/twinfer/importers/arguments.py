@@ -1,10 +1,33 @@
-"""Inputs that carry a shape, axes or another attribute, for callers that specialise on them."""
+"""The inputs of one call, for a model whose graph depends on what they hold.
 
-from collections.abc import Mapping
+A shape, a condition or a count of trips may be computed at run time. The import then takes the
+value that it has in this call, and the network holds for any call in which it is the same.
+"""
 
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from twinfer.errors import BindingError, OperandError, UnsupportedError
+from twinfer.graph.network import Node
+from twinfer.graph.small_types import as_held
 from twinfer.graph.types import Array, TensorType
+from twinfer.numpy_backend.operators import evaluate
 
-_LONGEST_ATTRIBUTE = 64
+InputSource: TypeAlias = (
+    Mapping[str, Array] | Callable[[Mapping[str, TensorType]], Mapping[str, Array]]
+)
+"""The arrays, or a function that makes them once it is told the types of the inputs."""
+
+LONGEST_ATTRIBUTE = 64
+"""A tensor with more elements is data, and no graph is specialised on it."""
+_LARGEST_KEPT = 2**20
+"""The bytes of a computed tensor that is kept, in case the import asks for more that follow it."""
+
+
+class NeedsInputsError(UnsupportedError):
+    """The model cannot be imported without the elements of its inputs."""
 
 
 class UndeterminedError(Exception):
@@ -12,22 +35,64 @@ class UndeterminedError(Exception):
 
 
 class Arguments:
-    """The arrays of one call, which an import may consult wherever it needs an attribute.
+    """What one import may ask of a call.
 
-    A consulted input stays an input, so whatever reads it as data does so at run time. The
-    network holds for any call that agrees on the shapes and on `consulted`.
+    `found` holds the bytes that a backend computed for the first of the import's assumptions. The
+    others are predicted with the reference's operators, and the backend confirms them as it runs.
     """
 
-    def __init__(self, arrays: Mapping[str, Array]) -> None:
-        self._arrays = arrays
-        self.consulted: dict[str, Array] = {}
+    def __init__(self, inputs: InputSource, found: Sequence[bytes] = ()) -> None:
+        self._inputs = inputs
+        self.found = found
+        self._values: dict[str, Array] = {}
 
-    def consult(self, inputs: Mapping[str, TensorType]) -> dict[str, Array] | None:
-        """The elements of `inputs`, or None if one is more than a short list, and so is data."""
-        if any(x.rank > 1 or x.size > _LONGEST_ATTRIBUTE for x in inputs.values()):
+    @property
+    def is_empty(self) -> bool:
+        return not self._inputs
+
+    def given(self, name: str, declared: TensorType) -> Array | None:
+        """The elements that the caller has for a tensor of the model, if any."""
+        if callable(self._inputs) or name not in self._inputs:
             return None
-        if not inputs.keys() <= self._arrays.keys():
-            raise UndeterminedError
-        elements = {name: self._arrays[name].copy() for name in inputs}
-        self.consulted |= elements
-        return elements
+        array = as_held(np.asarray(self._inputs[name]))
+        if array.shape != declared.shape or array.dtype.kind != declared.dtype.kind:
+            given = TensorType(array.shape, array.dtype)
+            raise BindingError(f"{name!r} must be {declared}, but it is {given}")
+        return array.astype(declared.dtype, copy=False)
+
+    def inputs(self, types: Mapping[str, TensorType]) -> dict[str, Array]:
+        """The elements of all the inputs."""
+        if callable(self._inputs):
+            self._inputs = self._inputs(types)
+        arrays = {name: self.given(name, declared) for name, declared in types.items()}
+        if missing := [name for name, array in arrays.items() if array is None]:
+            if self.is_empty:
+                raise UndeterminedError
+            raise BindingError(f"input {missing[0]!r} is missing")
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def predict(self, tensor: str, nodes: Sequence[Node], known: Mapping[str, Array]) -> Array:
+        """The elements of `tensor`, which `nodes` compute from the `known` tensors."""
+        values = {**self._values, **known}
+        needed, ancestors = {tensor} - values.keys(), []
+        for node in reversed(nodes):
+            if not needed:
+                break
+            if needed.intersection(node.outputs):
+                needed.difference_update(node.outputs)
+                needed.update(name for name in node.inputs if name not in values)
+                ancestors.append(node)
+        last_readers = {name: node for node in reversed(ancestors) for name in node.inputs}
+        for node in reversed(ancestors):
+            try:
+                results = dict(
+                    zip(node.outputs, evaluate(node.op, [values[x] for x in node.inputs]))
+                )
+            except OperandError as error:
+                raise error.at(node.origin) from None
+            values |= results
+            self._values |= {name: y for name, y in results.items() if y.nbytes <= _LARGEST_KEPT}
+            for name in node.inputs:
+                if last_readers[name] is node:
+                    values.pop(name, None)
+        return values[tensor]

@@ -1,7 +1,8 @@
 """A builder that evaluates whatever depends only on constants."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +13,7 @@ from twinfer.graph.builder import NetworkBuilder
 from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Function
 from twinfer.graph.types import Array, DType, Quantization, TensorType
-from twinfer.importers.arguments import Arguments
+from twinfer.importers.arguments import LONGEST_ATTRIBUTE, Arguments, NeedsInputsError
 from twinfer.importers.limits import Limits, admit_memory, admit_op, admit_tensor, enforce
 from twinfer.numpy_backend.operators import evaluate
 
@@ -69,7 +70,14 @@ class FoldingBuilder(NetworkBuilder):
         self._constant_bytes = 0
         self._producers: dict[str, int] = {}
         """The position of the node that computes each tensor."""
-        self._arguments = arguments
+        self.arguments = arguments
+        self.assumptions: dict[str, bytes] = {}
+        self._assumed: dict[str, str] = {}
+        """The tensor behind each output that confirms an assumption."""
+        self.random_tensors: list[str] = []
+        self._trips = 0
+        self._reordered: dict[tuple[ops.Op, int], Array] = {}
+        """By the id of the constant, so that the trips of a loop share their weights."""
         self._model_names = frozenset(model_names)
         self._first_node = 0
         self.origin = ""
@@ -108,31 +116,71 @@ class FoldingBuilder(NetworkBuilder):
             Node(node.op, renamed(node.inputs), renamed(node.outputs), node.origin)
             for node in self._nodes[self._first_node :]
         ]
+        self._assumed = dict(zip(self._assumed, renamed([*self._assumed.values()])))
         return list(renamed(tensors))
 
     def producer(self, tensor: str) -> Node | None:
         return self._nodes[self._producers[tensor]] if tensor in self._producers else None
 
     def elements(self, tensor: str) -> Array | None:
-        """The elements of a constant, or of a tensor that follows from the call's arguments."""
-        if tensor in self.constants or self._arguments is None:
+        """The elements of a constant, or those that a short tensor is assumed to have.
+
+        Raises `NeedsInputsError` if that takes the arguments of a call, and there are none.
+        """
+        if tensor in self.constants or self.types[tensor].size > LONGEST_ATTRIBUTE:
             return self.constants.get(tensor)
-        needed, ancestors = {tensor}, []
-        for node in reversed(self._nodes):
-            if needed.intersection(node.outputs):
+        if self.arguments is None:
+            raise NeedsInputsError
+        inputs = self.arguments.inputs({name: self.types[name] for name in self._inputs})
+        if (attributes := self._attribute_inputs(tensor)) is not None:
+            self.assumptions |= {name: inputs[name].tobytes() for name in attributes}
+            return self.arguments.predict(tensor, self._nodes, self.constants | inputs)
+        number = len(self._assumed)
+        if number < len(self.arguments.found):
+            elements = self.types[tensor].read(self.arguments.found[number])
+        else:
+            elements = self.arguments.predict(tensor, self._nodes, self.constants | inputs)
+        output = self.fresh_name(f"{self.origin}: assumed")
+        self._assumed[output], self.assumptions[output] = tensor, elements.tobytes()
+        self.constants[tensor] = np.frombuffer(elements.tobytes(), elements.dtype).reshape(
+            elements.shape
+        )
+        return self.constants[tensor]
+
+    def _attribute_inputs(self, tensor: str) -> list[str] | None:
+        """The inputs behind `tensor`, if they are short lists that a caller seldom changes.
+
+        Those are compared before a run. Floats and matrices count as data, unless they are
+        used as they are.
+        """
+        needed, waiting = {tensor}, [tensor]
+        while waiting:
+            name = waiting.pop()
+            if name in self.constants:
+                continue
+            if node := self.producer(name):
+                waiting += set(node.inputs) - needed
                 needed.update(node.inputs)
-                ancestors.append(node)
-        given = self._arguments.consult({x: self.types[x] for x in self._inputs if x in needed})
-        if given is None:
-            return None
-        values = self.constants | given
-        for node in reversed(ancestors):
-            try:
-                results = evaluate(node.op, [values[name] for name in node.inputs])
-            except OperandError as error:
-                raise error.at(node.origin) from None
-            values.update(zip(node.outputs, results))
-        return values[tensor]
+                continue
+            kind = self.types[name]
+            is_data = kind.rank > 1 or kind.size > LONGEST_ATTRIBUTE or kind.dtype.kind == "f"
+            if is_data and name != tensor:
+                return None
+        return [name for name in self._inputs if name in needed]
+
+    def count_trips(self, count: int) -> None:
+        """Hold to the limits the trips that loops are about to be unrolled for."""
+        self._trips += count
+        enforce(self.limits, "max_trips", self._trips, f"with node {self.origin!r}, the model")
+
+    @contextmanager
+    def inside(self, name: str) -> Iterator[None]:
+        """Lower a node of a subgraph, which reports then name after the node that owns it."""
+        owner, self.origin = self.origin, f"{self.origin}/{name}"
+        try:
+            yield
+        finally:
+            self.origin = owner
 
     def fresh_name(self, stem: str) -> str:
         while (name := super().fresh_name(stem[:_LONGEST_STEM])) in self._model_names:
@@ -147,6 +195,8 @@ class FoldingBuilder(NetworkBuilder):
         return name
 
     def build(self) -> Network:
+        for name, tensor in self._assumed.items():
+            self.output(tensor, name)
         for name in self._producers:
             self.constants.pop(name, None)
         network = super().build()
@@ -194,6 +244,16 @@ class FoldingBuilder(NetworkBuilder):
             super()._append(node)
         if not folds:
             return
+        if isinstance(node.op, ops.Reorder):
+            key = node.op, id(self.constants[node.inputs[0]])
+            if key not in self._reordered:
+                self._fold(node)
+                self._reordered[key] = self.constants[node.output]
+            self.constants[node.output] = self._reordered[key]
+        else:
+            self._fold(node)
+
+    def _fold(self, node: Node) -> None:
         self._hold(node.outputs)
         try:
             results = evaluate(node.op, [self.constants[name] for name in node.inputs])

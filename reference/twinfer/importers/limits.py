@@ -25,6 +25,8 @@ class Limits:
     """The model's nodes with its functions expanded, and also the primitives that they become."""
     max_span: int = 2**19
     """The taps of a window or a resampling filter, and the length of a resized axis."""
+    max_trips: int = 2**12
+    """Of all the model's loops together, which are unrolled."""
     max_tensor_bytes: int = 2**31
     max_total_bytes: int = 2**34
     """The constants, folded ones included, and the most tensors that are live at once."""

@@ -2,14 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from twinfer.errors import ArgumentError, GraphError, ModelError
 from twinfer.graph.network import Network, Signature
+from twinfer.importers.arguments import Arguments, InputSource
 from twinfer.importers.files import read_content, read_external
 from twinfer.importers.limits import Limits, admit_network, default_limits
 from twinfer.importers.shapes import DeclaredShape, Shapes, ShapeSource, resolve_shapes
@@ -18,7 +19,11 @@ if TYPE_CHECKING:
     import onnx
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Network"
-Reader: TypeAlias = Callable[[ShapeSource], Network]
+
+
+class Reader(Protocol):
+    def __call__(self, shapes: ShapeSource, arguments: Arguments | None = None) -> Network: ...
+
 
 _ZOO = "zoo:"
 _TFLITE_IDENTIFIER = b"TFL3"
@@ -31,6 +36,7 @@ def read_model(
     every_tensor: bool = False,
     limits: Limits | None = None,
     signature: str | None = None,
+    inputs: InputSource | None = None,
 ) -> Network:
     """Import a .tflite or .onnx file, "zoo:NAME" or an ONNX model, with its constants folded.
 
@@ -39,10 +45,10 @@ def read_model(
     `ArgumentError` if `shapes` does not fit. With `every_tensor`, each name in the model is an
     output, including those of aliases and of folded constants, and an ONNX constant that runtimes
     round differently keeps its nodes. `limits` bounds the model's size. `signature` chooses among
-    those of a TFLite file.
+    those of a TFLite file. A model whose graph depends on what its inputs hold needs `inputs`.
     """
     read = open_model(source, every_tensor=every_tensor, limits=limits, signature=signature)
-    return read({} if shapes is None else shapes)
+    return read({} if shapes is None else shapes, Arguments(inputs) if inputs else None)
 
 
 def open_model(
@@ -104,7 +110,9 @@ def is_zoo_name(source: ModelSource) -> bool:
     return isinstance(source, str) and source.startswith(_ZOO)
 
 
-def _read_named(path: str, read: Reader, shapes: ShapeSource) -> Network:
+def _read_named(
+    path: str, read: Reader, shapes: ShapeSource, arguments: Arguments | None = None
+) -> Network:
     """`read(shapes)`, with the file's name before the message of a `ModelError`."""
     given: Shapes = {}
 
@@ -114,7 +122,7 @@ def _read_named(path: str, read: Reader, shapes: ShapeSource) -> Network:
         return given
 
     try:
-        return read(choose)
+        return read(choose, arguments)
     except ModelError as error:
         misfit = given and isinstance(error.__cause__, GraphError)
         hint = "; check that the model takes the shapes given" if misfit else ""
@@ -122,7 +130,11 @@ def _read_named(path: str, read: Reader, shapes: ShapeSource) -> Network:
 
 
 def _read_network(
-    network: Network, every_tensor: bool, limits: Limits, shapes: ShapeSource
+    network: Network,
+    every_tensor: bool,
+    limits: Limits,
+    shapes: ShapeSource,
+    arguments: Arguments | None = None,
 ) -> Network:
     fixed = {name: DeclaredShape(network.types[name].shape) for name in network.inputs}
     resolve_shapes(fixed, shapes, network.signature)

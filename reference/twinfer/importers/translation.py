@@ -3,15 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
 from twinfer.errors import GraphError, ModelError, UnsupportedError
-from twinfer.graph.network import Network
+from twinfer.graph.network import Network, Signature
 from twinfer.graph.small_types import holder
 from twinfer.graph.types import Array, DType, Shape
-from twinfer.importers.arguments import Arguments, UndeterminedError
+from twinfer.importers.arguments import Arguments, NeedsInputsError, UndeterminedError
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.limits import Limits
 from twinfer.importers.recipes.small_types import convert
@@ -74,6 +75,8 @@ class Translation:
         self._values: dict[str, Value] = {}
         self._lost: set[str] = set()
         self._refusals: dict[str, list[str]] = {}
+        self._waiting: list[str] = []
+        """The nodes that cannot be lowered without the elements of the inputs."""
         self.refused_tensors: dict[str, str] = {}
 
     def add_input(self, name: str, shape: Shape, dtype: DType) -> None:
@@ -111,29 +114,43 @@ class Translation:
             with blaming(f"{node.kind} node {node.name!r} is invalid"), np.errstate(all="ignore"):
                 results = lowering(node, *(self._value(x) if x else None for x in node.inputs))
                 self._bind(node, as_list(results))
+        except NeedsInputsError:
+            self._waiting.append(node.name)
+            self._lose(node)
         except UnsupportedError as error:
             self.refuse(node, str(error))
         except UndeterminedError:
             self._lose(node)
 
-    def finish(self, every_tensor: bool = False) -> Network:
+    def finish(self, signature: Signature, every_tensor: bool = False) -> Network:
         """The network. With `every_tensor`, each name of the model is one of its outputs."""
         if self._refusals:
             lines = (
                 f"  {what}: {', '.join(map(repr, names))}" for what, names in self._refusals.items()
             )
             raise UnsupportedError("\n".join(["the model needs what is not supported:", *lines]))
+        if self._waiting:
+            raise NeedsInputsError(
+                f"what node {self._waiting[0]!r} becomes depends on the elements of the inputs, "
+                "so the model can be read only with inputs"
+            )
         if self._lost & self._read:
             raise UndeterminedError
         with blaming("the model's outputs are invalid"):
             for name in dict.fromkeys([*self._outputs, *(self._values if every_tensor else ())]):
                 self.builder.output(self._value(name).name, name)
-            return self.builder.build()
+            network = self.builder.build()
+        return replace(network, signature=self._completed(signature, network))
 
-    def small_types(self, names: Iterable[str]) -> dict[str, DType]:
-        """The types of those among the tensors that are held in a wider one."""
-        types = {name: self._value(name).small_type for name in names}
-        return {name: dtype for name, dtype in types.items() if dtype is not None}
+    def _completed(self, signature: Signature, network: Network) -> Signature:
+        """`signature`, with what the walk has learnt."""
+        types = {name: self._value(name).small_type for name in (*network.inputs, *self._outputs)}
+        return replace(
+            signature,
+            small_types={name: dtype for name, dtype in types.items() if dtype is not None},
+            assumptions=self.builder.assumptions,
+            random_tensors=tuple(self.builder.random_tensors),
+        )
 
     def _value(self, name: str) -> Value:
         if name not in self._values:

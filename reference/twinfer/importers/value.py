@@ -70,7 +70,7 @@ class Value:
         return node.op, [Value(self.builder, name) for name in node.inputs]
 
     def array(self, role: str) -> Array:
-        """The elements of an operand that must be known at load. `role` names it in a refusal."""
+        """The elements of an operand that the graph depends on. `role` names it in a refusal."""
         elements = self.builder.elements(self.name)
         if elements is None:
             raise UnsupportedError(f"with {role} computed at run time")
@@ -91,6 +91,11 @@ class Value:
         numbers = self.integers(role)
         require(len(numbers) == 1, f"{role} must be one number, not {len(numbers)}")
         return numbers[0]
+
+    def is_true(self) -> bool:
+        """Whether a condition holds."""
+        require(self.dtype.kind == "b", f"a condition cannot be {self.dtype}")
+        return bool(self.scalar("a condition"))
 
     def require_rank(self, fewest: int, most: float = math.inf) -> None:
         require(fewest <= self.rank <= most, f"it cannot take a tensor of rank {self.rank}")

@@ -89,6 +89,8 @@ def _ties(node: Node, network: Network) -> Iterator[tuple[Axis, Axis]]:
             yield from ((x[source], to) for source, to in zip(sources, y))
         case ops.Gather(axis=axis):
             yield from zip([*x[:axis], *others[0], *x[axis + 1 :]], y)
+        case ops.Suppress():
+            yield from ((x[0], y[0]), (x[1], y[1]), (x[0], others[0][0]), (x[2], others[0][1]))
         case ops.Reshape(shape=shape):
             kept = _kept_axes(network.types[node.inputs[0]].shape, shape)
             yield from ((x[source], y[to]) for to, source in kept.items())
@@ -137,7 +139,7 @@ def _refitted(op: ops.Op, before: Shape, operands: Sequence[Shape], wanted: Shap
                 for s, size, now, was in zip(samplings, wanted, x, before)
             )
             return replace(op, axes=tuple(resized))
-        case ops.TopIndices(axis=axis):
+        case ops.Suppress(axis=axis) | ops.TopIndices(axis=axis):
             return replace(op, count=min(wanted[axis], x[axis]))
     return op
 

@@ -23,6 +23,7 @@ from twinfer.graph.ops.movement import (
 from twinfer.graph.ops.pooling import AveragePool, MaxPool, Pool
 from twinfer.graph.ops.reduction import CumSum, Normalize, Reduce, Reduction, Softmax, TopIndices
 from twinfer.graph.ops.resize import Interpolation, Nearest, Resize, Sampling
+from twinfer.graph.ops.suppression import Suppress
 from twinfer.graph.ops.window import Window
 
 PRIMITIVES: tuple[type[Op], ...] = (
@@ -51,6 +52,7 @@ PRIMITIVES: tuple[type[Op], ...] = (
     Slice,
     Softmax,
     Split,
+    Suppress,
     TopIndices,
     Transpose,
 )
@@ -98,6 +100,7 @@ __all__ = [
     "Slice",
     "Softmax",
     "Split",
+    "Suppress",
     "TopIndices",
     "Transfer",
     "Transpose",

@@ -7,9 +7,10 @@ import numpy as np
 
 from twinfer.errors import UnsupportedError
 from twinfer.graph.ops.base import require
+from twinfer.graph.small_types import holder
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_onnx.node import OnnxNode
-from twinfer.importers.from_onnx.tensors import to_array
+from twinfer.importers.from_onnx.tensors import to_array, to_dtype
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -39,6 +40,13 @@ def constant_of_shape(node: OnnxNode, extents: Value) -> Value:
     return replace(element.broadcast(extents.integers("a shape")), small_type=element.small_type)
 
 
+def eye_like(node: OnnxNode, x: Value) -> Value:
+    x.require_rank(2, 2)
+    dtype = to_dtype(node.get("dtype")) if node.get("dtype") else x.element_type
+    x.builder.admit(x.shape, holder(dtype))
+    return x.constant(np.eye(*x.shape, k=node.get("k"), dtype=bool), dtype)
+
+
 def range_(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
     first, end, step = (x.scalar("bounds") for x in (start, limit, delta))
     require(start.dtype == limit.dtype == delta.dtype != bool, "the bounds differ in type")
@@ -55,6 +63,7 @@ def range_(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
 
 LOWERINGS: dict[str, Lowering] = {
     "ConstantOfShape": constant_of_shape,
+    "EyeLike": eye_like,
     "Range": range_,
     "Shape": shape,
     "Size": lambda node, x: x.constant(x.size, np.int64),

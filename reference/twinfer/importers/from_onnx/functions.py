@@ -10,7 +10,8 @@ from onnx import helper
 
 from twinfer.errors import GraphError, UnsupportedError
 from twinfer.graph.ops.base import require
-from twinfer.importers.from_onnx.node import OnnxNode, type_variable, with_attributes
+from twinfer.importers.arguments import NeedsInputsError
+from twinfer.importers.from_onnx.node import OnnxNode, typed_like, with_attributes
 from twinfer.importers.translation import Lowering, as_list
 from twinfer.importers.value import Value
 
@@ -30,12 +31,7 @@ def inlined(node: OnnxNode, find: Finder) -> Lowering | None:
         return None
 
     def lower(node: OnnxNode, *operands: Value | None) -> list[Value]:
-        halves = {
-            type_variable(schema.inputs, at)
-            for at, x in enumerate(operands)
-            if x and x.dtype == np.float16
-        }
-        operands = tuple(x and x.widened() for x in operands)
+        given, operands = operands, tuple(x and x.widened() for x in operands)
         body = onnx.FunctionProto.FromString(_body(schema, node, operands))
         attributes = {name: a.default_value for name, a in schema.attributes.items()}
         attributes |= {attribute.name: attribute for attribute in node.proto.attribute}
@@ -43,9 +39,10 @@ def inlined(node: OnnxNode, find: Finder) -> Lowering | None:
         values = dict(zip_longest(body.input, operands))
         nodes = (OnnxNode.of(with_attributes(proto, attributes), opset) for proto in body.node)
         lower_inner_nodes(nodes, values, find, "definition")
+        results = _results(node, [values.get(name) for name in body.output])
+        models = (typed_like(schema, given, at) for at in range(len(results)))
         return [
-            y.cast(np.float16) if type_variable(schema.outputs, at) in halves else y
-            for at, y in enumerate(_results(node, [values.get(name) for name in body.output]))
+            y.cast(x.dtype) if x and x.dtype == np.float16 else y for y, x in zip(results, models)
         ]
 
     return lower
@@ -63,6 +60,8 @@ def lower_inner_nodes(
             require(name in values, f"no input, constant or earlier node gives {name!r}")
         try:
             results = lowering(node, *(values[name] if name else None for name in node.inputs))
+        except NeedsInputsError:
+            raise
         except UnsupportedError as error:
             raise UnsupportedError(f"(its {part} needs {node.kind} {error})") from None
         values.update(zip(node.outputs, as_list(results)))

@@ -94,7 +94,7 @@ def _body(
             for inner in graph.node:
                 inner.CopyFrom(adapted(inner))
             sparse = (tensor.values for tensor in graph.sparse_initializer)
-            for entry in (*graph.initializer, *sparse, *graph.output):
+            for entry in (*graph.initializer, *sparse, *graph.input, *graph.output):
                 (entry.name,) = renamed([entry.name])
         return node
 

@@ -1,11 +1,14 @@
 """Operators that move elements without changing them."""
 
+import numpy as np
+
 from twinfer.graph import ops
 from twinfer.graph.ops.base import require
 from twinfer.graph.ops.elementwise import broadcast_shapes
 from twinfer.graph.types import DataLayout
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.recipes import indexing, movement
+from twinfer.importers.recipes.elementwise import floor_mod
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -99,6 +102,44 @@ def trilu(node: OnnxNode, x: Value, k: Value | None = None) -> Value:
     return (edge <= column if node.get("upper") else column <= edge).where(x, 0)
 
 
+def reverse_sequence(node: OnnxNode, x: Value, lengths: Value) -> Value:
+    time, batch = x.axis(node.get("time_axis")), x.axis(node.get("batch_axis"))
+    require({time, batch} == {0, 1}, "the axes of time and batch must be the first two")
+    require(lengths.shape == (x.shape[batch],), f"it needs {x.shape[batch]} lengths")
+    steps = indexing.counting(x, x.shape, time)
+    ends = movement.unsqueeze(lengths, [axis for axis in range(x.rank) if axis != batch])
+    sources = (steps < ends).where(ends - steps - 1, steps)
+    return indexing.gather_elements(x, sources.broadcast(x.shape), time)
+
+
+def tensor_scatter(
+    node: OnnxNode, cache: Value, update: Value, starts: Value | None = None
+) -> Value:
+    """Each place of the cache looks up the row of the update that lands on it, if one does."""
+    axis = cache.axis(node.get("axis"))
+    room, length = cache.shape[axis], update.shape[update.axis(axis)]
+    fits = update.shape == (*cache.shape[:axis], length, *cache.shape[axis + 1 :])
+    require(fits and axis and length <= room, f"{list(update.shape)} does not fit the cache")
+    if not update.size:
+        return cache
+    starts = starts or cache.constant(0, np.int64).broadcast(cache.shape[:1])
+    require(starts.shape == cache.shape[:1], f"it needs {cache.shape[0]} places to write at")
+    starts, places = (
+        movement.unsqueeze(starts, range(1, cache.rank)),
+        indexing.counting(cache, cache.shape, axis),
+    )
+    if node.choice("mode", "linear", "circular") == "circular":
+        rows = floor_mod(places - starts, places.constant(room))
+    else:  # The look-up refuses a write that would leave the cache.
+        outside = starts.constant(room + 1)
+        rows = places - indexing.flat_position(
+            [(starts < 0).where(outside, starts)], [room - length + 1]
+        )
+    inside = rows.clamp(0, length - 1)
+    written = indexing.gather_elements(update, inside.broadcast(cache.shape), axis)
+    return inside.map(ops.Function.EQUAL, rows).where(written, cache)
+
+
 def depth_to_space(node: OnnxNode, x: Value) -> Value:
     block = movement.checked_block(x, node.get("blocksize"))
     if node.choice("mode", "DCR", "CRD") == "DCR":
@@ -129,10 +170,12 @@ LOWERINGS: dict[str, Lowering] = {
     "GatherND": lambda node, x, indices: indexing.gather_nd(x, indices, node.get("batch_dims", 0)),
     "Pad": pad,
     "Reshape": reshape,
+    "ReverseSequence": reverse_sequence,
     "Slice": slice_,
     "SpaceToDepth": space_to_depth,
     "Split": split,
     "Squeeze": squeeze,
+    "TensorScatter": tensor_scatter,
     "Tile": lambda node, x, repeats: movement.tile(x, repeats.integers("repeats")),
     "Transpose": lambda node, x: x.transpose(node.get("perm") or reversed(range(x.rank))),
     "Trilu": trilu,

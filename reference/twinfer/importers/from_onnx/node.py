@@ -15,11 +15,12 @@ from twinfer.importers.wiring import SourceNode
 STANDARD_DOMAINS = ("", "ai.onnx")
 FIRST_OPSET = 7
 """An older model may use the operators that had reached their form of this opset."""
+GRAPH_ATTRIBUTES = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": ("body",)}
 
 
 @dataclass(frozen=True)
 class OnnxNode(SourceNode):
-    """A node with its opset. The inputs of an `If` also list what its branches read outside."""
+    """A node with its opset. Its inputs also list what its subgraphs read outside."""
 
     proto: onnx.NodeProto
     opset: int
@@ -79,9 +80,12 @@ def with_attributes(
     return result
 
 
-def type_variable(parameters: Sequence[Any], position: int) -> str:
-    """The schema's name for the type of an operand or a result. The last one may repeat."""
-    return str(parameters[min(position, len(parameters) - 1)].type_str)
+def typed_like(schema: Any, operands: Sequence[Value | None], result: int) -> Value | None:
+    """The operand whose type a result shares. The first stands in for one that is left out."""
+    variable = schema.outputs[min(result, len(schema.outputs) - 1)].type_str
+    alike = [at for at, entry in enumerate(schema.inputs) if entry.type_str == variable]
+    given = (x for at, x in enumerate(operands) if x and at in alike)
+    return next(given, operands[0] if alike else None)
 
 
 def initializers(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
@@ -97,10 +101,10 @@ def subgraphs(proto: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 def _inputs(proto: onnx.NodeProto) -> tuple[str, ...]:
     captured: dict[str, None] = {}
-    branches = subgraphs(proto) if proto.op_type == "If" else []
-    for graph in branches:
+    graphs = subgraphs(proto) if proto.op_type in GRAPH_ATTRIBUTES else []
+    for graph in graphs:
         own = {name for node in graph.node for name in node.output} | {""}
-        own |= initializers(graph).keys()
+        own |= initializers(graph).keys() | {entry.name for entry in graph.input}
         read = [*(name for node in graph.node for name in _inputs(node))]
         read += [entry.name for entry in graph.output]
         captured |= dict.fromkeys(name for name in read if name not in own)

@@ -11,7 +11,7 @@ from twinfer.graph.ops import Function, Reduction
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import DataLayout
 from twinfer.importers.from_onnx.node import OnnxNode
-from twinfer.importers.recipes.elementwise import rounded_once
+from twinfer.importers.recipes.elementwise import lp_norm, rounded_once
 from twinfer.importers.recipes.linear import halves, reduce
 from twinfer.importers.recipes.movement import flatten
 from twinfer.importers.translation import Lowering
@@ -64,6 +64,11 @@ def rms_normalization(node: OnnxNode, x: Value, scale: Value) -> Value:
     return (y.cast(dtype) * scale.cast(dtype)).cast(scale.dtype)
 
 
+def lp_normalization(node: OnnxNode, x: Value) -> Value:
+    norm = lp_norm(x, node.get("p"), lambda y: reduce(y, [node.get("axis")], Reduction.SUM))
+    return x / norm.map(Function.EQUAL, 0).where(norm.constant(math.inf), norm)
+
+
 def lrn(node: OnnxNode, x: Value) -> Value:
     """Divides by a power of the mean square of nearby channels, which a pooling computes."""
     x.require_rank(2)
@@ -107,5 +112,6 @@ LOWERINGS: dict[str, Lowering] = {
     "InstanceNormalization": rounded_once(instance_normalization),
     "LRN": rounded_once(lrn),
     "LayerNormalization": layer_normalization,
+    "LpNormalization": rounded_once(lp_normalization),
     "RMSNormalization": rms_normalization,
 }

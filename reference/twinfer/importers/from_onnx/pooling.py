@@ -9,7 +9,8 @@ from twinfer.graph import ops
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Array, Shape
 from twinfer.importers.from_onnx.node import OnnxNode
-from twinfer.importers.from_onnx.windows import padded_window, with_ceil_mode
+from twinfer.importers.from_onnx.windows import padded_window, tap_coordinates, with_ceil_mode
+from twinfer.importers.recipes.elementwise import lp_norm, rounded_once
 from twinfer.importers.recipes.indexing import gather
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
@@ -41,6 +42,12 @@ def average_pool(node: OnnxNode, x: Value, *, counts_overhang: bool = False) -> 
     return x.apply(ops.AveragePool(window, counted=tuple(map(min, declared.pads, window.pads))))
 
 
+def lp_pool(node: OnnxNode, x: Value) -> Value:
+    window = with_ceil_mode(node, x, padded_window(node, x, node.get("kernel_shape")))
+    mean = ops.AveragePool(window, counted=window.pads)
+    return lp_norm(x, node.get("p"), lambda y: y.apply(mean) * math.prod(window.kernel))
+
+
 def _indices_of_maxima(x: Value, window: ops.Window, *, column_major: bool) -> Value:
     """Positions in the flattened `x`, as [planes, windows, 1]."""
     extents = x.shape[2:]
@@ -48,7 +55,7 @@ def _indices_of_maxima(x: Value, window: ops.Window, *, column_major: bool) -> V
     require(area > 0, "a spatial axis is empty")
     table = (len(extents), math.prod(window.positions(extents)), math.prod(window.kernel))
     x.builder.admit(table, np.dtype(np.int64))
-    coordinates = _tap_coordinates(window, extents)
+    coordinates = _taps_inside(window, extents)
     taps = np.ravel_multi_index(coordinates, extents)
     stored = np.ravel_multi_index(coordinates, extents, order="F" if column_major else "C")
     under = gather(x.reshape((planes, area)), x.constant(taps, np.int64), 1)
@@ -58,18 +65,15 @@ def _indices_of_maxima(x: Value, window: ops.Window, *, column_major: bool) -> V
     return within_plane + best.constant(np.arange(planes)[:, None, None] * area)
 
 
-def _tap_coordinates(window: ops.Window, extents: Shape) -> tuple[Array, ...]:
+def _taps_inside(window: ops.Window, extents: Shape) -> tuple[Array, ...]:
     """Coordinates on each axis, as [windows, taps]. A tap on padding repeats one on the input."""
-    outputs = np.indices(window.positions(extents)).reshape(len(extents), -1, 1)
-    taps = np.indices(window.kernel).reshape(len(extents), 1, -1)
-    strides, dilations, befores, limits = (
-        np.reshape(values, (-1, 1, 1))
-        for values in (window.strides, window.dilations, [a for a, _ in window.pads], extents)
-    )
-    at = outputs * strides + taps * dilations - befores
-    inside = ((at >= 0) & (at < limits)).all(axis=0, keepdims=True)
-    first_inside = np.take_along_axis(at, inside.argmax(axis=2, keepdims=True), axis=2)
-    return tuple(np.where(inside, at, first_inside).clip(0, limits - 1))
+    at, inside = tap_coordinates(window, extents)
+    first_inside = np.take_along_axis(at, inside.argmax(axis=1).reshape(1, -1, 1), axis=2)
+    return tuple(np.where(inside, at, first_inside).clip(0, np.reshape(extents, (-1, 1, 1)) - 1))
 
 
-LOWERINGS: dict[str, Lowering] = {"AveragePool": average_pool, "MaxPool": max_pool}
+LOWERINGS: dict[str, Lowering] = {
+    "AveragePool": average_pool,
+    "LpPool": rounded_once(lp_pool),
+    "MaxPool": max_pool,
+}

@@ -1,7 +1,6 @@
 """Reads an ONNX model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import onnx
@@ -13,10 +12,11 @@ from twinfer.graph.types import Shape
 from twinfer.importers.arguments import Arguments
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_onnx import (
-    branches,
     constants,
+    control_flow,
     einsum,
     elementwise,
+    fourier,
     functions,
     grid_sample,
     linear,
@@ -25,11 +25,14 @@ from twinfer.importers.from_onnx import (
     normalization,
     pooling,
     quantization,
+    random_numbers,
     recurrent,
     reduction,
+    regions,
     resize,
     rows,
     scatter,
+    selection,
     softmax,
 )
 from twinfer.importers.from_onnx.local_functions import expanded_nodes
@@ -50,6 +53,7 @@ LOWERINGS: dict[str, Lowering] = {
     **constants.LOWERINGS,
     **einsum.LOWERINGS,
     **elementwise.LOWERINGS,
+    **fourier.LOWERINGS,
     **grid_sample.LOWERINGS,
     **linear.LOWERINGS,
     **movement.LOWERINGS,
@@ -58,9 +62,11 @@ LOWERINGS: dict[str, Lowering] = {
     **quantization.LOWERINGS,
     **recurrent.LOWERINGS,
     **reduction.LOWERINGS,
+    **regions.LOWERINGS,
     **resize.LOWERINGS,
     **rows.LOWERINGS,
     **scatter.LOWERINGS,
+    **selection.LOWERINGS,
     **softmax.LOWERINGS,
 }
 
@@ -68,13 +74,15 @@ LOWERINGS: dict[str, Lowering] = {
 def read_onnx(
     model: onnx.ModelProto,
     shapes: ShapeSource,
-    limits: Limits,
     arguments: Arguments | None = None,
+    *,
+    limits: Limits,
     every_tensor: bool = False,
 ) -> Network:
-    """Import `model`. With `arguments`, inputs may carry attributes and have open shapes.
+    """Import `model`. With `arguments`, its graph may depend on what its inputs hold.
 
-    `UndeterminedError` then means that nothing is amiss so far, but more must be known of them.
+    If they are empty, `UndeterminedError` means that nothing is amiss so far, but more must be
+    known of the inputs.
     """
     opset = _opset(model)
     with blaming("the model is invalid"):
@@ -94,7 +102,7 @@ def read_onnx(
     translation = Translation(nodes, [*inputs, *weights], outputs, limits, arguments)
     translation.builder.keeps_inexact = every_tensor
     declared = {name: _declared_shape(kind, defaults) for name, kind in inputs.items()}
-    if arguments is not None and not callable(shapes):
+    if arguments is not None and arguments.is_empty and not callable(shapes):
         declared = {
             x: shape for x, shape in declared.items() if x in shapes or shape.default is not None
         }
@@ -105,9 +113,7 @@ def read_onnx(
     _add_constants(translation, {x: w for x, w in weights.items() if x not in fed})
     for node in nodes:
         _add_node(translation, node)
-    network = translation.finish(every_tensor)
-    small_types = translation.small_types([*network.inputs, *outputs])
-    return replace(network, signature=replace(signature, small_types=small_types))
+    return translation.finish(signature, every_tensor)
 
 
 def optional_inputs(model: onnx.ModelProto) -> frozenset[str]:
@@ -218,8 +224,10 @@ def _lowering_if_valid(builder: FoldingBuilder, node: OnnxNode) -> Lowering | No
 def _lowering(builder: FoldingBuilder, node: OnnxNode) -> Lowering | None:
     if node.kind == "Constant":
         return partial(constants.constant, builder)
-    if node.kind == "If":
-        return partial(branches.chosen_branch, partial(_lowering_if_valid, builder))
+    if draw := random_numbers.LOWERINGS.get(node.kind):
+        return partial(draw, builder)
+    if flow := control_flow.LOWERINGS.get(node.kind):
+        return partial(flow, builder, partial(_lowering_if_valid, builder))
     own = LOWERINGS.get(node.kind) or microsoft.LOWERINGS.get(node.kind)
     lowering = own or functions.inlined(node, partial(_lowering, builder))
     return lowering and with_small_results(lowering)

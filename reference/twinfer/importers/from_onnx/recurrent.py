@@ -16,7 +16,7 @@ from twinfer.importers.from_onnx import elementwise
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.limits import enforce
 from twinfer.importers.recipes.linear import matmul
-from twinfer.importers.recipes.movement import cut, split, split_evenly, squeeze, stack, unsqueeze
+from twinfer.importers.recipes.movement import cut, part_of, split, split_evenly, stack, unsqueeze
 from twinfer.importers.translation import Lowering, with_omitted
 from twinfer.importers.value import Value
 
@@ -131,17 +131,17 @@ class _Cell:
 
         activations, results = self._activations(node, count), []
         for at, is_backward in enumerate(backwards):
-            shares = matmul(x, _part(w, at).swap_axes(0, 1))
+            shares = matmul(x, part_of(w, at).swap_axes(0, 1))
             own_bias = None
             if bias:
-                first, second = split_evenly(_part(bias, at), 0, 2)
+                first, second = split_evenly(part_of(bias, at), 0, 2)
                 own_bias = second if node.get("linear_before_reset") else None
                 shares = shares + first if own_bias else shares + first + second
-            weights = _part(r, at).swap_axes(0, 1)
-            own_peepholes = peepholes and _part(peepholes, at)
+            weights = part_of(r, at).swap_axes(0, 1)
+            own_peepholes = peepholes and part_of(peepholes, at)
             functions = [next(activations) for _ in self.activations]
             layer = _Direction(node, weights, own_bias, own_peepholes, functions)
-            states = [_part(state, at) for state in initial]
+            states = [part_of(state, at) for state in initial]
             results.append(self._unrolled(layer, shares, states, lengths, is_backward))
         y, *finals = (stack(each) for each in zip(*results))
         if batch_first:
@@ -159,7 +159,7 @@ class _Cell:
         """All outputs, and the last states. Past its length, a row gives 0 and keeps its state."""
         times, outputs = range(shares.shape[0]), {}
         for time in reversed(times) if is_backward else times:
-            fresh = self.step(layer, _part(shares, time), *states)
+            fresh = self.step(layer, part_of(shares, time), *states)
             output = fresh[0]
             if lengths:
                 running = lengths.constant(time) < unsqueeze(lengths, [1])
@@ -203,10 +203,6 @@ def _activation(name: str, lists: Mapping[str, Iterator[float]], opset: int) -> 
 def _require_shape(role: str, x: Value | None, shape: Shape) -> None:
     if x:
         require(x.shape == shape, f"{role} must be {list(shape)}, not {list(x.shape)}")
-
-
-def _part(x: Value, index: int) -> Value:
-    return squeeze(cut(x, {0: slice(index, index + 1)}), [0])
 
 
 LOWERINGS: dict[str, Lowering] = {

@@ -7,6 +7,7 @@ import numpy as np
 
 from twinfer.graph.ops import Function, Reduction
 from twinfer.importers.from_onnx.node import OnnxNode
+from twinfer.importers.recipes.elementwise import lp_norm, rounded_once
 from twinfer.importers.recipes.linear import mean, reduce
 from twinfer.importers.recipes.movement import squeeze
 from twinfer.importers.translation import Lowering
@@ -34,6 +35,10 @@ def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
     return _sum(x * x, axes)
 
 
+def _global_lp_pool(node: OnnxNode, x: Value) -> Value:
+    return lp_norm(x, node.get("p"), partial(_sum, axes=range(2, x.rank)))
+
+
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     """The shift stays finite, so that infinite terms do not turn into NaN."""
     x = x.as_float()
@@ -44,6 +49,7 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
 
 LOWERINGS: dict[str, Lowering] = {
     "GlobalAveragePool": lambda node, x: reduce(x, range(2, x.rank), Reduction.MEAN),
+    "GlobalLpPool": rounded_once(_global_lp_pool),
     "GlobalMaxPool": lambda node, x: reduce(x, range(2, x.rank), Reduction.MAX),
     "ReduceL1": _reduction(lambda x, axes: _sum(abs(x), axes)),
     "ReduceL2": _reduction(lambda x, axes: _sum_of_squares(x.as_float(), axes).map(Function.SQRT)),

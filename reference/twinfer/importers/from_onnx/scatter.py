@@ -8,6 +8,7 @@ from twinfer.graph import ops
 from twinfer.graph.ops import Function, Reduction
 from twinfer.graph.ops.base import require
 from twinfer.importers.from_onnx.node import OnnxNode
+from twinfer.importers.from_onnx.windows import padded_window, tap_coordinates
 from twinfer.importers.recipes import indexing
 from twinfer.importers.recipes.elementwise import floor_mod
 from twinfer.importers.recipes.linear import reduce
@@ -39,7 +40,9 @@ def scatter_nd(node: OnnxNode, x: Value, indices: Value, updates: Value) -> Valu
     else:  # With no coordinate, each update is aimed at the whole tensor.
         places = x.constant(0, np.int64).broadcast((1, count))
     rows = x.reshape((1, math.prod(leading), width))
-    return _scattered(node, rows, places, updates.reshape((1, count, width))).reshape(x.shape)
+    return _scattered(_mode(node), rows, places, updates.reshape((1, count, width))).reshape(
+        x.shape
+    )
 
 
 def scatter_elements(node: OnnxNode, x: Value, indices: Value, updates: Value) -> Value:
@@ -54,12 +57,43 @@ def scatter_elements(node: OnnxNode, x: Value, indices: Value, updates: Value) -
     missing = (*((0, b - a) for a, b in zip(given, lines)), (0, 0))
     places, batch = pad(places, missing, fill=places.constant(_NONE)), math.prod(lines)
     y = _scattered(
-        node,
+        _mode(node),
         x.reshape((batch, extent, 1)),
         places.reshape((batch, count)),
         pad(updates, missing).reshape((batch, count, 1)),
     )
     return y.reshape(x.shape).swap_axes(axis, -1)
+
+
+def max_unpool(node: OnnxNode, x: Value, indices: Value, shape: Value | None = None) -> Value:
+    require(indices.shape == x.shape, "the indices and the values differ in shape")
+    window = padded_window(node, x, node.get("kernel_shape"))
+    extents = (n - sum(pads) for n, pads in zip(window.spread(x.shape[2:]), window.pads))
+    zeros = x.constant(0).broadcast(
+        shape.integers("a shape") if shape else (*x.shape[:2], *extents)
+    )
+    places = indexing.flat_position([indices.reshape((1, x.size))], [zeros.size])
+    rows = zeros.reshape((1, zeros.size, 1))
+    return _scattered("none", rows, places, x.reshape((1, x.size, 1))).reshape(zeros.shape)
+
+
+def col2im(node: OnnxNode, x: Value, image: Value, block: Value) -> Value:
+    """Each element of each block is added to the pixel that it lies on."""
+    x.require_rank(3, 3)
+    extents, kernel = image.integers("an image's shape"), block.integers("a block's shape")
+    require(extents and min(extents) > 0, f"an image cannot be {list(extents)}")
+    window = padded_window(node, x.constant(0).broadcast((1, 1, *extents)), kernel)
+    taps, blocks = math.prod(kernel), math.prod(window.positions(extents))
+    batch, channels = x.shape[0], x.shape[1] // taps
+    require(x.shape[1:] == (channels * taps, blocks), f"it needs {blocks} blocks of {taps} taps")
+    x.builder.admit([len(extents), blocks, taps], np.dtype(np.int64))
+    at, inside = tap_coordinates(window, extents)
+    places = np.where(inside, np.ravel_multi_index(tuple(at), extents, mode="clip"), _NONE)
+    updates = x.reshape((batch * channels, taps * blocks)).swap_axes(0, 1)
+    zeros = x.constant(0).broadcast((1, math.prod(extents), batch * channels))
+    aims = x.constant(places.T.reshape(1, -1), np.int64)
+    y = _scattered("add", zeros, aims, unsqueeze(updates, [0]))
+    return y.swap_axes(1, 2).reshape((batch, channels, *extents))
 
 
 def one_hot(node: OnnxNode, indices: Value, depth: Value, values: Value) -> Value:
@@ -72,9 +106,12 @@ def one_hot(node: OnnxNode, indices: Value, depth: Value, values: Value) -> Valu
     return indexing.one_hot(indices, int(classes), node.get("axis", -1), on, off)
 
 
-def _scattered(node: OnnxNode, x: Value, places: Value, updates: Value) -> Value:
+def _mode(node: OnnxNode) -> str:
+    return node.choice("reduction", "none", *_REDUCTIONS)
+
+
+def _scattered(mode: str, x: Value, places: Value, updates: Value) -> Value:
     """`x` is [batch, places, width], `places` [batch, count], `updates` [batch, count, width]."""
-    mode = node.choice("reduction", "none", *_REDUCTIONS)
     reduction = _REDUCTIONS.get(mode)
     require(x.dtype == updates.dtype, f"the updates are {updates.dtype}, not {x.dtype}")
     if not (x.size and updates.size):
@@ -141,6 +178,8 @@ def _neutral(x: Value, reduction: Reduction) -> Value:
 
 
 LOWERINGS: dict[str, Lowering] = {
+    "Col2Im": col2im,
+    "MaxUnpool": max_unpool,
     "OneHot": one_hot,
     "Scatter": scatter_elements,
     "ScatterElements": scatter_elements,

@@ -4,7 +4,7 @@ import onnx
 
 from twinfer.errors import GraphError
 from twinfer.graph.ops.base import require
-from twinfer.importers.from_onnx.node import OnnxNode
+from twinfer.importers.from_onnx.node import GRAPH_ATTRIBUTES, OnnxNode
 
 _FLAGS = ("allowzero", "ceil_mode", "keepdims", "largest", "layout", "noop_with_empty_axes")
 """Runtimes read any value but 0 and 1 in different ways."""
@@ -13,8 +13,8 @@ _VARIADIC = ("Concat", "Einsum", "Max", "Mean", "Min", "Sum")
 
 def require_valid(node: OnnxNode) -> None:
     """Hold `node` to the standard's checker, and to the rules that the checker leaves out."""
-    if node.kind == "If":
-        _require_branches(node)
+    if node.kind in GRAPH_ATTRIBUTES:
+        _require_control_flow(node)
         return
     context = onnx.checker.C.CheckerContext()
     context.ir_version = onnx.IR_VERSION
@@ -38,8 +38,16 @@ def require_valid(node: OnnxNode) -> None:
         require(name not in _FLAGS or attribute.i in (0, 1), f"{name} must be 0 or 1")
 
 
-def _require_branches(node: OnnxNode) -> None:
-    """Check an `If` by hand: the checker would need the names that its branches read outside."""
-    require(len(node.proto.input) == 1 and all(node.inputs), "it takes one condition")
-    for name in ("then_branch", "else_branch"):
+def _require_control_flow(node: OnnxNode) -> None:
+    """The checker would need the names that the subgraphs read outside, so this stands in."""
+    operands = [*node.proto.input]
+    if node.kind == "If":
+        require(len(operands) == 1, "it takes one condition")
+    elif node.kind == "Loop":
+        require(len(operands) >= 2, "it takes a trip count and a condition, which may be empty")
+        operands = operands[2:]
+    elif node.opset < 9:
+        operands = operands[1:]
+    require(all(operands), "an operand is left out")
+    for name in GRAPH_ATTRIBUTES[node.kind]:
         require(isinstance(node.get(name), onnx.GraphProto), f"{name} must be a graph")

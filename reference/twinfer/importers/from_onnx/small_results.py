@@ -6,7 +6,7 @@ import onnx
 
 from twinfer.errors import UnsupportedError
 from twinfer.importers.from_onnx import movement
-from twinfer.importers.from_onnx.node import OnnxNode, subgraphs, type_variable
+from twinfer.importers.from_onnx.node import OnnxNode, typed_like
 from twinfer.importers.recipes.small_types import convert
 from twinfer.importers.translation import Lowering, as_list
 from twinfer.importers.value import Value
@@ -17,22 +17,22 @@ def with_small_results(lowering: Lowering) -> Lowering:
 
     def lower(node: OnnxNode, *operands: Value | None) -> list[Value]:
         results = as_list(lowering(node, *operands))
-        small = {at: x.small_type for at, x in enumerate(operands) if x and x.small_type is not None}
-        # A subgraph gives each result a type of its own.
-        if not small or (subgraphs(node.proto) and not node.proto.domain):
+        small = [x.small_type.name for x in operands if x and x.small_type is not None]
+        if not small:
             return results
         if not onnx.defs.has(node.kind, node.opset):
-            if any(dtype.name == "bfloat16" for dtype in small.values()):
+            if "bfloat16" in small:
                 raise UnsupportedError("on bfloat16 tensors")
             return results
         schema = onnx.defs.get_schema(node.kind, node.opset)
-        types = {type_variable(schema.inputs, at): dtype for at, dtype in small.items()}
         for at, y in enumerate(results):
-            dtype = types.get(type_variable(schema.outputs, at))
-            if dtype is not None and node.kind in movement.LOWERINGS:
-                results[at] = replace(y, small_type=dtype)
-            elif dtype is not None:
-                results[at] = convert(y, dtype)
+            x = typed_like(schema, operands, at)
+            if x is None or x.small_type is None:
+                continue
+            if node.kind in movement.LOWERINGS:
+                results[at] = replace(y, small_type=x.small_type)
+            else:
+                results[at] = convert(y, x.small_type)
         return results
 
     return lower

@@ -1,4 +1,4 @@
-"""Softmax and its logarithm."""
+"""Softmax, its logarithm and its hard form."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ from twinfer.graph.ops import Function, Reduction
 from twinfer.graph.types import Shape
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.recipes.elementwise import rounded_once
+from twinfer.importers.recipes.indexing import counting
 from twinfer.importers.recipes.linear import reduce
 from twinfer.importers.recipes.movement import flatten
 from twinfer.importers.translation import Lowering
@@ -26,6 +27,13 @@ def log(node: OnnxNode, x: Value) -> Value:
 def _log_softmax(x: Value, axis: int) -> Value:
     shifted = x - reduce(x, [axis], Reduction.MAX)
     return shifted - _log_of_total(shifted, (axis,))
+
+
+def _hardmax(x: Value, axis: int) -> Value:
+    if not x.size:
+        return x
+    best = x.apply(ops.TopIndices(axis))
+    return best.map(Function.EQUAL, counting(x, x.shape, axis)).cast(x.dtype)
 
 
 def _log_of_total(shifted: Value, axes: Shape) -> Value:
@@ -60,6 +68,7 @@ def _over_rows(formula: Callable[[Value, int], Value]) -> Callable[[OnnxNode, Va
 
 
 LOWERINGS: dict[str, Lowering] = {
+    "Hardmax": _over_rows(_hardmax),
     "Log": log,
     "LogSoftmax": rounded_once(_over_rows(_log_softmax)),
     "Softmax": _over_rows(lambda x, axis: x.apply(ops.Softmax(axis))),

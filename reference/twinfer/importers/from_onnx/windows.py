@@ -3,9 +3,11 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from twinfer.graph import ops
 from twinfer.graph.ops.base import require
-from twinfer.graph.types import Shape
+from twinfer.graph.types import Array, Shape
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.recipes.linear import halves, padded_same
 from twinfer.importers.value import Value
@@ -50,6 +52,18 @@ def transposed_window(node: OnnxNode, x: Value, kernel: Shape) -> ops.Window:
             for total in totals
         )
     return replace(window, pads=tuple((a, b - extra) for (a, b), extra in zip(pads, extras)))
+
+
+def tap_coordinates(window: ops.Window, extents: Shape) -> tuple[Array, Array]:
+    """Where each tap lies, as [axes, windows, taps], and whether that is inside the `extents`."""
+    outputs = np.indices(window.positions(extents)).reshape(len(extents), -1, 1)
+    taps = np.indices(window.kernel).reshape(len(extents), 1, -1)
+    strides, dilations, befores, limits = (
+        np.reshape(values, (-1, 1, 1))
+        for values in (window.strides, window.dilations, [a for a, _ in window.pads], extents)
+    )
+    at = outputs * strides + taps * dilations - befores
+    return at, np.asarray(((at >= 0) & (at < limits)).all(axis=0))
 
 
 def _auto_pad(node: OnnxNode) -> str:

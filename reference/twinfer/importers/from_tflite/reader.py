@@ -1,13 +1,13 @@
 """Reads a TFLite model."""
 
 import struct
-from dataclasses import replace
 
 import numpy as np
 
 from twinfer.errors import GraphError, ModelError
 from twinfer.graph.network import Network
 from twinfer.graph.ops import Function
+from twinfer.importers.arguments import Arguments
 from twinfer.importers.from_tflite import (
     elementwise,
     linear,
@@ -43,8 +43,9 @@ def _no_files(location: str, offset: int, length: int) -> bytes:
 def read_tflite(
     content: bytes,
     shapes: ShapeSource,
-    limits: Limits = DEFAULTS,
+    arguments: Arguments | None = None,
     *,
+    limits: Limits = DEFAULTS,
     fetch: Fetch = _no_files,
     signature: str | None = None,
     every_tensor: bool = False,
@@ -53,7 +54,7 @@ def read_tflite(
     with blaming("the TFLite model is truncated or damaged"):
         graph = parse(content, fetch, limits, signature)
     tensors = graph.tensors
-    translation = Translation(graph.nodes, tensors, graph.outputs, limits)
+    translation = Translation(graph.nodes, tensors, graph.outputs, limits, arguments)
     declared = {name: tensors[name].shape for name in graph.inputs}
     for name, shape in resolve_shapes(declared, shapes, graph.signature).items():
         if obstacle := tensors[name].obstacle:
@@ -79,7 +80,7 @@ def read_tflite(
             translation.lower(node, _labelled(quantized.LOWERINGS[node.kind]))
         else:
             translation.refuse(node, "on quantised tensors")
-    return replace(translation.finish(every_tensor), signature=graph.signature)
+    return translation.finish(graph.signature, every_tensor)
 
 
 def _is_quantized(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from twinfer.graph.ops import Function
+from twinfer.graph.ops.base import require
 from twinfer.graph.ops.elementwise import broadcast_shapes
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
@@ -125,6 +126,13 @@ def power(x: Value, exponent: Value) -> Value:
     if exponent.dtype.kind != "f":
         return x.cast(np.int64).map(Function.POW, exponent.cast(np.int64)).cast(x.dtype)
     return _real_power_of_integer(x, exponent)
+
+
+def lp_norm(x: Value, order: float, total: Callable[[Value], Value]) -> Value:
+    """(Σ |x|ᵖ)^(1/p), for the sums that `total` takes."""
+    require(order > 0, f"p is {order}")
+    sums = total(power(abs(x), x.constant(order)))
+    return sums.map(Function.SQRT) if order == 2 else power(sums, x.constant(1 / order))
 
 
 def _real_power_of_integer(x: Value, exponent: Value) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 from twinfer.graph import ops
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Shape
-from twinfer.importers.recipes.movement import split, unsqueeze
+from twinfer.importers.recipes.movement import concat, part_of, split, unsqueeze
 from twinfer.importers.value import Value
 
 
@@ -49,6 +49,38 @@ def gather_nd(x: Value, indices: Value, batch_axes: int = 0) -> Value:
     batch = [counting(indices, tuple(shape), axis) for axis in range(batch_axes)]
     given = [part.reshape(shape) for part in split(indices, -1, [1] * depth)]
     return gather_points(x, batch + given)
+
+
+def places_of_truth(x: Value) -> Value:
+    """The flat positions at which the boolean `x` holds. The import assumes how many there are."""
+    if x.is_constant:
+        return x.constant(np.flatnonzero(x.array("a mask")), np.int64)
+    totals = x.reshape((x.size,)).cast(np.int32).apply(ops.CumSum(0))
+    count = part_of(totals, x.size - 1).integer("a count") if x.size else 0
+    require(0 <= count <= x.size, f"{count} of {x.size} elements cannot be true")
+    if count in (0, x.size):
+        return counting(x, (count,), 0)
+    # A binary search for how many totals come before each true element.
+    ranks, places = totals.constant(np.arange(count)), totals.constant(np.zeros(count))
+    for bit in reversed(range((x.size - 1).bit_length())):
+        last = (places + (2**bit - 1)).clamp(0, x.size - 1)
+        places = (totals.apply(ops.Gather(0), last) <= ranks).where(places + 2**bit, places)
+    return places.clamp(0, x.size - 1).cast(np.int64)
+
+
+def coordinates_of(places: Value, shape: Shape) -> list[Value]:
+    """The inverse of `flat_position`."""
+    strides = [math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape))]
+    return [(places / step).map(ops.Function.FMOD, n or 1) for step, n in zip(strides, shape)]
+
+
+def suppress(
+    scores: Value, allowed: Value, corners: Sequence[Value], count: int, threshold: float
+) -> Value:
+    """`ops.Suppress` among the `allowed` boxes, whose `corners` come in parts."""
+    lowest = float(np.finfo(np.float32).min)
+    ranked = allowed.where(scores.cast(np.float32).clamp(lowest), -math.inf)
+    return ranked.apply(ops.Suppress(count, threshold), concat(corners, -1).cast(np.float32))
 
 
 def one_hot(indices: Value, classes: int, axis: int, on: Value, off: Value) -> Value:

@@ -52,6 +52,11 @@ def cut(x: Value, slices: Mapping[int, slice]) -> Value:
     return x.apply(ops.Slice(starts, steps, tuple(map(len, kept))))
 
 
+def part_of(x: Value, index: int, axis: int = 0) -> Value:
+    """`x` at one position of an axis, which is dropped."""
+    return squeeze(cut(x, {x.axis(axis): slice(index, index + 1)}), [axis])
+
+
 def flip(x: Value, axis: int) -> Value:
     return cut(x, {axis: slice(None, None, -1)})
 

@@ -63,7 +63,7 @@ def _nearest_float(x: Value, dtype: DType, saturate: bool) -> Value:
 def _power_of_two(x: Value, dtype: DType, saturate: bool, rounding: str) -> Value:
     info = ml_dtypes.finfo(dtype)
     least, largest = float(info.smallest_normal), float(info.max)
-    x = x.clamp(least, largest if saturate else math.inf)
+    x = x.clamp(least, largest) if saturate else (x < least).where(x.constant(math.nan), x)
     y = _rounded(x, dtype)
     if rounding == "up":
         y = (y < x).where(y * 2, y)

@@ -17,6 +17,7 @@ from twinfer.numpy_backend.operators import (
     pooling,
     reduction,
     resize,
+    suppression,
 )
 
 OPERATORS: dict[type[ops.Op], Callable[..., Any]] = {
@@ -45,6 +46,7 @@ OPERATORS: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Slice: movement.slice_,
     ops.Softmax: reduction.softmax,
     ops.Split: movement.split,
+    ops.Suppress: suppression.suppress,
     ops.TopIndices: reduction.top_indices,
     ops.Transpose: movement.reorder,
 }

@@ -20,6 +20,7 @@ from twinfer_harness.diffs.values.bounds import (
     pooling,
     reduction,
     resize,
+    suppression,
 )
 from twinfer_harness.diffs.values.estimate import Context, Estimate, NoBoundError
 
@@ -40,6 +41,7 @@ RULES: dict[type[ops.Op], Callable[..., Estimate]] = {
     ops.Rescale: lambda op, _, *operands: integers.arithmetic(op, *operands),
     ops.Resize: resize.resize,
     ops.Softmax: normalization.softmax,
+    ops.Suppress: suppression.suppress,
     ops.TopIndices: choices.top_indices,
 }
 """Arithmetic in float32. Each rule takes the operator, the context and the operands."""
