@@ -77,15 +77,19 @@ def _read(
 ) -> tuple[list[str], Network]:
     """The model's outputs, and a network that has every tensor of the model as an output."""
     try:
-        network = read_model(model, shapes)
+        network = read_model(model, shapes, inputs=dump)
     except OpenDimensionError as error:
         _require_inputs(error.trial_shapes, dump)
         shapes = {**{name: dump[name].shape for name in error.trial_shapes}, **shapes}
-        network = read_model(model, shapes)
+        network = read_model(model, shapes, inputs=dump)
     _require_inputs(network.inputs, dump)
+    if missing := [name for name in network.signature.random_tensors if name not in dump]:
+        raise BindingError(
+            f"it lacks the random tensors {listed(missing)}, which no judge can know"
+        )
     shapes = {**{name: dump[name].shape for name in network.inputs}, **shapes}
     try:
-        return list(network.outputs), read_model(model, shapes, every_tensor=True)
+        return network.model_outputs, read_model(model, shapes, every_tensor=True, inputs=dump)
     except ArgumentError as error:
         raise BindingError(str(error)) from None
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from twinfer.graph import ops
 from twinfer.importers.from_onnx import control_flow, microsoft, random_numbers
 from twinfer.importers.from_onnx import reader as onnx_reader
-from twinfer.importers.from_tflite import quantized
+from twinfer.importers.from_tflite import control_flow as tflite_control_flow
+from twinfer.importers.from_tflite import hybrid, quantized, recurrent
 from twinfer.importers.from_tflite import reader as tflite_reader
 from twinfer_harness.conformance.node_tests import THROUGH_BODIES
 
@@ -21,6 +22,8 @@ def _rows() -> Iterator[tuple[str, set[str]]]:
     yield "TFLite, float and quantised", floats & integers
     yield "TFLite, float only", floats - integers
     yield "TFLite, quantised only", integers - floats
+    yield "TFLite, floats with int8 weights", {*hybrid.LOWERINGS, recurrent.LSTM}
+    yield "TFLite, control flow", set(tflite_control_flow.LOWERINGS)
     yield "Primitives", {primitive.__name__ for primitive in ops.PRIMITIVES}
     yield "`Elementwise` functions", {function.label for function in ops.Function}
 

@@ -6,9 +6,11 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper, parser
 
 from support import microsoft_cases, onnx_cases, quantized_cases, sparse_cases, tflite_cases
+from support.control_flow_cases import ONNX_CALLS, onnx_model, tflite_model
 from support.onnx_cases import X, case
 from support.onnx_models import make_model, single_node
 from support.operands import Input, data, floats, noise
+from support.tflite_layers import LAYERS
 from support.tflite_models import SAME, TfliteWriter, options, single_operator
 
 WEIGHTS_FILE, WEIGHTS = "weights.bin", noise(2, 3).tobytes() * 2
@@ -122,8 +124,10 @@ _RESIZES = [
     for kind, table in tflite_cases.RESIZES.items()
 ]
 _ONNX_GRAPHS = [_with_stored_weights, *(partial(_parsed, text) for text in _TEXTS)]
+_NESTED = [lambda name=name: onnx_model(name).SerializeToString() for name in ONNX_CALLS]
 _TFLITE_GRAPHS = [
     _tflite_block,
+    tflite_model,
     lambda: tflite_cases.mediapipe_model()[0],
     *(partial(sparse_cases.sparse_model, *form) for form in sparse_cases.FORMS.values()),
 ]
@@ -132,10 +136,12 @@ SEEDS = {
         *(cache(partial(_onnx_node, *each.values)) for each in onnx_cases.CASES + _MORE_NODES),
         *(cache(partial(_microsoft_node, *each.values)) for each in microsoft_cases.CASES),
         *[*map(cache, _ONNX_GRAPHS)] * 20,
+        *[*map(cache, _NESTED)] * 5,
     ],
     "tflite": [
         *(cache(partial(_tflite_operator, *each.values)) for each in tflite_cases.CASES + _RESIZES),
         *(cache(partial(_quantized, key)) for key in quantized_cases.CASES),
+        *(cache(lambda build=build: build()[0]) for build in LAYERS.values()),
         *[*map(cache, _TFLITE_GRAPHS)] * 10,
     ],
 }

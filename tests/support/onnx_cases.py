@@ -288,6 +288,87 @@ RECURRENT = [
     ),
 ]
 
+BITS = Input(np.uint8([0, 1, 90, 255])), Input(np.uint8([[0], [3], [7]]))
+POOLED = Input(np.array([[[[0, 6], [9, 15]]]]))
+RARER = [
+    *(case(kind, X) for kind in ("Asinh", "Atan", "Cosh", "Sinh", "Tan")),
+    *(case(kind, Input(np.tanh(X.array))) for kind in ("Acos", "Asin", "Atanh")),
+    case("Acosh", Input(POSITIVE.array + 1)),
+    *(case(kind, *BITS) for kind in ("BitwiseAnd", "BitwiseOr", "BitwiseXor")),
+    *(case("BitShift", *BITS, direction=direction) for direction in ("LEFT", "RIGHT")),
+    case("BitwiseNot", WHOLE),
+    case("EyeLike", WHOLE, k=-1, dtype=TensorProto.FLOAT),
+    *(case("Hardmax", TIED, axis=1, opset=opset) for opset in (11, 13)),
+    *(case("LpNormalization", Input(floats([3, 4], [0, 0])), p=p) for p in (1, 2)),
+    case("GlobalLpPool", X, p=3),
+    case("LpPool", X, kernel_shape=[3, 2], strides=[2, 3], pads=[1, 0, 1, 0], ceil_mode=1),
+    case("LpPool", X, kernel_shape=[2, 2], dilations=[2, 1], p=1),
+    *(case("CumProd", X, np.int64(2), opset=26, exclusive=e, reverse=1 - e) for e in (0, 1)),
+    case("ReverseSequence", X, Input(np.array([4, 1])), batch_axis=0, time_axis=1),
+    case("TensorScatter", X, data(2, 4, 2, 6), Input(np.array([3, 0])), opset=24),
+    case("TensorScatter", X, data(2, 4, 3, 6), Input(np.array([4, 11])), opset=24, mode="circular"),
+    case("MaxUnpool", data(1, 1, 2, 2), POOLED, kernel_shape=[2, 2], strides=[2, 2]),
+    case("Col2Im", data(2, 12, 10), [4, 5], [2, 3], strides=[2, 1], pads=[0, 1, 1, 1]),
+]
+
+SIGNALS = [
+    case("DFT", data(2, 7, 3, 2), None, np.int64(1)),
+    case("DFT", data(2, 6, 2), np.int64(9), inverse=1),
+    case("DFT", data(2, 9, 1), np.int64(6), onesided=1),
+    *(case("DFT", data(2, 4, 2), np.int64(n), onesided=1, inverse=1) for n in (6, 7)),
+    case("STFT", data(2, 30, 1), np.int64(4), data(8)),
+    case("STFT", data(2, 30, 1), np.int64(7), None, np.int64(5), onesided=0),
+    case("MelWeightMatrix", *np.array([10, 64, 16000]), *floats(100, 7000)),
+]
+
+ROIS = Input(floats([0, 0, 5, 4], [1.5, 0.2, 2.1, 7], [-3, -2, 3, 3], [2, 2, 2, 2]))
+REGIONS = [
+    *(
+        case(
+            "RoiAlign",
+            X,
+            ROIS,
+            Input(np.array([1, 0, 1, 0])),
+            output_height=2,
+            output_width=3,
+            **given,
+        )
+        for given in [
+            {},
+            {"opset": 10},
+            {"sampling_ratio": 2, "spatial_scale": 0.8},
+            {"mode": "max", "opset": 10},
+        ]
+    ),
+    case("DeformConv", X, noise(3, 4, 2, 3), data(2, 12, 4, 4)),
+    case(
+        "DeformConv",
+        X,
+        noise(6, 2, 2, 2),
+        data(2, 16, 3, 4),
+        noise(6),
+        data(2, 8, 3, 4),
+        group=2,
+        offset_group=2,
+        strides=[2, 1],
+        dilations=[1, 2],
+        pads=[1, 0, 0, 0],
+    ),
+]
+
+BOXES = Input(np.abs(noise(2, 40, 4))), data(2, 3, 40)
+SELECTIONS = [
+    *(case("NonZero", x) for x in (TIED, TRUTHS[0], Input(np.zeros((2, 3), np.float32)))),
+    case("Compress", X, Input(np.array([True, False, True])), axis=-1),
+    case("Compress", WHOLE, np.array([False, True, True])),
+    *(case("Unique", Input(TIED.array[0, 0]), outputs=4, sorted=way) for way in (0, 1)),
+    case("Unique", Input(np.sign(X.array[0, :2])), outputs=4, axis=2, sorted=0),
+    case("NonMaxSuppression", *BOXES, [30], floats(0.2), Input(floats(-0.5))),
+    case("NonMaxSuppression", *BOXES, [4], floats(0.1), center_point_box=1),
+    case("NonMaxSuppression", *BOXES, [4], floats(0.1), floats(9)),
+    case("NonMaxSuppression", *BOXES),
+]
+
 AT_LOAD = [
     case("Constant", value=numpy_helper.from_array(noise(2, 3))),
     case("Constant", value_float=1.5),
@@ -302,4 +383,4 @@ AT_LOAD = [
 ]
 
 CASES = ELEMENTWISE + WINDOWS + PRODUCTS + REDUCTIONS + MOVEMENT + AT_LOAD
-CASES += SCATTERS + SAMPLING + RECURRENT
+CASES += SCATTERS + SAMPLING + RECURRENT + RARER + SIGNALS + REGIONS + SELECTIONS

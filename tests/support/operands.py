@@ -29,7 +29,7 @@ def floats(*values):
 
 def outputs_of(network, inputs):
     values = evaluate_network(network, inputs)
-    return {name: values[tensor] for name, tensor in network.outputs.items()}
+    return {name: values[network.outputs[name]] for name in network.model_outputs}
 
 
 def assert_same_outputs(actual, expected, rtol=2e-5, atol=2e-5):

@@ -205,6 +205,12 @@ DISCRETE = [
     *(case("ONE_HOT", WHOLE, 4, floats(3), floats(-1), table="OneHot", axis=a) for a in (-1, 1)),
     *(case("CUMSUM", X, -2, table="Cumsum", exclusive=e, reverse=r) for e, r in [(0, 1), (1, 0)]),
     case("REVERSE_V2", X, [-2]),
+    case("RANGE", 2, Input(np.array(9, np.int32)), 3, dtype="int32"),
+    case("RANK", X, dtype="int32"),
+    case("ZEROS_LIKE", X),
+    case("WHERE", TRUTHS, dtype="int64"),
+    case("EMBEDDING_LOOKUP", Input(np.int32([2, 0, 2])), noise(3, 4)),
+    case("DYNAMIC_UPDATE_SLICE", data(4, 5, 3), data(2, 2, 3), Input(np.int32([1, 9, -1]))),
 ]
 
 CASES = ELEMENTWISE + LINEAR + REDUCTIONS + MOVEMENT + DISCRETE

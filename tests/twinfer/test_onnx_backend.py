@@ -12,6 +12,7 @@ import twinfer
 from support.onnx_models import make_model, single_node
 from support.operands import data, floats, noise
 from twinfer import onnx_backend
+from twinfer.api import specialisations
 
 SHAPE = np.array([2, 3])
 
@@ -76,19 +77,20 @@ def test_an_input_that_is_both_a_shape_and_data_is_computed_on_at_run_time():
 def test_only_the_most_recent_specialisations_are_kept():
     prepared = prepare([make_node("Relu", ["x"], ["y"])], {"x": ["n"]})
     used, unused = (prepared.specialised(noise(n)) for n in (100, 101))
-    for n in range(onnx_backend.SPECIALISATIONS_KEPT):
+    for n in range(specialisations.KEPT):
         assert prepared.run(noise(n))[0].shape == (n,)
         assert prepared.specialised(noise(100)) is used
     assert prepared.specialised(noise(101)) is not unused
 
 
-def test_a_shape_that_follows_from_data_is_refused():
+def test_a_shape_that_follows_from_data_is_followed():
     nodes = [
         make_node("ArgMax", ["x"], ["best"], keepdims=0),
         make_node("ConstantOfShape", ["best"], ["y"], "fill"),
     ]
-    with pytest.raises(twinfer.UnsupportedError, match="computed at run time: 'fill'"):
-        prepare(nodes, {"x": [4, 2]})
+    prepared = prepare(nodes, {"x": [4, 2]})
+    for row in 3, 1:
+        assert prepared.run([np.eye(4, dtype=np.float32)[:, [row, 2]]])[0].shape == (row, 2)
 
 
 @pytest.mark.parametrize("extent", [6, "n"])
@@ -119,6 +121,6 @@ def test_inputs_that_do_not_fit(inputs, complaint):
 
 def test_an_exotic_input_of_open_shape_is_refused():
     model = make_model([make_node("Identity", ["x"], ["y"])], {"x": ["n"]}, ["y"])
-    model.graph.input[0].type.tensor_type.elem_type = TensorProto.BFLOAT16
-    with pytest.raises(twinfer.UnsupportedError, match="inputs of type bfloat16"):
+    model.graph.input[0].type.tensor_type.elem_type = TensorProto.COMPLEX64
+    with pytest.raises(twinfer.UnsupportedError, match="inputs of type complex64"):
         onnx_backend.prepare(model, backend="reference")

@@ -14,12 +14,12 @@ from twinfer.backends.plan import Plan
 from twinfer.errors import ArgumentError, BindingError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array, Shape
-from twinfer.importers import read_model
 from twinfer_harness.cli.terminal import say
 from twinfer_harness.diffs.coverage import coverage, under_test
 from twinfer_harness.inputs.fitting import Fitter
 from twinfer_harness.inputs.generated import generate_inputs
 from twinfer_harness.inputs.images import Picture
+from twinfer_harness.inputs.noise import read_on_noise
 from twinfer_harness.inputs.reading import Entry, read_entries
 from twinfer_harness.inputs.settings import ImageSettings
 from twinfer_harness.isolation import Checker, Job
@@ -134,8 +134,8 @@ def model_and_inputs(
         _refuse_with_fuzzed(model, shape, files, image, signature)
         return fuzz_case(seed_of(model))
     if not files:
-        network = read_model(model, shapes, signature=signature)
-        return network, draw(network, seed)
+        network, drawn = read_on_noise(model, shapes, signature, seed)
+        return network, drawn or draw(network, seed)
     with fitting(model, shapes, settings, files, signature) as fitter:
         return fitter.inputs(entries)
 

@@ -16,6 +16,7 @@ from twinfer_harness.cli import options
 from twinfer_harness.cli.outputs import destinations
 from twinfer_harness.cli.terminal import progress, say, table
 from twinfer_harness.inputs.buffer_table import read_table
+from twinfer_harness.inputs.noise import read_on_noise
 from twinfer_harness.results.findings import Naming
 from twinfer_harness.system.destinations import PLACED_TABLE
 from twinfer_harness.system.files import write_text
@@ -48,7 +49,7 @@ def plan(
     if output:
         raise ArgumentError("--output writes a copy of a .csv of buffers, and this is a model")
     with progress(f"Planning {model}"):
-        network = twinfer.read_model(model, options.parse_shapes(shape), signature=signature)
+        network, _ = read_on_noise(model, options.parse_shapes(shape), signature)
         backends = [twinfer.backend(name, device) for name in options.backend_names(backend)]
         optimized = twinfer.optimize(network, backends, options=options_for(backends, precision))
         builds = any(x.has_workspaces for x in backends)

@@ -52,8 +52,8 @@ def run(
             network, inputs = options.model_and_inputs(
                 model, shape, input_files, seed, image, signature, noise
             )
-            if kind is NPY and len(network.outputs) != 1:
-                outputs = listed(network.outputs)
+            if kind is NPY and len(network.model_outputs) != 1:
+                outputs = listed(network.model_outputs)
                 raise ArgumentError(f"a .npy holds one array, not {outputs}; name a .npz file")
             backends = [twinfer.backend(x, device, threads) for x in options.backend_names(backend)]
             loaded = twinfer.load(network, backends, precision=precision)

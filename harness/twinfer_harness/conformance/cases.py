@@ -180,7 +180,7 @@ def _every_function(s: Sketch, dtype: str, size: int) -> Iterator[str]:
             if function in (Function.SHIFT_LEFT, Function.SHIFT_RIGHT):
                 operands = (x, s.constant(np.resize(range(-1, 10), size).astype(dtype)))
             if function is Function.ACOSH:
-                operands = (s.f("exp", s.f("abs", x)),)
+                operands = (s.f("exp", s.f("abs", x)), y)
             yield s.add(ops.Elementwise(function, parameters), *operands[: function.operands])
 
 

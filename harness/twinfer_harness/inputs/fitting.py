@@ -58,10 +58,12 @@ class Fitter:
             return named
 
         network, arrays = self._fitted(pick)
-        named = _named(results, network.outputs, "output")
+        named = _named(results, network.model_outputs, "output")
         if any(isinstance(entry.value, RawTensor) for entry in named.values()):
             shapes = {name: array.shape for name, array in arrays.items()}
-            network = read_model(self._model, shapes, every_tensor=True, signature=self._signature)
+            network = read_model(
+                self._model, shapes, every_tensor=True, signature=self._signature, inputs=arrays
+            )
         for name, entry in named.items():
             if isinstance(entry.value, images.Picture):
                 raise BindingError("an image can only be an input; give it with --input")
@@ -89,8 +91,12 @@ class Fitter:
             require_input_names(self._inputs, fed)
             return self._shapes | {name: self._shape(name) for name in fed}
 
-        network = read_model(self._model, choose_shapes, signature=self._signature)
-        return network, {name: self._array(name, network.types[name]) for name in network.inputs}
+        def arrays(types: Mapping[str, TensorType]) -> dict[str, Array]:
+            self.notes.clear()
+            return {name: self._array(name, tensor) for name, tensor in types.items()}
+
+        network = read_model(self._model, choose_shapes, signature=self._signature, inputs=arrays)
+        return network, arrays({name: network.types[name] for name in network.inputs})
 
     def _shape(self, name: str) -> Shape:
         value, declared = self._inputs[name].value, self._declared[name]

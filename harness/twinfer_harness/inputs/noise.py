@@ -1,10 +1,14 @@
 """Seeded noise that suits the types of a network's inputs, drawn without running it."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
-from twinfer.graph.types import Array
+from twinfer.graph.types import Array, TensorType
+from twinfer.importers import ModelSource, read_model
+from twinfer.importers.shapes import Shapes
 
 _SAME_VALUES = (ops.Reshape, ops.Reorder, ops.Slice, ops.Broadcast, ops.Concat, ops.Split, ops.Cast)
 
@@ -28,6 +32,19 @@ def noise(network: Network, seed: int) -> dict[str, Array]:
             np.atleast_1d(values)[..., :1] = True
         inputs[name] = np.asarray(values, dtype)
     return inputs
+
+
+def read_on_noise(
+    model: ModelSource, shapes: Shapes, signature: str | None = None, seed: int = 0
+) -> tuple[Network, dict[str, Array]]:
+    """The network, and the noise that it was read for if its graph depends on its inputs."""
+    drawn: dict[str, Array] = {}
+
+    def draw(types: Mapping[str, TensorType]) -> dict[str, Array]:
+        drawn.update(noise(Network((), types, {}, tuple(types), {}), seed))
+        return drawn
+
+    return read_model(model, shapes, signature=signature, inputs=draw), drawn
 
 
 def _index_limit(network: Network, name: str) -> int | None:

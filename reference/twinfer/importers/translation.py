@@ -53,6 +53,17 @@ def blaming(culprit: str) -> Iterator[None]:
         raise ModelError(f"{culprit}, or twinfer has a bug: {error!r}") from error
 
 
+@contextmanager
+def needed_by(part: str, node: SourceNode) -> Iterator[None]:
+    """Tell a refusal of `node` of the operator in whose `part` it lies."""
+    try:
+        yield
+    except NeedsInputsError:
+        raise
+    except UnsupportedError as error:
+        raise UnsupportedError(f"(its {part} needs {f'{node.kind} {error}'.rstrip()})") from None
+
+
 class Translation:
     """Takes a model's inputs, constants and nodes, in order, and gives the network.
 

@@ -62,8 +62,8 @@ def test_wrong_inputs_are_named(batch, inputs, complaint, tmp_path):
 
 def test_an_open_model_is_refused_at_load_if_it_is_unsupported(open_model):
     proto = onnx.load(open_model)
-    proto.graph.node[1].op_type = "NonZero"
-    with pytest.raises(twinfer.UnsupportedError, match="NonZero"):
+    proto.graph.node[1].op_type = "Det"
+    with pytest.raises(twinfer.UnsupportedError, match="Det"):
         twinfer.load(proto, "reference")
 
 

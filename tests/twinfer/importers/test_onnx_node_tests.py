@@ -9,13 +9,14 @@ from twinfer_harness.conformance.node_tests import Outcome
 pytestmark = pytest.mark.full
 
 
-def test_only_training_and_one_disputed_average_are_refused():
+def test_only_training_an_old_scan_and_one_disputed_average_are_refused():
     cases = list(filter(node_tests.is_selected, node_tests.node_tests().values()))
     results = node_tests.run_cases(cases, "reference")
     assert node_tests.conforms(results), node_tests.summary("reference", results)
     for result in results:
         if result.outcome is Outcome.REFUSED:
-            assert "in training mode" in result.cause or "overhangs" in result.cause, result
+            causes = "in training mode", "Scan of opset 8", "overhangs"
+            assert any(cause in result.cause for cause in causes), result
 
 
 def test_no_case_outside_the_selection_is_answered_wrongly():
@@ -35,6 +36,8 @@ def test_a_case_listed_as_inexact_fails_the_exact_result(name, monkeypatch):
 def test_a_case_listed_as_inexact_is_held_to_the_exact_result(name, monkeypatch):
     case = node_tests.node_tests()[name]
     assert node_tests.run_case(case, ["reference"]).outcome is Outcome.EXACT
-    softmax = LOWERINGS["Softmax"]
-    monkeypatch.setitem(LOWERINGS, "Softmax", lambda node, x: softmax(node, x) * 1.002)
+    kind = "DFT" if "dft" in name else "Softmax"
+    monkeypatch.setitem(
+        LOWERINGS, kind, lambda *given, right=LOWERINGS[kind]: right(*given) * 1.002
+    )
     assert node_tests.run_case(case, ["reference"]).outcome is Outcome.WRONG

@@ -22,7 +22,7 @@ from twinfer.importers.from_onnx import quantization, reader
 
 
 def agree(model, inputs, **tolerances):
-    actual = outputs_of(read_model(model), inputs)
+    actual = outputs_of(read_model(model, inputs=inputs), inputs)
     assert_same_outputs(actual, run_onnxruntime(model, inputs), **tolerances)
 
 
@@ -68,6 +68,7 @@ def test_an_empty_tensor_passes_through(backend, kind, operands, attributes, sha
 
 def test_every_operator_has_a_case():
     tested = {entry.values[0] for entry in CASES} | {"Resize", "Upsample", *quantization.LOWERINGS}
+    tested |= {"Expm1", "Log1p"}  # ONNX Runtime lacks these, and the node tests have many.
     assert tested == {*reader.LOWERINGS, "Constant"}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from ai_edge_litert.schema_py_generated import QuantizationParametersT
-from onnx import TensorProto, helper
+from onnx import TensorProto
 from onnx.helper import make_node
 
 import twinfer
@@ -207,21 +207,20 @@ def test_names_never_reach_a_kernel(device):
 
 
 def test_all_that_an_onnx_model_lacks_is_listed_at_once():
-    branch = helper.make_graph([], "branch", [], [])
     nodes = [
         make_node("Reshape", ["x", "target"], ["a"], "dynamic"),
         *(make_node("Det", ["a"], [f"d{i}"]) for i in range(5)),
         make_node("Relu", ["d0"], ["b"]),
         make_node("Equal", ["b", "b"], ["c"], "compare"),
-        make_node("Loop", ["", "c"], ["e"], "repeat", body=branch),
+        make_node("SplitToSequence", ["c"], ["e"], "list"),
         make_node("Relu", ["e"], ["y"], "private", domain="com.example"),
         make_node("Cast", ["x"], ["text"], to=TensorProto.STRING),
     ]
-    model = make_model(nodes, {"x": [4], "target": np.array([2, 2])}, ["y"])
+    model = make_model(nodes, {"x": [4], "target": np.ones(65, int)}, ["y"])
     assert refusals(read_model, model) == [
         "Reshape with a shape computed at run time: 'dynamic'",
         "Det: 'd0', 'd1', 'd2', 'd3', 'd4'",
-        "Loop: 'repeat'",
+        "SplitToSequence: 'list'",
         "com.example.Relu: 'private'",
         "Cast of type string: 'text'",
     ]
@@ -234,14 +233,8 @@ def test_all_that_an_onnx_model_lacks_is_listed_at_once():
         ("Identity", [np.array(["a"], object)], {}, "constants of type string: 'x0'"),
         ("Identity", [np.array(["a"], object)], {}, "Identity on constants .*: 'subject'"),
         ("Dropout", [IMAGE, None, np.True_], {}, "in training mode"),
-        ("TopK", [IMAGE, Input(np.array([1]))], {"outputs": 2}, "with k computed at run time"),
         ("Softmax", [Input(np.eye(2, dtype=int))], {}, "Softmax on int64 tensors"),
-        (
-            "QuantizeLinear",
-            [IMAGE, floats(0.1)],
-            {"output_dtype": TensorProto.INT4},
-            "QuantizeLinear of type int4: 'subject'",
-        ),
+        ("Cast", [IMAGE], {"to": TensorProto.COMPLEX64}, "Cast of type complex64: 'subject'"),
         (
             "AveragePool",
             [data(1, 1, 6)],
@@ -254,7 +247,6 @@ def test_all_that_an_onnx_model_lacks_is_listed_at_once():
             },
             "a dilated window overhangs",
         ),
-        ("Bernoulli", [IMAGE], {}, "its definition needs RandomUniformLike"),
         ("Add", [IMAGE, IMAGE], {"opset": 6}, "Add of opset 6"),
         ("Relu", [IMAGE], {"opset": 999}, "opset 999"),
     ],
@@ -269,12 +261,12 @@ def test_all_that_a_tflite_model_lacks_is_listed_at_once(read_bytes):
     scaled = {"dtype": "int8", "quantization": QuantizationParametersT(scale=[0.1], zeroPoint=[0])}
     x, a, b = writer.input("x", [2]), writer.tensor("a"), writer.tensor("b")
     c, d = writer.tensor("c", **scaled), writer.tensor("d", **scaled)
-    writer.operator("WHILE", [x], [a])
+    writer.operator("RFFT2D", [x], [a])
     writer.operator("Detect", [a], [b])
     writer.operator("QUANTIZE", [b], [c])
     writer.operator("FLOOR", [c], [d])
     assert refusals(read_bytes, writer.finish(d)) == [
-        "WHILE: 'a'",
+        "RFFT2D: 'a'",
         "custom operator Detect: 'b'",
         "FLOOR on quantised tensors: 'd'",
     ]

@@ -23,7 +23,9 @@ def agree(tmp_path):
     def check(content, inputs):
         path = tmp_path / "model.tflite"
         path.write_bytes(content)
-        assert_same_outputs(outputs_of(read_model(path), inputs), run_litert(content, inputs))
+        assert_same_outputs(
+            outputs_of(read_model(path, inputs=inputs), inputs), run_litert(content, inputs)
+        )
 
     return check
 
@@ -45,7 +47,7 @@ def test_either_field_may_hold_the_operator_code(agree, unset):
 def test_every_operator_has_a_case():
     assert {entry.values[0] for entry in CASES} | {*RESIZES, "DENSIFY", MEDIAPIPE} == {
         *reader.LOWERINGS
-    }
+    } - {*reader.ON_ANY_OPERANDS}
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,7 @@ INT8 = Scaled("int8", 0.1)
 @pytest.mark.parametrize(
     ("kind", "operands", "result", "cause"),
     [
-        ("FULLY_CONNECTED", [data(2, 2), Scaled(BYTES.array, 0.1)], "float32", "hybrid"),
+        ("FULLY_CONNECTED", [data(2, 2), Scaled(BYTES.array, 0.1, 3)], "float32", "a zero point"),
         ("FULLY_CONNECTED", [BYTES, BYTES], "int8", "on int8 tensors without a scale"),
         ("TANH", [Scaled(Input(np.int16([1])), 0.1)], Scaled("int16", 0.1), "quantised int16"),
         ("TANH", [Scaled(BYTES, [0.1, 0.2])], INT8, "with a scale for each channel"),

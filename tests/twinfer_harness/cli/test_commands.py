@@ -117,7 +117,7 @@ def test_names_stay_text(twinfer_command, tmp_path, main_device):
         ("truncated", "ONNX"),
         ("foreign", "ONNX"),
         ("open", "--shape x=N,3,6,5"),
-        ("unsupported", "Hardmax"),
+        ("unsupported", "Multinomial"),
     ],
 )
 def test_a_bad_model_is_exit_2(command, fault, complaint, twinfer_command, model_file):
@@ -131,12 +131,12 @@ def test_a_bad_model_is_exit_2(command, fault, complaint, twinfer_command, model
         save_model(model_file, batch="N")
     else:
         model = onnx.load(model_file)
-        model.graph.node[0].op_type, model.graph.node[2].op_type = "Hardmax", "NonZero"
+        model.graph.node[0].op_type, model.graph.node[2].op_type = "Multinomial", "Det"
         onnx.save(model, model_file)
     status, out, err = twinfer_command(command, model_file)
     assert (status, out) == (2, "")
     assert complaint in err
-    assert ("NonZero" in err) == (fault == "unsupported")
+    assert ("Det:" in err) == (fault == "unsupported")
 
 
 @pytest.mark.parametrize(

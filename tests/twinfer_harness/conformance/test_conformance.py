@@ -40,10 +40,15 @@ def test_each_outcome(case, outcome):
 
 
 def test_selection_goes_by_operators_and_types():
-    assert node_tests.OPERATORS - node_tests.THROUGH_BODIES - {"Constant"} <= LOWERINGS.keys()
+    assert node_tests.OPERATORS - node_tests.THROUGH_BODIES - LOWERINGS.keys() == {
+        "Constant",
+        "If",
+        "Loop",
+        "Scan",
+    }
     assert node_tests.is_selected(node_test("Neg", -X))
     assert not node_tests.is_selected(node_test("Det", X))
-    assert not node_tests.is_selected(node_test("Neg", -X, output_type=TensorProto.BFLOAT16))
+    assert not node_tests.is_selected(node_test("Neg", -X, output_type=TensorProto.STRING))
 
 
 @pytest.mark.parametrize(

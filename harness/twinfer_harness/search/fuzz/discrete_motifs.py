@@ -12,6 +12,7 @@ from twinfer.graph.types import Shape
 from twinfer_harness.search.fuzz.float_motifs import MAX_CHANNELS, FloatMotifs
 
 _COMPARISONS = ("equal", "less", "less_equal")
+_BITWISE = ("bit_and", "bit_or", "bit_xor", "shift_left", "shift_right")
 DIVISIONS = ("div", "fmod")
 
 
@@ -38,6 +39,15 @@ class DiscreteMotifs(FloatMotifs):
             return self.cast(indices, np.float32)
         return self.add(ops.GatherElements(axis), x, indices)
 
+    def suppression(self, x: str) -> str:
+        """The boxes are constants, so that only the order of the scores can be in doubt."""
+        scores = x if len(self.shape(x)) == 3 else self.reshape(x, 3)
+        batch, _, boxes = self.shape(scores)
+        least, sides = self.random.uniform(0.1, 1, (2, batch, boxes, 2))
+        corners = self.array(np.concatenate([least, least + sides], axis=2))
+        op = ops.Suppress(min(self.pick(1, 3, 8), boxes), self.pick(0.0, 0.3, 0.6))
+        return self.cast(self.add(op, scores, corners), np.float32)
+
     def integers(self, x: str) -> str:
         dtype = self.pick("int8", "uint8", "int16", "int32", "int32", "int64")
         y = self.cast(self.f("mul", x, self.array(3)), dtype)
@@ -46,7 +56,7 @@ class DiscreteMotifs(FloatMotifs):
         return self.cast(self.f("clamp", y, parameters=(-20, 20)), np.float32)
 
     def integer_step(self, x: str, dtype: DTypeLike) -> str:
-        match self.dice.randrange(5):
+        match self.dice.randrange(6):
             case 0:
                 reduction = Reduction[self.pick("SUM", "PRODUCT", "MAX", "MIN")]
                 return self.add(ops.Reduce(reduction, (self.axis(x),)), x)
@@ -55,6 +65,10 @@ class DiscreteMotifs(FloatMotifs):
             case 2:
                 other = self.whole(0, 3, (), dtype)
                 return self.cast(self.f(self.pick(*_COMPARISONS), x, other), dtype)
+            case 3:
+                for function in self.dice.sample(_BITWISE, 3):
+                    x = self.f(function, x, self.whole(0, 4, self.shape(x)[-1:], dtype))
+                return x
         function = self.pick("add", "sub", "mul", "div", "fmod", "pow", "max", "min")
         lowest = 1 if function in DIVISIONS else 0
         return self.f(function, x, self.whole(lowest, 4, self.shape(x)[-1:], dtype))

@@ -90,6 +90,8 @@ class FloatMotifs(RandomNetwork):
                 return self.f("div", x, self.f("sqrt", positive))
             case 3:
                 return self.f(self.pick("floor", "round"), x)
+            case 4 if self.chance(0.5):
+                return self.f("round_float", x, parameters=self.pick((7, -126), (3, -6), (1, 0)))
             case 4:
                 return self.f("fake_quantize", x, parameters=(0.125, -16.0, 15.0))
             case 5:
@@ -105,6 +107,14 @@ class FloatMotifs(RandomNetwork):
         if function == "pow":
             return self.f(function, x, self.array(self.pick(-0.75, 0.5, 2)))
         return self.f(function, x)
+
+    def trigonometry(self, x: str) -> str:
+        functions = ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")
+        for function in self.dice.sample(functions, 2):
+            ends = (1.25, 8.0) if function == "acosh" else (-0.75, 0.75)
+            inside = self.f("clamp", self.f("mul", x, self.factors(self.shape(x))), parameters=ends)
+            x = self.f("add", x, self.f(function, inside))
+        return x
 
     def normalization(self, x: str) -> str:
         axes = tuple(sorted({len(self.shape(x)) - 1, self.axis(x)}))

@@ -87,6 +87,7 @@ class Generator(HostileMotifs):
             self.gather: 1,
             self.space: 2.5,
             self.function: 2,
+            self.trigonometry: 0.7,
             self.normalization: 2,
             self.cumulative_sum: 0.7,
         }
@@ -94,6 +95,7 @@ class Generator(HostileMotifs):
             motifs |= {
                 self.selection: 1.5,
                 self.ranking: 1,
+                self.suppression: 0.5,
                 self.integers: 1.5,
                 self.quantized: 1.5,
             }

@@ -1,6 +1,5 @@
 """Operators whose results are known at load."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,7 @@ from twinfer.graph.small_types import holder
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.from_onnx.tensors import to_array, to_dtype
+from twinfer.importers.recipes.indexing import progression
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -44,27 +44,13 @@ def eye_like(node: OnnxNode, x: Value) -> Value:
     x.require_rank(2, 2)
     dtype = to_dtype(node.get("dtype")) if node.get("dtype") else x.element_type
     x.builder.admit(x.shape, holder(dtype))
-    return x.constant(np.eye(*x.shape, k=node.get("k"), dtype=bool), dtype)
-
-
-def range_(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
-    first, end, step = (x.scalar("bounds") for x in (start, limit, delta))
-    require(start.dtype == limit.dtype == delta.dtype != bool, "the bounds differ in type")
-    require(step != 0, "delta is 0")
-    steps = (end - first) / step if start.dtype.kind == "f" else -((first - end) // step)
-    require(math.isfinite(steps), "the range has no end")
-    count = max(math.ceil(steps), 0)
-    start.builder.admit([count], np.dtype(np.int64))
-    if start.dtype.kind == "f":
-        return start.constant(first + np.arange(count) * step)
-    offsets = np.arange(count, dtype=start.dtype) * delta.array("delta").ravel()
-    return start.constant(offsets + first)
+    return x.constant(np.eye(x.shape[0], x.shape[1], node.get("k"), bool), dtype)
 
 
 LOWERINGS: dict[str, Lowering] = {
     "ConstantOfShape": constant_of_shape,
     "EyeLike": eye_like,
-    "Range": range_,
+    "Range": lambda node, *bounds: progression(*bounds),
     "Shape": shape,
     "Size": lambda node, x: x.constant(x.size, np.int64),
 }

@@ -70,8 +70,8 @@ def mel_weight_matrix(
     count, size = filters.integer("a number of bins"), length.integer("a length")
     require(min(count, size) >= 0, "a size is negative")
     filters.builder.admit([size // 2 + 1, count + 2], np.dtype(np.float64))
-    ends = (np.log1p(end.scalar("a frequency") / _MEL_CORNER) for end in (low, high))
-    hertz = _MEL_CORNER * np.expm1(np.linspace(*ends, count + 2, endpoint=False))
+    first, last = (np.log1p(end.scalar("a frequency") / _MEL_CORNER) for end in (low, high))
+    hertz = _MEL_CORNER * np.expm1(np.linspace(first, last, count + 2, endpoint=False))
     corners = np.floor((size + 1) * hertz / rate.integer("a sample rate"))
     require(((corners >= 0) & (corners <= size // 2 + 1)).all(), "a frequency is out of range")
     bins, left, peak, right = (

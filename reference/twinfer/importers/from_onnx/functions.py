@@ -10,9 +10,8 @@ from onnx import helper
 
 from twinfer.errors import GraphError, UnsupportedError
 from twinfer.graph.ops.base import require
-from twinfer.importers.arguments import NeedsInputsError
 from twinfer.importers.from_onnx.node import OnnxNode, typed_like, with_attributes
-from twinfer.importers.translation import Lowering, as_list
+from twinfer.importers.translation import Lowering, as_list, needed_by
 from twinfer.importers.value import Value
 
 Finder: TypeAlias = Callable[[OnnxNode], Lowering | None]
@@ -53,17 +52,12 @@ def lower_inner_nodes(
 ) -> None:
     """Add the results of `nodes` to `values`. A refusal calls the nodes their owner's `part`."""
     for node in nodes:
-        lowering = find(node)
-        if lowering is None:
-            raise UnsupportedError(f"(its {part} needs {node.kind})")
-        for name in filter(None, node.inputs):
-            require(name in values, f"no input, constant or earlier node gives {name!r}")
-        try:
+        with needed_by(part, node):
+            if (lowering := find(node)) is None:
+                raise UnsupportedError
+            for name in filter(None, node.inputs):
+                require(name in values, f"no input, constant or earlier node gives {name!r}")
             results = lowering(node, *(values[name] if name else None for name in node.inputs))
-        except NeedsInputsError:
-            raise
-        except UnsupportedError as error:
-            raise UnsupportedError(f"(its {part} needs {node.kind} {error})") from None
         values.update(zip(node.outputs, as_list(results)))
 
 

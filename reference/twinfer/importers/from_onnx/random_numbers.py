@@ -36,7 +36,11 @@ def _drawn(
     builder.admit(shape, np.dtype(np.float64))
     seed = [len(builder.random_tensors), int(np.float32(node.get("seed", 0)).view(np.uint32))]
     builder.random_tensors.append(name := node.outputs[0])
-    given = builder.arguments and builder.arguments.given(name, TensorType(shape, holder(dtype)))
+    given = (
+        builder.arguments.given(name, TensorType(shape, holder(dtype)))
+        if builder.arguments
+        else None
+    )
     numbers = draw(node, np.random.default_rng(seed), shape) if given is None else given
     return Value.of(builder, numbers.astype(dtype))
 

@@ -1,9 +1,10 @@
-"""The subgraph of one signature of a TFLite file, as plain values with unique names."""
+"""The subgraphs of a TFLite file, as plain values with unique names."""
 
+import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -53,44 +54,96 @@ class Subgraph:
     nodes: list[TfliteNode]
     inputs: list[str]
     outputs: list[str]
-    signature: Signature
+    signature: Signature = field(default_factory=Signature)
 
 
-def parse(content: bytes, fetch: Fetch, limits: Limits, signature: str | None) -> Subgraph:
-    """The signature's subgraph, or the first of a file without any."""
-    with _inside_file():
-        model = tflite.Model.GetRootAs(content)
-        require(model.Version() == _SCHEMA_VERSION, f"its schema version is {model.Version()}")
-        definitions = _signature_definitions(model)
-    key = _chosen_key(list(definitions), signature)
-    with _inside_file():
-        index = 0 if key is None else definitions[key].SubgraphIndex()
-        require(index < model.SubgraphsLength(), f"it has no subgraph {index}")
-        graph = model.Subgraphs(index)
-        enforce(limits, "max_nodes", graph.OperatorsLength(), "the model")
-        kinds = [_kind(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
+class TfliteFile:
+    """Decodes a subgraph when it is first asked for."""
+
+    def __init__(self, content: bytes, fetch: Fetch, limits: Limits) -> None:
+        self._fetch, self._limits = fetch, limits
+        self._subgraphs: dict[int, Subgraph] = {}
+        self._bytes = 0
+        with _inside_file():
+            self._model = model = tflite.Model.GetRootAs(content)
+            require(model.Version() == _SCHEMA_VERSION, f"its schema version is {model.Version()}")
+            self._definitions = _signature_definitions(model)
+            self._kinds = [
+                _kind(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())
+            ]
+            self._buffers = [
+                _buffer(model.Buffers(i), content) for i in range(model.BuffersLength())
+            ]
+            self._external = external_buffers(model)
+
+    def main(self, signature: str | None) -> Subgraph:
+        """The signature's subgraph, or the first of a file without any."""
+        key = _chosen_key(list(self._definitions), signature)
+        if key is None:
+            return self.subgraph(0)
+        with _inside_file():
+            own = self._definitions[key]
+            graph = self.subgraph(own.SubgraphIndex())
+            names = list(graph.tensors)
+            called = Signature(
+                key,
+                left_out=tuple(other for other in self._definitions if other != key),
+                input_aliases=_aliases(own.Inputs, own.InputsLength(), names, graph.inputs),
+                output_aliases=_aliases(own.Outputs, own.OutputsLength(), names, graph.outputs),
+            )
+        return replace(graph, signature=called)
+
+    def subgraph(self, index: int) -> Subgraph:
+        if index not in self._subgraphs:
+            with _inside_file():
+                require(0 <= index < self._model.SubgraphsLength(), f"it has no subgraph {index}")
+                self._subgraphs[index] = self._decoded(self._model.Subgraphs(index))
+        return self._subgraphs[index]
+
+    def _decoded(self, graph: Any) -> Subgraph:
+        earlier = sum(len(each.nodes) for each in self._subgraphs.values())
+        enforce(self._limits, "max_nodes", earlier + graph.OperatorsLength(), "the model")
         stored = [graph.Tensors(i) for i in range(graph.TensorsLength())]
         operators = [graph.Operators(i) for i in range(graph.OperatorsLength())]
-        places = _places(model, stored, content)
-        given = [*_admitted_names(stored, operators, places, limits)]
+        places = [self._place(tensor) for tensor in stored]
+        self._admit(_ENTRY_BYTES * sum(x.InputsLength() + x.OutputsLength() for x in operators))
+        given = list(map(self._admitted_name, stored, places))
         inputs, outputs = vector(graph.InputsAsNumpy), vector(graph.OutputsAsNumpy)
         names = _unique_names(given, inputs + outputs)
         tensors = {
-            name: _tensor(name, tensor, _fetched(name, place, fetch))
+            name: _tensor(name, tensor, _fetched(name, place, self._fetch))
             for name, tensor, place in zip(names, stored, places)
         }
-        nodes = [_node(operator, kinds, names, tensors) for operator in operators]
-        input_names, output_names = [names[i] for i in inputs], [names[i] for i in outputs]
-        called = Signature()
-        if key is not None:
-            own = definitions[key]
-            called = Signature(
-                key,
-                left_out=tuple(other for other in definitions if other != key),
-                input_aliases=_aliases(own.Inputs, own.InputsLength(), names, input_names),
-                output_aliases=_aliases(own.Outputs, own.OutputsLength(), names, output_names),
-            )
-    return Subgraph(tensors, nodes, input_names, output_names, called)
+        nodes = [_node(operator, self._kinds, names, tensors) for operator in operators]
+        return Subgraph(tensors, nodes, [names[i] for i in inputs], [names[i] for i in outputs])
+
+    def _place(self, tensor: Any) -> _Place:
+        """Where its data lies. No other file is read yet."""
+        if number := external_id(tensor):
+            require(number in self._external, f"there is no external buffer {number}")
+            return self._external[number]
+        if tensor.Buffer():
+            return _entry(self._buffers, tensor.Buffer(), "buffer")
+        return memoryview(b"")
+
+    def _admitted_name(self, tensor: Any, place: _Place) -> str:
+        """Its name, as long as the tensors so far keep to the limits."""
+        name, quantization = _text(tensor.Name()), tensor.Quantization()
+        size = len(place) if isinstance(place, memoryview) else place.length
+        rank = max(tensor.ShapeLength(), tensor.ShapeSignatureLength())
+        enforce(self._limits, "max_rank", rank, f"tensor {name!r}")
+        if tensor.Sparsity() is not None and _type_name(tensor) in DTYPE_NAMES:
+            dense = TensorType(vector(tensor.ShapeAsNumpy), np.dtype(_type_name(tensor)))
+            admit_tensor(self._limits, dense.shape, dense.dtype, f"tensor {name!r}")
+            size = abs(dense.nbytes)
+        entries = quantization.ScaleLength() + quantization.ZeroPointLength() if quantization else 0
+        self._admit(len(name) + size + _ENTRY_BYTES * entries)
+        return name
+
+    def _admit(self, size: int) -> None:
+        """Many tables may share one long vector, so a small file can decode to any size."""
+        self._bytes += size
+        enforce(self._limits, "max_total_bytes", self._bytes, "the model")
 
 
 def external_locations(content: bytes) -> list[str]:
@@ -149,22 +202,6 @@ def _aliases(
     return aliases
 
 
-def _places(model: Any, tensors: Sequence[Any], content: bytes) -> list[_Place]:
-    """Where the data of each tensor lies. No other file is read yet."""
-    buffers = [_buffer(model.Buffers(i), content) for i in range(model.BuffersLength())]
-    external = external_buffers(model)
-    places: list[_Place] = []
-    for tensor in tensors:
-        if number := external_id(tensor):
-            require(number in external, f"there is no external buffer {number}")
-            places.append(external[number])
-        elif tensor.Buffer():
-            places.append(_entry(buffers, tensor.Buffer(), "buffer"))
-        else:
-            places.append(memoryview(b""))
-    return places
-
-
 def _fetched(name: str, place: _Place, fetch: Fetch) -> memoryview:
     if isinstance(place, memoryview):
         return place
@@ -172,29 +209,6 @@ def _fetched(name: str, place: _Place, fetch: Fetch) -> memoryview:
         return memoryview(fetch(place.location, place.offset, place.length))
     except ModelError as error:
         raise ModelError(f"the external data {place.location!r} of {name!r}: {error}") from None
-
-
-def _admitted_names(
-    tensors: Sequence[Any], operators: Sequence[Any], places: Sequence[_Place], limits: Limits
-) -> Iterator[str]:
-    """Each tensor's name, as long as the tensors so far keep to the limits.
-
-    Many tables may share one long vector, so a small file can decode to any size.
-    """
-    total = _ENTRY_BYTES * sum(each.InputsLength() + each.OutputsLength() for each in operators)
-    for tensor, place in zip(tensors, places):
-        name, quantization = _text(tensor.Name()), tensor.Quantization()
-        size = len(place) if isinstance(place, memoryview) else place.length
-        rank = max(tensor.ShapeLength(), tensor.ShapeSignatureLength())
-        enforce(limits, "max_rank", rank, f"tensor {name!r}")
-        if tensor.Sparsity() is not None and _type_name(tensor) in DTYPE_NAMES:
-            dense = TensorType(vector(tensor.ShapeAsNumpy), np.dtype(_type_name(tensor)))
-            admit_tensor(limits, dense.shape, dense.dtype, f"tensor {name!r}")
-            size = abs(dense.nbytes)
-        entries = quantization.ScaleLength() + quantization.ZeroPointLength() if quantization else 0
-        total += len(name) + size + _ENTRY_BYTES * entries
-        enforce(limits, "max_total_bytes", total, "the model")
-        yield name
 
 
 def _node(
@@ -266,6 +280,8 @@ def _tensor(name: str, tensor: Any, raw: memoryview) -> Tensor:
         Open(default=extent if extent >= 0 else None) if min(extent, declared) < 0 else extent
         for extent, declared in zip(shape, signature)
     )
+    if type_name == "int4" and raw and tensor.Sparsity() is None:
+        type_name, raw = "int8", _unpacked(raw, math.prod(shape))
     obstacle = _obstacle(tensor, type_name)
     if obstacle:
         return Tensor(type_name, DeclaredShape(dimensions), None, None, obstacle)
@@ -275,6 +291,13 @@ def _tensor(name: str, tensor: Any, raw: memoryview) -> Tensor:
     except GraphError as error:
         raise GraphError(f"tensor {name!r}: {error}") from None
     return Tensor(type_name, DeclaredShape(dimensions), data, quantization, None)
+
+
+def _unpacked(raw: memoryview, count: int) -> memoryview:
+    """4-bit integers as bytes. A byte holds two, the first in its lower half."""
+    pairs = np.frombuffer(raw, np.int8)
+    require(len(pairs) == (count + 1) // 2, f"{len(pairs)} bytes do not hold {count} 4-bit weights")
+    return memoryview(np.stack([(pairs << 4) >> 4, pairs >> 4], axis=1).tobytes()[:count])
 
 
 def _data(raw: memoryview, declared: TensorType, sparsity: Any) -> Array | None:

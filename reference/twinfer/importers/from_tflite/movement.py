@@ -1,7 +1,9 @@
 """Operators that move elements without changing them."""
 
 import math
+import operator
 
+import numpy as np
 import tflite
 
 from twinfer.graph import ops
@@ -121,6 +123,31 @@ def gather(node: TfliteNode, x: Value, indices: Value) -> Value:
     return indexing.gather_points(x, [*leading, spread])
 
 
+def dynamic_update_slice(node: TfliteNode, x: Value, update: Value, starts: Value) -> Value:
+    """`x` with `update` written at `starts`, which move back as far as it takes to fit."""
+    fits = update.rank == x.rank == starts.size and all(map(operator.le, update.shape, x.shape))
+    require(fits, f"the update {list(update.shape)} does not fit {list(x.shape)}")
+    if not update.size:
+        return x
+    written, starts = x.constant(True, bool), starts.reshape((x.rank,)).cast(np.int64)
+    for axis, (room, length) in enumerate(zip(x.shape, update.shape)):
+        if length < room:
+            start = movement.part_of(starts, axis).clamp(0, room - length)
+            places = indexing.counting(x, x.shape, axis) - start
+            inside = places.clamp(0, length - 1)
+            update = indexing.gather(update, inside.reshape((room,)), axis)
+            written = written.map(ops.Function.MIN, inside.map(ops.Function.EQUAL, places))
+    return written.where(update, x)
+
+
+def where(node: TfliteNode, x: Value) -> Value:
+    """The coordinates of each element that is not zero."""
+    x.require_rank(1)
+    return movement.stack(
+        indexing.coordinates_of(indexing.places_of_truth(x.cast(bool)), x.shape), 1
+    )
+
+
 def one_hot(node: TfliteNode, indices: Value, depth: Value, on: Value, off: Value) -> Value:
     axis = node.options(tflite.OneHotOptions).Axis()
     return indexing.one_hot(indices, depth.integer("a depth"), axis, on, off)
@@ -205,3 +232,12 @@ LOWERINGS: dict[str, Lowering] = {
     "TRANSPOSE": lambda node, x, perm: x.transpose(map(x.axis, perm.integers("a permutation"))),
     "UNPACK": unpack,
 }
+UNSCALED: dict[str, Lowering] = {
+    "DYNAMIC_UPDATE_SLICE": dynamic_update_slice,
+    "EMBEDDING_LOOKUP": lambda node, indices, table: indexing.gather(table, indices, 0),
+    "RANGE": lambda node, *bounds: indexing.progression(*bounds),
+    "RANK": lambda node, x: x.constant(x.rank, np.int32),
+    "WHERE": where,
+    "ZEROS_LIKE": lambda node, x: x.constant(0).broadcast(x.shape),
+}
+"""These are not for quantised tensors, as the others also are."""

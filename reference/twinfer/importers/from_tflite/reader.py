@@ -1,36 +1,53 @@
 """Reads a TFLite model."""
 
 import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from twinfer.errors import GraphError, ModelError
+from twinfer.errors import GraphError, ModelError, UnsupportedError
 from twinfer.graph.network import Network
 from twinfer.graph.ops import Function
+from twinfer.graph.ops.base import require
+from twinfer.graph.types import Array
 from twinfer.importers.arguments import Arguments
+from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_tflite import (
+    control_flow,
+    detection,
     elementwise,
+    hybrid,
     linear,
     logic,
     movement,
     quantized,
+    recurrent,
     reduction,
     resize,
 )
-from twinfer.importers.from_tflite.flatbuffer import Fetch, Tensor, parse
+from twinfer.importers.from_tflite.control_flow import Call
+from twinfer.importers.from_tflite.flatbuffer import Fetch, Subgraph, Tensor, TfliteFile
 from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.from_tflite.operands import require_operands
 from twinfer.importers.limits import DEFAULTS, Limits
 from twinfer.importers.shapes import ShapeSource, resolve_shapes
-from twinfer.importers.translation import Lowering, Translation, as_list, blaming
+from twinfer.importers.translation import Lowering, Translation, as_list, blaming, needed_by
 from twinfer.importers.value import Value
 from twinfer.importers.wiring import in_order
 
+_DEEPEST_CALL = 32
+
+ON_ANY_OPERANDS = {**detection.LOWERINGS, **recurrent.LOWERINGS}
+"""These take quantised operands as well as floats."""
 LOWERINGS: dict[str, Lowering] = {
+    **ON_ANY_OPERANDS,
     **elementwise.LOWERINGS,
     **linear.LOWERINGS,
     **logic.LOWERINGS,
     **movement.LOWERINGS,
+    **movement.UNSCALED,
     **reduction.LOWERINGS,
     **resize.LOWERINGS,
 }
@@ -52,7 +69,8 @@ def read_tflite(
 ) -> Network:
     """Import the model in `content`. `fetch` reads its external buffers."""
     with blaming("the TFLite model is truncated or damaged"):
-        graph = parse(content, fetch, limits, signature)
+        file = TfliteFile(content, fetch, limits)
+        graph = file.main(signature)
     tensors = graph.tensors
     translation = Translation(graph.nodes, tensors, graph.outputs, limits, arguments)
     declared = {name: tensors[name].shape for name in graph.inputs}
@@ -62,25 +80,92 @@ def read_tflite(
         else:
             translation.add_input(name, shape, np.dtype(tensors[name].type_name))
             translation.builder.set_quantization(name, tensors[name].quantization)
-    computed = {*graph.inputs, *(name for node in graph.nodes for name in node.outputs)}
-    for name, tensor in tensors.items():
-        if tensor.data is not None and name not in computed:
-            translation.add_constant(name, tensor.data)
-            translation.builder.set_quantization(name, tensor.quantization)
-    for node in in_order(graph.nodes):
-        involved = [tensors[name] for name in node.inputs + node.outputs if name]
-        obstacles = (tensor.obstacle for tensor in involved)
-        if node.kind not in LOWERINGS and node.kind not in quantized.LOWERINGS:
-            translation.refuse(node)
-        elif obstacle := next(filter(None, obstacles), None):
-            translation.refuse(node, f"on {obstacle} tensors")
-        elif not any(map(_is_quantized, involved)) and node.kind in LOWERINGS:
-            translation.lower(node, _labelled(LOWERINGS[node.kind]))
-        elif node.kind in quantized.LOWERINGS:
-            translation.lower(node, _labelled(quantized.LOWERINGS[node.kind]))
+    for name, data in _constants(graph).items():
+        translation.add_constant(name, data)
+        translation.builder.set_quantization(name, tensors[name].quantization)
+    calls = _Calls(file, translation.builder)
+    for node in _nodes(graph):
+        try:
+            lowering = _lowering(node, tensors, calls.lower)
+        except UnsupportedError as error:
+            translation.refuse(node, str(error))
         else:
-            translation.refuse(node, "on quantised tensors")
+            translation.lower(node, lowering)
     return translation.finish(graph.signature, every_tensor)
+
+
+class _Calls:
+    """Lowers the subgraphs that nodes call. Their constants are made once."""
+
+    def __init__(self, file: TfliteFile, builder: FoldingBuilder) -> None:
+        self._file, self._builder = file, builder
+        self._depth = 0
+        self._scopes: dict[tuple[str, int], dict[str, Value]] = {}
+
+    def lower(self, index: int, operands: Sequence[Value]) -> list[Value]:
+        require(self._depth < _DEEPEST_CALL, f"its subgraphs nest over {_DEEPEST_CALL} deep")
+        graph = self._file.subgraph(index)
+        require(len(operands) == len(graph.inputs), f"its subgraph has {len(graph.inputs)} inputs")
+        values = self._scope(index, graph) | dict(zip(graph.inputs, operands))
+
+        def value(name: str) -> Value:
+            require(name in values, f"no input, constant or earlier node gives {name!r}")
+            return values[name]
+
+        self._depth += 1
+        try:
+            for node in _nodes(graph):
+                with self._builder.inside(node.name), needed_by("subgraph", node):
+                    lowering = _lowering(node, graph.tensors, self.lower)
+                    results = lowering(node, *(value(x) if x else None for x in node.inputs))
+                values.update(zip(node.outputs, as_list(results)))
+        finally:
+            self._depth -= 1
+        return list(map(value, graph.outputs))
+
+    def _scope(self, index: int, graph: Subgraph) -> dict[str, Value]:
+        """Each calling node has its own, since it may give one of them the name of its result."""
+        key = self._builder.origin, index
+        if key not in self._scopes:
+            scope = self._scopes[key] = {}
+            for name, data in _constants(graph).items():
+                scope[name] = Value.of(self._builder, data)
+                self._builder.set_quantization(scope[name].name, graph.tensors[name].quantization)
+        return self._scopes[key]
+
+
+def _constants(graph: Subgraph) -> dict[str, Array]:
+    computed = {*graph.inputs, *(name for node in graph.nodes for name in node.outputs)}
+    stored = {name: tensor.data for name, tensor in graph.tensors.items() if name not in computed}
+    return {name: data for name, data in stored.items() if data is not None}
+
+
+def _nodes(graph: Subgraph) -> Iterator[TfliteNode]:
+    """In order, and without the variables in which a recurrent layer keeps its state."""
+    for node in in_order(graph.nodes):
+        inputs = list(node.inputs)
+        for at in recurrent.STATES if node.kind == recurrent.LSTM else ():
+            if any(inputs[at : at + 1]) and graph.tensors[inputs[at]].obstacle == "variable":
+                inputs[at] = ""
+        yield replace(node, inputs=tuple(inputs))
+
+
+def _lowering(node: TfliteNode, tensors: Mapping[str, Tensor], call: Call) -> Lowering:
+    """Raises `UnsupportedError` with what is lacking, which is nothing for an unknown operator."""
+    kind, involved = node.kind, [tensors[name] for name in node.inputs + node.outputs if name]
+    if not any(kind in each for each in (LOWERINGS, quantized.LOWERINGS, control_flow.LOWERINGS)):
+        raise UnsupportedError
+    if obstacle := next(filter(None, (tensor.obstacle for tensor in involved)), None):
+        raise UnsupportedError(f"on {obstacle} tensors")
+    if kind in control_flow.LOWERINGS:
+        return _labelled(partial(control_flow.LOWERINGS[kind], call))
+    if kind in LOWERINGS and (kind in ON_ANY_OPERANDS or not any(map(_is_quantized, involved))):
+        return _labelled(LOWERINGS[kind])
+    if kind in hybrid.LOWERINGS and node.result_types == ("float32",):
+        return _labelled(hybrid.LOWERINGS[kind])
+    if kind in quantized.LOWERINGS:
+        return _labelled(quantized.LOWERINGS[kind])
+    raise UnsupportedError("on quantised tensors")
 
 
 def _is_quantized(tensor: Tensor) -> bool:

@@ -100,6 +100,21 @@ def counting(beside: Value, shape: Shape, axis: int) -> Value:
     return beside.constant(np.arange(shape[axis]).reshape(line), np.int64)
 
 
+def progression(start: Value, limit: Value, delta: Value) -> Value:
+    """The numbers from `start` in steps of `delta`, short of `limit`."""
+    first, end, step = (x.scalar("bounds") for x in (start, limit, delta))
+    require(start.dtype == limit.dtype == delta.dtype != bool, "the bounds differ in type")
+    require(step != 0, "delta is 0")
+    steps = (end - first) / step if start.dtype.kind == "f" else -((first - end) // step)
+    require(math.isfinite(steps), "the range has no end")
+    count = max(math.ceil(steps), 0)
+    start.builder.admit([count], np.dtype(np.int64))
+    if start.dtype.kind == "f":
+        return start.constant(first + np.arange(count) * step)
+    offsets = np.arange(count, dtype=start.dtype) * delta.array("delta").ravel()
+    return start.constant(offsets + first)
+
+
 def _require_within(indices: Value, extent: int) -> None:
     """Indices that are known at load are refused then, and others when the model runs."""
     if indices.is_constant:

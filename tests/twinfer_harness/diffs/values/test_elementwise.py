@@ -13,20 +13,26 @@ from twinfer.graph.ops.elementwise import COMPARISONS
 STEPS = {
     Function.CLAMP: (-0.3, 0.7),
     Function.FAKE_QUANTIZE: (0.1, -20, 20),
+    Function.ROUND_FLOAT: (12, -6),
 }
-FLOAT_FUNCTIONS = [f for f in Function if f not in {*COMPARISONS, Function.WHERE}]
+ON_FLOATS = [f for f in Function if "f" in f.kinds and f is not Function.WHERE]
+FLOAT_FUNCTIONS = [f for f in ON_FLOATS if f not in COMPARISONS]
 INT32 = ops.Cast(np.dtype("int32"))
 
 
 def apply(piece, function, rng):
     if function in (Function.SQRT, Function.LOG, Function.LOG1P, Function.POW):
         piece.then(Function.ABS)
+    if function in (Function.ASIN, Function.ACOS, Function.ATANH):
+        piece.then(Function.CLAMP, -0.9, 0.9)
+    if function is Function.ACOSH:
+        piece.then(Function.CLAMP, 1.1, math.inf)
     if function.operands == 2:
         return piece.then(function, piece.input(rng.standard_normal(piece.result().shape)))
     return piece.then(function, *STEPS.get(function, ()))
 
 
-@pytest.mark.parametrize("function", [f for f in Function if f is not Function.WHERE])
+@pytest.mark.parametrize("function", ON_FLOATS)
 @pytest.mark.parametrize("after_a_sum", [False, True])
 def test_each_function_agrees(chain, rng, device, function, after_a_sum):
     piece = chain(rng.standard_normal((40, 16)))

@@ -31,7 +31,9 @@ HOSTILE = [
 ]
 
 
-@pytest.mark.parametrize("function", [f for f in Function if f is not Function.WHERE])
+@pytest.mark.parametrize(
+    "function", [f for f in Function if "f" in f.kinds and f is not Function.WHERE]
+)
 def test_no_function_raises_an_alarm_on_hostile_values(chain, plain_device, function):
     piece = chain(np.reshape(HOSTILE, (-1, 1)))
     operands = [piece.input(HOSTILE)] * (function.operands - 1)

@@ -115,7 +115,7 @@ def settled(x: Value, below: Value, thresholds: Array) -> Value:
 
 def _checked(dtype: DType, quantization: Quantization | None) -> Encoding:
     if dtype.kind == "f":
-        raise UnsupportedError("on a mix of float and quantised tensors (hybrid quantisation)")
+        raise UnsupportedError("on a mix of float and quantised tensors")
     if quantization is None:
         raise UnsupportedError(f"on {dtype} tensors without a scale")
     if dtype.itemsize != 1:

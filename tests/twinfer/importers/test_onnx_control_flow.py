@@ -1,4 +1,4 @@
-"""`If` is decided at load, once the shapes are known."""
+"""Branches and loops that the shapes decide."""
 
 import numpy as np
 import onnx
@@ -42,6 +42,16 @@ def test_each_shape_takes_its_own_branch(text):
         assert_same_outputs(model.run(inputs), run_onnxruntime(proto, inputs))
 
 
+def test_the_trips_of_a_loop_share_their_weights():
+    proto = onnx.parser.parse_model(f"""{HEAD} g (float[1, 2] x) => (y) <int64 n = {{9}}> {{
+        y = Loop(n, "", x) <body = b (i, c, v) => (c, next) <float[3, 2] w = {{1, 2, 3, 4, 5, 6}}> {{
+            wide = Gemm<transB = 1>(v, w)
+            next = MatMul(wide, w)
+        }}>
+    }}""")
+    assert len(set(map(id, twinfer.read_model(proto).constants.values()))) == 2
+
+
 def test_a_branch_may_have_external_data(tmp_path):
     proto = onnx.parser.parse_model(DIRECT)
     (gain,) = proto.graph.node[-1].attribute[0].g.initializer
@@ -54,12 +64,6 @@ def test_a_branch_may_have_external_data(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "error", "complaint"),
     [
-        (
-            "Equal(width, one)",
-            "Cast<to = 9>(x)",
-            twinfer.UnsupportedError,
-            "If with a condition computed at run time",
-        ),
         ("Mul(shifted, gain)", "Det(x)", twinfer.UnsupportedError, "its branch needs Det"),
         ("Mul(shifted, gain)", "Mul(x, absent)", twinfer.ModelError, "gives 'absent'"),
         ("Mul(shifted, gain)", "Mul(x)", twinfer.ModelError, "If node 'y' is invalid"),
