@@ -75,16 +75,15 @@ def _outcome(attempt, path, number):
     return "ran"
 
 
+def _ones(types):
+    return {name: np.broadcast_to(np.ones((), x.dtype), x.shape) for name, x in types.items()}
+
+
 def load_and_run(path, number):
     """Runs on the reference, then plans and writes kernels for one kind of OpenCL device."""
-    model = twinfer.load(path, "reference")
-    inputs = {
-        name: np.broadcast_to(np.ones((), info.data_type), info.shape)
-        for name, info in model.inputs.items()
-    }
-    model.run(inputs)
-    network = twinfer.read_model(path)
-    del model
+    network = twinfer.read_model(path, inputs=_ones)
+    inputs = _ones({name: network.types[name] for name in network.inputs})
+    twinfer.load(path, "reference").run(inputs)
     backend = twinfer.backend("opencl", device=("cpu", "emulated")[number // 2 % 2])
     if number % _COMPILED_EVERY == 0:
         twinfer.load(network, backend).run(inputs)

@@ -40,6 +40,8 @@ def pad(kernel: Fused, op: ops.Pad, component: KernelComponent, point: Point) ->
     ]
     with code.when(inside):
         code.line(f"{result} = {kernel.value(x, point.at(at for at, _, _ in axes))};")
+    if not inside:  # Its reader never asks for the padding.
+        return result
     for at, extent in crossing:
         with code.block(f"else if ({' && '.join(at.within(1 - point.width, extent)) or 1})"):
             code.line(f"{result} = {by_lanes(kernel, component, point)};")

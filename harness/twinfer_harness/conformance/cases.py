@@ -152,6 +152,8 @@ def padding(s: Sketch) -> Iterator[str]:
     x = s.x(2, 3, 11)
     for mode in PadMode:
         yield s.add(ops.Pad(((0, 0), (4, 1), (3, 9)), mode, 2.5), x)
+    padded = s.add(ops.Pad(((0, 0), (3, 0))), s.x(2, 40))
+    yield s.add(ops.Slice((0, 3), (1, 1), (2, 16)), padded)
 
 
 @case

@@ -4,7 +4,8 @@ A shape, a condition or a count of trips may be computed at run time. The import
 value that it has in this call, and the network holds for any call in which it is the same.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -71,27 +72,33 @@ class Arguments:
             raise BindingError(f"input {missing[0]!r} is missing")
         return {name: array for name, array in arrays.items() if array is not None}
 
-    def predict(self, tensor: str, nodes: Sequence[Node], known: Mapping[str, Array]) -> Array:
-        """The elements of `tensor`, which `nodes` compute from the `known` tensors."""
-        values = {**self._values, **known}
-        needed, ancestors = {tensor} - values.keys(), []
-        for node in reversed(nodes):
-            if not needed:
-                break
-            if needed.intersection(node.outputs):
-                needed.difference_update(node.outputs)
-                needed.update(name for name in node.inputs if name not in values)
-                ancestors.append(node)
-        last_readers = {name: node for node in reversed(ancestors) for name in node.inputs}
-        for node in reversed(ancestors):
+    def predict(
+        self,
+        tensor: str,
+        nodes: Sequence[Node],
+        positions: Mapping[str, int],
+        known: MutableMapping[str, Array],
+    ) -> Array:
+        """The elements of `tensor`, which `nodes` compute from the `known` tensors.
+
+        `positions` says which of the nodes gives each tensor.
+        """
+        values = ChainMap[str, Array]({}, known, self._values)
+        needed, waiting = set[int](), [tensor]
+        while waiting:
+            name = waiting.pop()
+            if name not in values and positions[name] not in needed:
+                needed.add(positions[name])
+                waiting += nodes[positions[name]].inputs
+        ancestors = [nodes[at] for at in sorted(needed)]
+        last_readers = {name: node for node in ancestors for name in node.inputs}
+        for node in ancestors:
             try:
-                results = dict(
-                    zip(node.outputs, evaluate(node.op, [values[x] for x in node.inputs]))
-                )
+                results = evaluate(node.op, [values[name] for name in node.inputs])
             except OperandError as error:
                 raise error.at(node.origin) from None
-            values |= results
-            self._values |= {name: y for name, y in results.items() if y.nbytes <= _LARGEST_KEPT}
+            for name, y in zip(node.outputs, results):
+                (self._values if y.nbytes <= _LARGEST_KEPT else values)[name] = y
             for name in node.inputs:
                 if last_readers[name] is node:
                     values.pop(name, None)

@@ -1,11 +1,12 @@
 """A builder that evaluates whatever depends only on constants."""
 
 import math
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from twinfer.errors import GraphError, OperandError
 from twinfer.graph import ops
@@ -74,6 +75,11 @@ class FoldingBuilder(NetworkBuilder):
         self.assumptions: dict[str, bytes] = {}
         self._assumed: dict[str, str] = {}
         """The tensor behind each output that confirms an assumption."""
+        self._attributes: dict[str, frozenset[str]] = {}
+        """The inputs behind each tensor that follows from short lists of integers alone.
+
+        A caller seldom changes those, so they are compared before a run.
+        """
         self.random_tensors: list[str] = []
         self._trips = 0
         self._reordered: dict[tuple[ops.Op, int], Array] = {}
@@ -108,6 +114,8 @@ class FoldingBuilder(NetworkBuilder):
                     self.constants[name] = self.constants.pop(tensor)
                 if tensor in self._producers:
                     self._producers[name] = self._producers.pop(tensor)
+                if tensor in self._attributes:
+                    self._attributes[name] = self._attributes.pop(tensor)
 
         def renamed(names: Sequence[str]) -> tuple[str, ...]:
             return tuple(new.get(name, name) for name in names)
@@ -132,41 +140,18 @@ class FoldingBuilder(NetworkBuilder):
         if self.arguments is None:
             raise NeedsInputsError
         inputs = self.arguments.inputs({name: self.types[name] for name in self._inputs})
-        if (attributes := self._attribute_inputs(tensor)) is not None:
-            self.assumptions |= {name: inputs[name].tobytes() for name in attributes}
-            return self.arguments.predict(tensor, self._nodes, self.constants | inputs)
-        number = len(self._assumed)
-        if number < len(self.arguments.found):
-            elements = self.types[tensor].read(self.arguments.found[number])
+        known = ChainMap(self.constants, inputs)
+        if attributes := [tensor] if tensor in inputs else self._attributes.get(tensor):
+            self.assumptions |= {name: inputs[name].tobytes() for name in sorted(attributes)}
+            return self.arguments.predict(tensor, self._nodes, self._producers, known)
+        if len(self._assumed) < len(self.arguments.found):
+            assumed = self.arguments.found[len(self._assumed)]
         else:
-            elements = self.arguments.predict(tensor, self._nodes, self.constants | inputs)
+            assumed = self.arguments.predict(tensor, self._nodes, self._producers, known).tobytes()
         output = self.fresh_name(f"{self.origin}: assumed")
-        self._assumed[output], self.assumptions[output] = tensor, elements.tobytes()
-        self.constants[tensor] = np.frombuffer(elements.tobytes(), elements.dtype).reshape(
-            elements.shape
-        )
+        self._assumed[output], self.assumptions[output] = tensor, assumed
+        self.constants[tensor] = self.types[tensor].read(assumed)
         return self.constants[tensor]
-
-    def _attribute_inputs(self, tensor: str) -> list[str] | None:
-        """The inputs behind `tensor`, if they are short lists that a caller seldom changes.
-
-        Those are compared before a run. Floats and matrices count as data, unless they are
-        used as they are.
-        """
-        needed, waiting = {tensor}, [tensor]
-        while waiting:
-            name = waiting.pop()
-            if name in self.constants:
-                continue
-            if node := self.producer(name):
-                waiting += set(node.inputs) - needed
-                needed.update(node.inputs)
-                continue
-            kind = self.types[name]
-            is_data = kind.rank > 1 or kind.size > LONGEST_ATTRIBUTE or kind.dtype.kind == "f"
-            if is_data and name != tensor:
-                return None
-        return [name for name in self._inputs if name in needed]
 
     def count_trips(self, count: int) -> None:
         """Hold to the limits the trips that loops are about to be unrolled for."""
@@ -185,6 +170,18 @@ class FoldingBuilder(NetworkBuilder):
     def fresh_name(self, stem: str) -> str:
         while (name := super().fresh_name(stem[:_LONGEST_STEM])) in self._model_names:
             pass
+        return name
+
+    def input(
+        self,
+        name: str,
+        shape: Iterable[int],
+        dtype: DTypeLike = "float32",
+        quantization: Quantization | None = None,
+    ) -> str:
+        declared = self.types[super().input(name, shape, dtype, quantization)]
+        if declared.rank <= 1 and declared.size <= LONGEST_ATTRIBUTE and declared.dtype.kind != "f":
+            self._attributes[name] = frozenset([name])
         return name
 
     def constant(
@@ -243,6 +240,7 @@ class FoldingBuilder(NetworkBuilder):
             self._producers.update(dict.fromkeys(node.outputs, len(self._nodes)))
             super()._append(node)
         if not folds:
+            self._note_attributes(node)
             return
         if isinstance(node.op, ops.Reorder):
             key = node.op, id(self.constants[node.inputs[0]])
@@ -252,6 +250,12 @@ class FoldingBuilder(NetworkBuilder):
             self.constants[node.output] = self._reordered[key]
         else:
             self._fold(node)
+
+    def _note_attributes(self, node: Node) -> None:
+        sources = [self._attributes.get(x) for x in node.inputs if x not in self.constants]
+        if sources and all(sources):
+            behind = frozenset[str]().union(*filter(None, sources))
+            self._attributes.update(dict.fromkeys(node.outputs, behind))
 
     def _fold(self, node: Node) -> None:
         self._hold(node.outputs)

@@ -77,7 +77,7 @@ def test_a_network_refuses_a_call_that_it_was_not_read_for(name):
 
 
 def test_nothing_is_known_before_a_call():
-    with pytest.raises(twinfer.UnsupportedError, match="node 'steps' .* only with inputs"):
+    with pytest.raises(twinfer.UnsupportedError, match=r"node 'steps' .* only with inputs"):
         twinfer.read_model(onnx_model("a range"))
     model = twinfer.load(onnx_model("a range"), "reference")
     with pytest.raises(twinfer.ArgumentError, match="run the model first"):

@@ -44,7 +44,8 @@ def test_each_shape_takes_its_own_branch(text):
 
 def test_the_trips_of_a_loop_share_their_weights():
     proto = onnx.parser.parse_model(f"""{HEAD} g (float[1, 2] x) => (y) <int64 n = {{9}}> {{
-        y = Loop(n, "", x) <body = b (i, c, v) => (c, next) <float[3, 2] w = {{1, 2, 3, 4, 5, 6}}> {{
+        y = Loop(n, "", x) <body = b (i, c, v) => (c, next)
+        <float[3, 2] w = {{1, 2, 3, 4, 5, 6}}> {{
             wide = Gemm<transB = 1>(v, w)
             next = MatMul(wide, w)
         }}>

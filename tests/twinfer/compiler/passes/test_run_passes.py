@@ -49,7 +49,7 @@ def test_a_second_rewrite_avoids_the_names_that_the_first_dropped():
 
 def test_random_networks_hold_every_primitive_and_moderate_values():
     networks = [cached_network(seed) for seed in range(100)]
-    used = [node.op for network in networks for node in network.nodes]
+    used = [node.op for network in map(cached_network, range(250)) for node in network.nodes]
     assert set(map(type, used)) == {*ops.PRIMITIVES}
     assert {op.function for op in used if isinstance(op, ops.Elementwise)} == {*ops.Function}
     for network in networks:

@@ -33,7 +33,9 @@ def test_every_primitive_has_a_rule():
 
 
 def test_every_function_has_a_rule():
-    assert [f for f in Function if f not in {*elementwise.FUNCTION_RULES, Function.COPY}] == []
+    """All functions of integers share one."""
+    on_floats = {function for function in Function if "f" in function.kinds}
+    assert on_floats - elementwise.FUNCTION_RULES.keys() == {Function.COPY}
 
 
 @pytest.mark.parametrize(
