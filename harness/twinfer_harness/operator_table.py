@@ -8,6 +8,7 @@ from twinfer.importers.from_onnx import reader as onnx_reader
 from twinfer.importers.from_tflite import control_flow as tflite_control_flow
 from twinfer.importers.from_tflite import hybrid, quantized, recurrent
 from twinfer.importers.from_tflite import reader as tflite_reader
+from twinfer.importers.from_tflite.quantized import int16, movement
 from twinfer_harness.conformance.node_tests import THROUGH_BODIES
 
 
@@ -22,6 +23,7 @@ def _rows() -> Iterator[tuple[str, set[str]]]:
     yield "TFLite, float and quantised", floats & integers
     yield "TFLite, float only", floats - integers
     yield "TFLite, quantised only", integers - floats
+    yield "TFLite, int16, beside those that only move", {*int16.LOWERINGS} - {*movement.LOWERINGS}
     yield "TFLite, floats with int8 weights", {*hybrid.LOWERINGS, recurrent.LSTM}
     yield "TFLite, control flow", set(tflite_control_flow.LOWERINGS)
     yield "Primitives", {primitive.__name__ for primitive in ops.PRIMITIVES}

@@ -5,7 +5,14 @@ from functools import cache, partial
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper, parser
 
-from support import microsoft_cases, onnx_cases, quantized_cases, sparse_cases, tflite_cases
+from support import (
+    int16_cases,
+    microsoft_cases,
+    onnx_cases,
+    quantized_cases,
+    sparse_cases,
+    tflite_cases,
+)
 from support.control_flow_cases import ONNX_CALLS, onnx_model, tflite_model
 from support.onnx_cases import X, case
 from support.onnx_models import make_model, single_node
@@ -115,6 +122,10 @@ def _quantized(key):
     return quantized_cases.CASES[key](quantized_cases.Draw(key[2], 1))[0]
 
 
+def _int16(key):
+    return int16_cases.CASES[key](int16_cases.Draw16(1))[0]
+
+
 def _parsed(text):
     return parser.parse_model(_HEAD + text).SerializeToString()
 
@@ -141,6 +152,7 @@ SEEDS = {
     "tflite": [
         *(cache(partial(_tflite_operator, *each.values)) for each in tflite_cases.CASES + _RESIZES),
         *(cache(partial(_quantized, key)) for key in quantized_cases.CASES),
+        *(cache(partial(_int16, key)) for key in int16_cases.CASES),
         *(cache(lambda build=build: build()[0]) for build in LAYERS.values()),
         *[*map(cache, _TFLITE_GRAPHS)] * 10,
     ],

@@ -56,7 +56,11 @@ def run(
                 outputs = listed(network.model_outputs)
                 raise ArgumentError(f"a .npy holds one array, not {outputs}; name a .npz file")
             backends = [twinfer.backend(x, device, threads) for x in options.backend_names(backend)]
-            loaded = twinfer.load(network, backends, precision=precision)
+            if network.signature.assumptions:  # The backend may find other values for them.
+                shapes = {name: x.shape for name, x in inputs.items()}
+                loaded = twinfer.load(model, backends, None, shapes, precision, signature=signature)
+            else:
+                loaded = twinfer.load(network, backends, precision=precision)
             if input_files or model.startswith("fuzz:"):
                 results = loaded.run(inputs)
             else:

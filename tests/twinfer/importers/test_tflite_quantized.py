@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import twinfer
+from support import int16_cases
 from support.operands import Input, assert_same_outputs, data, outputs_of
 from support.quantized_cases import CASES, Draw
 from support.tflite_models import Scaled, options, run_litert, single_operator
@@ -48,6 +49,30 @@ def test_operator_equals_litert_over_many_scales(key):
 @each_case
 def test_operator_on_opencl_equals_litert(key):
     agree(*CASES[key](Draw(key[2], 5)), "opencl")
+
+
+@pytest.mark.parametrize(
+    "seeds", [[1], pytest.param(range(2, 10), marks=pytest.mark.full)], ids=["one", "more"]
+)
+@pytest.mark.parametrize("key", int16_cases.CASES, ids=lambda key: "-".join(filter(None, key)))
+def test_an_operator_on_int16_equals_litert(key, seeds):
+    for seed in seeds:
+        agree(*int16_cases.CASES[key](int16_cases.Draw16(seed)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "SOFTMAX"])
+def test_an_operator_on_int16_and_opencl_equals_litert(kind):
+    agree(*int16_cases.CASES[kind, ""](int16_cases.Draw16(0)), "opencl")
+
+
+def test_an_int16_sum_of_the_early_kind_is_refused():
+    with pytest.raises(UnsupportedError, match="all powers of two"):
+        read_tflite(int16_cases.CASES["ADD", ""](int16_cases.Draw16(0))[0], {})
+
+
+def test_a_slope_is_scaled_in_float64():
+    agree(*CASES["PRELU", "", "int8"](Draw("int8", 97)))
 
 
 def test_every_operator_has_a_case():
@@ -129,7 +154,7 @@ INT8 = Scaled("int8", 0.1)
     [
         ("FULLY_CONNECTED", [data(2, 2), Scaled(BYTES.array, 0.1, 3)], "float32", "a zero point"),
         ("FULLY_CONNECTED", [BYTES, BYTES], "int8", "on int8 tensors without a scale"),
-        ("TANH", [Scaled(Input(np.int16([1])), 0.1)], Scaled("int16", 0.1), "quantised int16"),
+        ("EXP", [Scaled(Input(np.int16([1])), 0.1)], Scaled("int16", 0.1), "quantised int16"),
         ("TANH", [Scaled(BYTES, [0.1, 0.2])], INT8, "with a scale for each channel"),
         ("FLOOR", [Scaled(BYTES, 0.1)], INT8, "FLOOR on quantised tensors"),
     ],

@@ -31,6 +31,7 @@ from twinfer.importers.from_tflite.control_flow import Call
 from twinfer.importers.from_tflite.flatbuffer import Fetch, Subgraph, Tensor, TfliteFile
 from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.from_tflite.operands import require_operands
+from twinfer.importers.from_tflite.quantized import int16
 from twinfer.importers.limits import DEFAULTS, Limits
 from twinfer.importers.shapes import ShapeSource, resolve_shapes
 from twinfer.importers.translation import Lowering, Translation, as_list, blaming, needed_by
@@ -163,6 +164,10 @@ def _lowering(node: TfliteNode, tensors: Mapping[str, Tensor], call: Call) -> Lo
         return _labelled(LOWERINGS[kind])
     if kind in hybrid.LOWERINGS and node.result_types == ("float32",):
         return _labelled(hybrid.LOWERINGS[kind])
+    if any(_is_quantized(tensor) and "16" in tensor.type_name for tensor in involved):
+        if kind not in int16.LOWERINGS:
+            raise UnsupportedError("on quantised int16 tensors")
+        return _labelled(int16.LOWERINGS[kind])
     if kind in quantized.LOWERINGS:
         return _labelled(quantized.LOWERINGS[kind])
     raise UnsupportedError("on quantised tensors")

@@ -32,7 +32,9 @@ _RSQRT_FRACTION_BITS = 20
 
 
 def clamp(node: TfliteNode, x: Value, *, low: float, high: float = math.inf) -> Value:
-    return result_encoding(node).store(scaled(centred(x), _ratio(node, x)), low, high)
+    target = result_encoding(node)
+    ratio = float(encoding_of(x).scale) / float(target.scale)
+    return target.store(scaled(centred(x), ratio), low, high)
 
 
 def abs_(node: TfliteNode, x: Value) -> Value:
@@ -123,8 +125,9 @@ def _two_slopes(
     node: TfliteNode, x: Value, steps: Value, sloped: Value, slope_scale: np.float32
 ) -> Value:
     target = result_encoding(node)
-    negative = scaled(sloped, encoding_of(x).scale * slope_scale / target.scale)
-    return target.store((steps < 0).where(negative, scaled(steps, _ratio(node, x))))
+    scale, result_scale = float(encoding_of(x).scale), float(target.scale)
+    negative = scaled(sloped, scale * float(slope_scale) / result_scale)
+    return target.store((steps < 0).where(negative, scaled(steps, scale / result_scale)))
 
 
 def _short_ratio(ratio: np.float32) -> tuple[int, int]:

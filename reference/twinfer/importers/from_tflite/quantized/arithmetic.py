@@ -25,14 +25,16 @@ from twinfer.importers.from_tflite.quantized.fixed_point import (
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
-_SUM_FRACTION_BITS = 20
+_SUM_FRACTION_BITS = {1: 20, 2: 15}
+"""By the bytes of an element."""
 _SQUARE_FRACTION_BITS = 7
 _COMPARISON_FRACTION_BITS = 8
 
 
 def mul(node: TfliteNode, a: Value, b: Value) -> Value:
     target = result_encoding(node)
-    y = scaled(centred(a) * centred(b), encoding_of(a).scale * encoding_of(b).scale / target.scale)
+    ratio = float(encoding_of(a).scale) * float(encoding_of(b).scale) / float(target.scale)
+    y = scaled(centred(a) * centred(b), ratio)
     return target.store(y, *activation_range(node.options(tflite.MulOptions)))
 
 
@@ -66,7 +68,7 @@ def squared_difference(node: TfliteNode, a: Value, b: Value) -> Value:
 def _sum(function: Function, table: Any) -> Lowering:
     def lower(node: TfliteNode, a: Value, b: Value) -> Value:
         target = result_encoding(node)
-        a, b, scale = _on_one_scale(a, b, _SUM_FRACTION_BITS)
+        a, b, scale = _on_one_scale(a, b, _SUM_FRACTION_BITS[target.dtype.itemsize])
         y = scaled(a.map(function, b), scale / float(target.scale))
         return target.store(y, *activation_range(node.options(table)))
 

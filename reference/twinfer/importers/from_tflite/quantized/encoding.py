@@ -17,7 +17,7 @@ from twinfer.importers.value import Value
 
 @dataclass(frozen=True)
 class Encoding:
-    """An 8-bit type with its scales and zero points."""
+    """An 8-bit or 16-bit type with its scales and zero points."""
 
     dtype: DType
     quantization: Quantization
@@ -118,7 +118,7 @@ def _checked(dtype: DType, quantization: Quantization | None) -> Encoding:
         raise UnsupportedError("on a mix of float and quantised tensors")
     if quantization is None:
         raise UnsupportedError(f"on {dtype} tensors without a scale")
-    if dtype.itemsize != 1:
+    if dtype.itemsize != 1 and dtype != np.int16:
         raise UnsupportedError(f"on quantised {dtype} tensors")
     encoding = Encoding(dtype, quantization)
     low, high = encoding.limits

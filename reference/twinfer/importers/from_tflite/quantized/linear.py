@@ -35,7 +35,7 @@ def fully_connected(node: TfliteNode, x: Value, weights: Value, bias: Value | No
     options, source = node.options(tflite.FullyConnectedOptions), encoding_of(x)
     target, rows = result_encoding(node), linear.dense_rows(options, x, weights)
     sums = matmul(rows, _centred_weights(weights).transpose((1, 0)), source.zero_point)
-    ratios = _ratios(source, weights, target)
+    ratios = ratios_of(source, weights, target)
     y = _scaled_in_float64(sums if bias is None else sums + bias, ratios, target)
     return target.store(y, *activation_range(options))
 
@@ -72,10 +72,12 @@ def _filter(
         raise UnsupportedError("on int8 tensors with a zero point in the weights")
     op = replace(op, zero_point=source.zero_point)
     sums = x.apply(op, _centred_weights(weights), bias)
-    return target.store(scaled(sums, _ratios(source, weights, target)), *activation_range(options))
+    return target.store(
+        scaled(sums, ratios_of(source, weights, target)), *activation_range(options)
+    )
 
 
-def _ratios(source: Encoding, weights: Value, target: Encoding) -> Array:
+def ratios_of(source: Encoding, weights: Value, target: Encoding) -> Array:
     """From a sum to the result: one ratio, or one for each output channel, the first axis."""
     quantization = encoding_of(weights).quantization
     if quantization.axis:
