@@ -9,6 +9,7 @@ import pytest
 from support.models import FLOAT_MODELS, model_source
 from support.onnx_models import run_onnxruntime
 from support.tflite_models import run_litert
+from twinfer import load
 from twinfer.importers import read_model, zoo
 from twinfer.numpy_backend.operators import evaluate_network
 
@@ -60,3 +61,29 @@ def test_every_tensor_matches_the_peer(name):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), tensor
         allowed = max(DRIFT * np.abs(expected).max(), SIGMOID_ERROR)
         assert np.abs(actual - expected).max() <= allowed, tensor
+
+
+def test_a_detector_with_its_suppression(backend):
+    model = onnx.version_converter.convert_version(
+        onnx.load(model_source("version-RFB-320.onnx")), 11
+    )
+    limits = {"most": np.array([20]), "overlap": np.float32([0.3])}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(x, name) for name, x in limits.items()
+    )
+    model.graph.node.extend(
+        [
+            onnx.helper.make_node("Transpose", ["scores"], ["by_class"], perm=[0, 2, 1]),
+            onnx.helper.make_node("NonMaxSuppression", ["boxes", "by_class", *limits], ["kept"]),
+        ]
+    )
+    model.graph.output.add(name="kept")
+    model.ir_version = 4
+    blocks = np.random.default_rng(0).uniform(-1, 1, (1, 3, 30, 40)).astype(np.float32)
+    inputs = {"input": blocks.repeat(8, axis=2).repeat(8, axis=3)}
+    kept, expected = (
+        load(model, backend).run(inputs)["kept"],
+        run_onnxruntime(model, inputs)["kept"],
+    )
+    assert len(kept) == 40
+    np.testing.assert_array_equal(kept[20:], expected[20:])  # The background's scores nearly tie.
