@@ -8,6 +8,7 @@ import typer
 
 import twinfer
 from twinfer.errors import ArgumentError
+from twinfer.graph.small_types import as_held
 from twinfer.graph.types import Array
 from twinfer_harness.cli import options
 from twinfer_harness.cli.outputs import destinations
@@ -51,15 +52,20 @@ def run(
             network, inputs = options.model_and_inputs(
                 model, shape, input_files, seed, image, signature, noise
             )
-            if kind is NPY and len(network.outputs) != 1:
-                outputs = listed(network.outputs)
+            if kind is NPY and len(network.model_outputs) != 1:
+                outputs = listed(network.model_outputs)
                 raise ArgumentError(f"a .npy holds one array, not {outputs}; name a .npz file")
             backends = [twinfer.backend(x, device, threads) for x in options.backend_names(backend)]
-            loaded = twinfer.load(network, backends, precision=precision)
+            if network.signature.assumptions:  # The backend may find other values for them.
+                shapes = {name: x.shape for name, x in inputs.items()}
+                loaded = twinfer.load(model, backends, None, shapes, precision, signature=signature)
+            else:
+                loaded = twinfer.load(network, backends, precision=precision)
             if input_files or model.startswith("fuzz:"):
                 results = loaded.run(inputs)
             else:
                 results = _finite(loaded, inputs) or loaded.run(generate_inputs(network, seed))
+        results = {name: as_held(x) for name, x in results.items()}  # NumPy's files have no others.
         if output and kind is NPY:
             write_array(output, *results.values())
         elif output:

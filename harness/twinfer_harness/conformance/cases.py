@@ -141,6 +141,13 @@ def rows(s: Sketch) -> Iterator[str]:
 
 
 @case
+def suppression(s: Sketch) -> Iterator[str]:
+    least = s.x(2, 37, 2)
+    corners = s.add(ops.Concat(2), least, s.f("add", least, s.f("abs", s.x(2, 37, 2))))
+    yield s.add(ops.Suppress(30, 0.125), s.x(2, 3, 37), corners)
+
+
+@case
 def movement(s: Sketch) -> Iterator[str]:
     x = s.x(2, 3, 4, 12)
     yield s.add(ops.Transpose((3, 0, 2, 1)), x)
@@ -159,6 +166,8 @@ def padding(s: Sketch) -> Iterator[str]:
     x = s.x(2, 3, 11)
     for mode in PadMode:
         yield s.add(ops.Pad(((0, 0), (4, 1), (3, 9)), mode, 2.5), x)
+    padded = s.add(ops.Pad(((0, 0), (3, 0))), s.x(2, 40))
+    yield s.add(ops.Slice((0, 3), (1, 1), (2, 16)), padded)
 
 
 @case
@@ -182,6 +191,12 @@ def _every_function(s: Sketch, dtype: str, size: int) -> Iterator[str]:
             parameters = choices[function.parameters]
             if function is Function.CLAMP and kind != "f":
                 parameters = (3, 100)
+            if function is Function.ROUND_FLOAT:
+                parameters = (3, -2)
+            if function in (Function.SHIFT_LEFT, Function.SHIFT_RIGHT):
+                operands = (x, s.constant(np.resize(range(-1, 10), size).astype(dtype)))
+            if function is Function.ACOSH:
+                operands = (s.f("exp", s.f("abs", x)), y)
             yield s.add(ops.Elementwise(function, parameters), *operands[: function.operands])
 
 

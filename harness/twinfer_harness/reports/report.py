@@ -178,7 +178,8 @@ def finding_lines(finding: Finding) -> Iterator[str]:
     if finding.fits:
         # Half precision that leaves its last result unrounded has the same errors as TF32.
         alike = ", or float16 with float32 outputs" if finding.fits == "tf32" else ""
-        yield f"  fits:   {finding.fits}{alike}; if that is intended, add --arithmetic {finding.fits}"
+        advice = f"if that is intended, add --arithmetic {finding.fits}"
+        yield f"  fits:   {finding.fits}{alike}; {advice}"
     if worst := finding.worst:
         numbers = f"got {worst.got:.9g}, expected {worst.expected:.9g}, bound {worst.bound:.3g}"
         yield f"  worst:  at {list(worst.index)} {numbers}"

@@ -1,10 +1,12 @@
 """A builder that evaluates whatever depends only on constants."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from twinfer.errors import GraphError, OperandError
 from twinfer.graph import ops
@@ -12,7 +14,7 @@ from twinfer.graph.builder import NetworkBuilder
 from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Function
 from twinfer.graph.types import Array, DType, Quantization, TensorType
-from twinfer.importers.arguments import Arguments
+from twinfer.importers.arguments import LONGEST_ATTRIBUTE, Arguments, NeedsInputsError
 from twinfer.importers.limits import Limits, admit_memory, admit_op, admit_tensor, enforce
 from twinfer.numpy_backend.operators import evaluate
 
@@ -22,7 +24,14 @@ _MOST_TERMS = 2**30
 """A node with more terms in its sums is left for run time, so that it cannot hold up the import."""
 _APPROXIMATED = frozenset(
     {
+        Function.ACOS,
+        Function.ACOSH,
+        Function.ASIN,
+        Function.ASINH,
+        Function.ATAN,
+        Function.ATANH,
         Function.COS,
+        Function.COSH,
         Function.ERF,
         Function.EXP,
         Function.EXPM1,
@@ -31,6 +40,8 @@ _APPROXIMATED = frozenset(
         Function.POW,
         Function.SIGMOID,
         Function.SIN,
+        Function.SINH,
+        Function.TAN,
         Function.TANH,
     }
 )
@@ -60,7 +71,19 @@ class FoldingBuilder(NetworkBuilder):
         self._constant_bytes = 0
         self._producers: dict[str, int] = {}
         """The position of the node that computes each tensor."""
-        self._arguments = arguments
+        self.arguments = arguments
+        self.assumptions: dict[str, bytes] = {}
+        self._assumed: dict[str, str] = {}
+        """The tensor behind each output that confirms an assumption."""
+        self._attributes: dict[str, frozenset[str]] = {}
+        """The inputs behind each tensor that follows from short lists of integers alone.
+
+        A caller seldom changes those, so they are compared before a run.
+        """
+        self.random_tensors: list[str] = []
+        self._trips = 0
+        self._reordered: dict[tuple[ops.Op, int], Array] = {}
+        """By the id of the constant, so that the trips of a loop share their weights."""
         self._model_names = frozenset(model_names)
         self._first_node = 0
         self.origin = ""
@@ -84,12 +107,15 @@ class FoldingBuilder(NetworkBuilder):
         """Call the tensors made since `begin` by the model's `names`; any other keeps its own."""
         new: dict[str, str] = {}
         for tensor, name in zip(tensors, names):
-            if tensor not in self._model_names and new.setdefault(tensor, name) == name:
+            is_new = self._producers.get(tensor, self._first_node) >= self._first_node
+            if is_new and tensor not in self._model_names and new.setdefault(tensor, name) == name:
                 self.types[name] = self.types.pop(tensor)
                 if tensor in self.constants:
                     self.constants[name] = self.constants.pop(tensor)
                 if tensor in self._producers:
                     self._producers[name] = self._producers.pop(tensor)
+                if tensor in self._attributes:
+                    self._attributes[name] = self._attributes.pop(tensor)
 
         def renamed(names: Sequence[str]) -> tuple[str, ...]:
             return tuple(new.get(name, name) for name in names)
@@ -98,31 +124,48 @@ class FoldingBuilder(NetworkBuilder):
             Node(node.op, renamed(node.inputs), renamed(node.outputs), node.origin)
             for node in self._nodes[self._first_node :]
         ]
+        self._assumed = dict(zip(self._assumed, renamed([*self._assumed.values()])))
         return list(renamed(tensors))
 
     def producer(self, tensor: str) -> Node | None:
         return self._nodes[self._producers[tensor]] if tensor in self._producers else None
 
     def elements(self, tensor: str) -> Array | None:
-        """The elements of a constant, or of a tensor that follows from the call's arguments."""
-        if tensor in self.constants or self._arguments is None:
+        """The elements of a constant, or those that a short tensor is assumed to have.
+
+        Raises `NeedsInputsError` if that takes the arguments of a call, and there are none.
+        """
+        if tensor in self.constants or self.types[tensor].size > LONGEST_ATTRIBUTE:
             return self.constants.get(tensor)
-        needed, ancestors = {tensor}, []
-        for node in reversed(self._nodes):
-            if needed.intersection(node.outputs):
-                needed.update(node.inputs)
-                ancestors.append(node)
-        given = self._arguments.consult({x: self.types[x] for x in self._inputs if x in needed})
-        if given is None:
-            return None
-        values = self.constants | given
-        for node in reversed(ancestors):
-            try:
-                results = evaluate(node.op, [values[name] for name in node.inputs])
-            except OperandError as error:
-                raise error.at(node.origin) from None
-            values.update(zip(node.outputs, results))
-        return values[tensor]
+        if self.arguments is None:
+            raise NeedsInputsError
+        inputs = self.arguments.inputs({name: self.types[name] for name in self._inputs})
+        known = ChainMap(self.constants, inputs)
+        if attributes := [tensor] if tensor in inputs else self._attributes.get(tensor):
+            self.assumptions |= {name: inputs[name].tobytes() for name in sorted(attributes)}
+            return self.arguments.predict(tensor, self._nodes, self._producers, known)
+        if len(self._assumed) < len(self.arguments.found):
+            assumed = self.arguments.found[len(self._assumed)]
+        else:
+            assumed = self.arguments.predict(tensor, self._nodes, self._producers, known).tobytes()
+        output = self.fresh_name(f"{self.origin}: assumed")
+        self._assumed[output], self.assumptions[output] = tensor, assumed
+        self.constants[tensor] = self.types[tensor].read(assumed)
+        return self.constants[tensor]
+
+    def count_trips(self, count: int) -> None:
+        """Hold to the limits the trips that loops are about to be unrolled for."""
+        self._trips += count
+        enforce(self.limits, "max_trips", self._trips, f"with node {self.origin!r}, the model")
+
+    @contextmanager
+    def inside(self, name: str) -> Iterator[None]:
+        """Lower a node of a subgraph, which reports then name after the node that owns it."""
+        owner, self.origin = self.origin, f"{self.origin}/{name}"
+        try:
+            yield
+        finally:
+            self.origin = owner
 
     def formula(self, tensor: str) -> Array | None:
         """The elements of a short list that holds lengths. Only `FormulaBuilder` has any."""
@@ -142,6 +185,18 @@ class FoldingBuilder(NetworkBuilder):
             pass
         return name
 
+    def input(
+        self,
+        name: str,
+        shape: Iterable[int],
+        dtype: DTypeLike = "float32",
+        quantization: Quantization | None = None,
+    ) -> str:
+        declared = self.types[super().input(name, shape, dtype, quantization)]
+        if declared.rank <= 1 and declared.size <= LONGEST_ATTRIBUTE and declared.dtype.kind != "f":
+            self._attributes[name] = frozenset([name])
+        return name
+
     def constant(
         self, value: ArrayLike, name: str | None = None, quantization: Quantization | None = None
     ) -> str:
@@ -150,6 +205,8 @@ class FoldingBuilder(NetworkBuilder):
         return name
 
     def build(self) -> Network:
+        for name, tensor in self._assumed.items():
+            self.output(tensor, name)
         for name in self._producers:
             self.constants.pop(name, None)
         network = super().build()
@@ -201,7 +258,24 @@ class FoldingBuilder(NetworkBuilder):
         if not folds or (self.keeps_inexact and self._is_inexact(node)):
             self._keep(node)
         if not folds:
+            self._note_attributes(node)
             return
+        if isinstance(node.op, ops.Reorder):
+            key = node.op, id(self.constants[node.inputs[0]])
+            if key not in self._reordered:
+                self._fold(node)
+                self._reordered[key] = self.constants[node.output]
+            self.constants[node.output] = self._reordered[key]
+        else:
+            self._fold(node)
+
+    def _note_attributes(self, node: Node) -> None:
+        sources = [self._attributes.get(x) for x in node.inputs if x not in self.constants]
+        if sources and all(sources):
+            behind = frozenset[str]().union(*filter(None, sources))
+            self._attributes.update(dict.fromkeys(node.outputs, behind))
+
+    def _fold(self, node: Node) -> None:
         self._hold(node.outputs)
         try:
             results = evaluate(node.op, [self.constants[name] for name in node.inputs])

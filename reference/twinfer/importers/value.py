@@ -13,6 +13,7 @@ from twinfer.graph import ops
 from twinfer.graph.lengths import is_same
 from twinfer.graph.ops import Function
 from twinfer.graph.ops.base import require
+from twinfer.graph.small_types import as_held, is_small
 from twinfer.graph.types import Array, DType, Shape
 from twinfer.importers.folding import FoldingBuilder
 
@@ -28,6 +29,14 @@ class Value:
 
     builder: FoldingBuilder
     name: str
+    small_type: DType | None = None
+    """The model's type for the elements, if they are held in a wider one. Results lack it."""
+
+    @classmethod
+    def of(cls, builder: FoldingBuilder, array: Array, name: str | None = None) -> "Value":
+        """A new constant."""
+        small_type = array.dtype if is_small(array.dtype) else None
+        return cls(builder, builder.constant(as_held(array), name), small_type)
 
     @property
     def shape(self) -> Shape:
@@ -36,6 +45,10 @@ class Value:
     @property
     def dtype(self) -> DType:
         return self.builder.types[self.name].dtype
+
+    @property
+    def element_type(self) -> DType:
+        return self.dtype if self.small_type is None else self.small_type
 
     @property
     def rank(self) -> int:
@@ -58,7 +71,7 @@ class Value:
         return node.op, [Value(self.builder, name) for name in node.inputs]
 
     def array(self, role: str) -> Array:
-        """The elements of an operand that must be known at load. `role` names it in a refusal."""
+        """The elements of an operand that the graph depends on. `role` names it in a refusal."""
         elements = self.builder.elements(self.name)
         if elements is None:
             raise UnsupportedError(f"with {role} computed at run time")
@@ -83,6 +96,11 @@ class Value:
         require(len(numbers) == 1, f"{role} must be one number, not {len(numbers)}")
         return numbers[0]
 
+    def is_true(self) -> bool:
+        """Whether a condition holds."""
+        require(self.dtype.kind == "b", f"a condition cannot be {self.dtype}")
+        return bool(self.scalar("a condition"))
+
     def require_rank(self, fewest: int, most: float = math.inf) -> None:
         require(fewest <= self.rank <= most, f"it cannot take a tensor of rank {self.rank}")
 
@@ -94,6 +112,8 @@ class Value:
         """A new constant, of this tensor's type unless `dtype` is given."""
         dtype = np.dtype(self.dtype if dtype is None else dtype)
         try:
+            if is_small(dtype):
+                return Value.of(self.builder, np.asarray(value, dtype))
             return Value(self.builder, self.builder.numbers(value, dtype))
         except (OverflowError, ValueError):
             raise GraphError(f"{dtype} cannot hold {value!r}") from None
@@ -131,14 +151,18 @@ class Value:
 
     def widened(self) -> "Value":
         """Half precision as float32, so that a formula of several steps rounds to half once."""
-        return self.cast(np.float32) if self.dtype == np.float16 else self
+        return self.cast(np.float32 if self.dtype == np.float16 else self.dtype)
 
     def as_float(self) -> "Value":
         """As float32, or as float64 for the types that float32 cannot hold."""
         return self.cast(np.promote_types(self.dtype, np.float32))
 
     def cast(self, dtype: DTypeLike) -> "Value":
-        return self if self.dtype == dtype else self.apply(ops.Cast(np.dtype(dtype)))
+        """As an ordinary type. `recipes.small_types` converts to the others."""
+        if self.dtype == dtype:
+            return Value(self.builder, self.name)
+        require(not is_small(np.dtype(dtype)), f"its result cannot be {dtype}")
+        return self.apply(ops.Cast(np.dtype(dtype)))
 
     def reshape(self, shape: Iterable[int]) -> "Value":
         shape = tuple(shape)

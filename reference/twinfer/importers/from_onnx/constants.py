@@ -1,15 +1,16 @@
 """Operators whose results are known at load."""
 
-import math
+from dataclasses import replace
 
 import numpy as np
 
 from twinfer.errors import UnsupportedError
-from twinfer.graph.lengths import as_extent, has_length
 from twinfer.graph.ops.base import require
+from twinfer.graph.small_types import holder
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_onnx.node import OnnxNode
-from twinfer.importers.from_onnx.tensors import to_array
+from twinfer.importers.from_onnx.tensors import to_array, to_dtype
+from twinfer.importers.recipes.indexing import progression
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -21,9 +22,9 @@ def constant(builder: FoldingBuilder, node: OnnxNode) -> Value:
     if form.startswith("value_string"):
         raise UnsupportedError("of type string")
     if form in ("value", "sparse_value"):
-        return Value(builder, builder.constant(to_array(content, builder.limits)))
+        return Value.of(builder, to_array(content, builder.limits))
     dtype = np.float32 if form.startswith("value_float") else np.int64
-    return Value(builder, builder.constant(np.array(content, dtype)))
+    return Value.of(builder, np.array(content, dtype))
 
 
 def shape(node: OnnxNode, x: Value) -> Value:
@@ -35,30 +36,21 @@ def constant_of_shape(node: OnnxNode, extents: Value) -> Value:
     if "value" in node.attributes:
         fill = to_array(node.get("value"), extents.builder.limits)
     require(fill.size == 1, f"the value has {fill.size} elements, not one")
-    return extents.constant(fill.reshape(()), fill.dtype).broadcast(extents.integers("a shape"))
+    element = Value.of(extents.builder, fill.reshape(()))
+    return replace(element.broadcast(extents.integers("a shape")), small_type=element.small_type)
 
 
-def range_(node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
-    read = Value.integer if start.dtype.kind in "iu" else Value.scalar
-    first, end, step = (read(x, "bounds") for x in (start, limit, delta))
-    require(start.dtype == limit.dtype == delta.dtype != bool, "the bounds differ in type")
-    require(step != 0, "delta is 0")
-    steps = (end - first) / step if start.dtype.kind == "f" else -((first - end) // step)
-    if has_length((first, steps, step)):
-        counted = Value(start.builder, start.builder.count(as_extent(max(steps, 0))))
-        return (counted * step + first).cast(start.dtype)
-    require(math.isfinite(steps), "the range has no end")
-    count = max(math.ceil(steps), 0)
-    start.builder.admit([count], np.dtype(np.int64))
-    if start.dtype.kind == "f":
-        return start.constant(first + np.arange(count) * step)
-    offsets = np.arange(count, dtype=start.dtype) * delta.array("delta").ravel()
-    return start.constant(offsets + first)
+def eye_like(node: OnnxNode, x: Value) -> Value:
+    x.require_rank(2, 2)
+    dtype = to_dtype(node.get("dtype")) if node.get("dtype") else x.element_type
+    x.builder.admit(x.shape, holder(dtype))
+    return x.constant(np.eye(x.shape[0], x.shape[1], node.get("k"), bool), dtype)
 
 
 LOWERINGS: dict[str, Lowering] = {
     "ConstantOfShape": constant_of_shape,
-    "Range": range_,
+    "EyeLike": eye_like,
+    "Range": lambda node, *bounds: progression(*bounds),
     "Shape": shape,
     "Size": lambda node, x: x.constant(x.size, np.int64),
 }

@@ -12,8 +12,8 @@ from twinfer.errors import GraphError, UnsupportedError
 from twinfer.graph.lengths import is_length
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Shape
-from twinfer.importers.from_onnx.node import OnnxNode, with_attributes
-from twinfer.importers.translation import Lowering, as_list
+from twinfer.importers.from_onnx.node import OnnxNode, typed_like, with_attributes
+from twinfer.importers.translation import Lowering, as_list, needed_by
 from twinfer.importers.value import Value
 
 Finder: TypeAlias = Callable[[OnnxNode], Lowering | None]
@@ -32,12 +32,7 @@ def inlined(node: OnnxNode, find: Finder) -> Lowering | None:
         return None
 
     def lower(node: OnnxNode, *operands: Value | None) -> list[Value]:
-        halves = {
-            _type_variable(schema.inputs, at)
-            for at, x in enumerate(operands)
-            if x and x.dtype == np.float16
-        }
-        operands = tuple(x and x.widened() for x in operands)
+        given, operands = operands, tuple(x and x.widened() for x in operands)
         body = onnx.FunctionProto.FromString(_body(schema, node, operands))
         attributes = {name: a.default_value for name, a in schema.attributes.items()}
         attributes |= {attribute.name: attribute for attribute in node.proto.attribute}
@@ -45,9 +40,10 @@ def inlined(node: OnnxNode, find: Finder) -> Lowering | None:
         values = dict(zip_longest(body.input, operands))
         nodes = (OnnxNode.of(with_attributes(proto, attributes), opset) for proto in body.node)
         lower_inner_nodes(nodes, values, find, "definition")
+        results = _results(node, [values.get(name) for name in body.output])
+        models = (typed_like(schema, given, at) for at in range(len(results)))
         return [
-            y.cast(np.float16) if _type_variable(schema.outputs, at) in halves else y
-            for at, y in enumerate(_results(node, [values.get(name) for name in body.output]))
+            y.cast(x.dtype) if x and x.dtype == np.float16 else y for y, x in zip(results, models)
         ]
 
     return lower
@@ -58,21 +54,13 @@ def lower_inner_nodes(
 ) -> None:
     """Add the results of `nodes` to `values`. A refusal calls the nodes their owner's `part`."""
     for node in nodes:
-        lowering = find(node)
-        if lowering is None:
-            raise UnsupportedError(f"(its {part} needs {node.kind})")
-        for name in filter(None, node.inputs):
-            require(name in values, f"no input, constant or earlier node gives {name!r}")
-        try:
+        with needed_by(part, node):
+            if (lowering := find(node)) is None:
+                raise UnsupportedError
+            for name in filter(None, node.inputs):
+                require(name in values, f"no input, constant or earlier node gives {name!r}")
             results = lowering(node, *(values[name] if name else None for name in node.inputs))
-        except UnsupportedError as error:
-            raise UnsupportedError(f"(its {part} needs {node.kind} {error})") from None
         values.update(zip(node.outputs, as_list(results)))
-
-
-def _type_variable(parameters: Sequence[Any], position: int) -> str:
-    """The schema's name for the type of an operand or a result. The last one may repeat."""
-    return str(parameters[min(position, len(parameters) - 1)].type_str)
 
 
 def _body(schema: Any, node: OnnxNode, operands: Sequence[Value | None]) -> bytes:

@@ -1,7 +1,6 @@
 """Reads an ONNX model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import onnx
@@ -14,10 +13,11 @@ from twinfer.graph.types import Shape
 from twinfer.importers.arguments import Arguments
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_onnx import (
-    branches,
     constants,
+    control_flow,
     einsum,
     elementwise,
+    fourier,
     functions,
     grid_sample,
     linear,
@@ -26,17 +26,21 @@ from twinfer.importers.from_onnx import (
     normalization,
     pooling,
     quantization,
+    random_numbers,
     recurrent,
     reduction,
+    regions,
     resize,
     rows,
     scatter,
+    selection,
     softmax,
     transformers,
 )
 from twinfer.importers.from_onnx.local_functions import expanded_nodes
 from twinfer.importers.from_onnx.node import FIRST_OPSET, OnnxNode, initializers, standard_opset
 from twinfer.importers.from_onnx.schema import require_valid
+from twinfer.importers.from_onnx.small_results import with_small_results
 from twinfer.importers.from_onnx.tensors import admitted_type, to_array, to_dtype
 from twinfer.importers.limits import Limits
 from twinfer.importers.shapes import DeclaredShape, Open, ShapeSource, resolve_shapes
@@ -51,6 +55,7 @@ LOWERINGS: dict[str, Lowering] = {
     **constants.LOWERINGS,
     **einsum.LOWERINGS,
     **elementwise.LOWERINGS,
+    **fourier.LOWERINGS,
     **grid_sample.LOWERINGS,
     **linear.LOWERINGS,
     **movement.LOWERINGS,
@@ -59,9 +64,11 @@ LOWERINGS: dict[str, Lowering] = {
     **quantization.LOWERINGS,
     **recurrent.LOWERINGS,
     **reduction.LOWERINGS,
+    **regions.LOWERINGS,
     **resize.LOWERINGS,
     **rows.LOWERINGS,
     **scatter.LOWERINGS,
+    **selection.LOWERINGS,
     **softmax.LOWERINGS,
 }
 
@@ -69,15 +76,16 @@ LOWERINGS: dict[str, Lowering] = {
 def read_onnx(
     model: onnx.ModelProto,
     shapes: ShapeSource,
-    limits: Limits,
     arguments: Arguments | None = None,
+    *,
+    limits: Limits,
     every_tensor: bool = False,
     detached: Mapping[str, bytes] | None = None,
 ) -> Network:
-    """Import `model`. With `arguments`, inputs may carry attributes and have open shapes.
+    """Import `model`. With `arguments`, its graph may depend on what its inputs hold.
 
-    `UndeterminedError` then means that nothing is amiss so far, but more must be known of them.
-    `detached` has the data that `detached_weights` took out of the model.
+    If they are empty, `UndeterminedError` means that nothing is amiss so far, but more must be
+    known of the inputs. `detached` has the data that `detached_weights` took out of the model.
     """
     opset = _opset(model)
     with blaming("the model is invalid"):
@@ -95,7 +103,7 @@ def read_onnx(
         defaults = _default_extents(model)
         nodes = in_order(nodes)
     declared = {name: _declared_shape(kind, defaults) for name, kind in inputs.items()}
-    if arguments is not None and not callable(shapes):
+    if arguments is not None and arguments.is_empty and not callable(shapes):
         declared = {
             x: shape for x, shape in declared.items() if x in shapes or shape.default is not None
         }
@@ -109,7 +117,7 @@ def read_onnx(
     _add_constants(translation, {x: w for x, w in weights.items() if x not in fed}, detached or {})
     for node in nodes:
         _add_node(translation, node)
-    return replace(translation.finish(every_tensor), signature=signature)
+    return translation.finish(signature, every_tensor)
 
 
 def optional_inputs(model: onnx.ModelProto) -> frozenset[str]:
@@ -227,12 +235,14 @@ def _lowering_if_valid(builder: FoldingBuilder, node: OnnxNode) -> Lowering | No
 def _lowering(builder: FoldingBuilder, node: OnnxNode) -> Lowering | None:
     if node.kind == "Constant":
         return partial(constants.constant, builder)
-    if node.kind == "If":
-        return partial(branches.chosen_branch, partial(_lowering_if_valid, builder))
-    if node.kind in transformers.LOWERINGS:
-        return transformers.LOWERINGS[node.kind]
+    if draw := random_numbers.LOWERINGS.get(node.kind):
+        return partial(draw, builder)
+    if flow := control_flow.LOWERINGS.get(node.kind):
+        return partial(flow, builder, partial(_lowering_if_valid, builder))
     own = LOWERINGS.get(node.kind) or microsoft.LOWERINGS.get(node.kind)
-    return own or functions.inlined(node, partial(_lowering, builder))
+    own = own or transformers.LOWERINGS.get(node.kind)
+    lowering = own or functions.inlined(node, partial(_lowering, builder))
+    return lowering and with_small_results(lowering)
 
 
 def _is_outdated(node: OnnxNode) -> bool:

@@ -68,6 +68,11 @@ def _run(extent: int, kept: slice) -> tuple[int, int, int]:
     return (start if size > 0 else 0), (step if size > 1 else 1), size
 
 
+def part_of(x: Value, index: int, axis: int = 0) -> Value:
+    """`x` at one position of an axis, which is dropped."""
+    return squeeze(cut(x, {x.axis(axis): slice(index, index + 1)}), [axis])
+
+
 def flip(x: Value, axis: int) -> Value:
     return cut(x, {axis: slice(None, None, -1)})
 

@@ -18,6 +18,7 @@ from twinfer.numpy_backend.operators import (
     pooling,
     reduction,
     resize,
+    suppression,
 )
 
 OPERATORS: dict[type[ops.Op], Callable[..., Any]] = {
@@ -47,6 +48,7 @@ OPERATORS: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Slice: movement.slice_,
     ops.Softmax: reduction.softmax,
     ops.Split: movement.split,
+    ops.Suppress: suppression.suppress,
     ops.TopIndices: reduction.top_indices,
     ops.Transpose: movement.reorder,
 }
