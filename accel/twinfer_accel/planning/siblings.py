@@ -14,12 +14,12 @@ from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.graph import ops
 from twinfer_accel.kernels.gpu.schedule import shares_kernel
 from twinfer_accel.kernels.target import Target
-from twinfer_accel.planning.attention import AttentionFusion
+from twinfer_accel.planning.gpu_attention import GpuAttentionFusion
 
 _MAX_SIBLINGS = 4
 
 
-class SiblingFusion(AttentionFusion):
+class SiblingFusion(GpuAttentionFusion):
     """A group moves up to its first sibling, if all that it reads is ready by then."""
 
     def __init__(

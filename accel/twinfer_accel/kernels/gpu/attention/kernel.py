@@ -61,7 +61,7 @@ class _Batched(MatrixProduct):
         self.batches, self.rows = math.prod(self._outer), math.prod(self._inner)
 
     def result(self, batch: Index, row: Index, column: Index) -> Coords:
-        return (*self._row_coords(batch, row), column)
+        return (*self.row_coords(batch, row), column)
 
 
 class Attention:

@@ -23,7 +23,11 @@ ROUNDING_RMS = 0.425
 
 _FUNCTION_ERROR = 1.5 * U
 """The RMS relative error of a function that is good to about 2 ULP."""
-_LIBRARY = {Function.POW, Function.LOG, Function.LOG1P, Function.SIN, Function.COS}
+_LIBRARY = {
+    *(Function.POW, Function.LOG, Function.LOG1P),
+    *(Function.SIN, Function.COS, Function.TAN, Function.ASIN, Function.ACOS, Function.ATAN),
+    *(Function.SINH, Function.COSH, Function.ASINH, Function.ACOSH, Function.ATANH),
+}
 _FIT_ERROR = ABSOLUTE_ERROR / 8
 """The RMS of an approximated function's scatter, and of its offset."""
 _WINOGRAD_GAIN = {2: 2.0, 4: 14.0}

@@ -87,7 +87,7 @@ def _sums(
     source: Value, x: Value, weights: Value, bias: Value | None, product: Callable[[Value], Value]
 ) -> Value:
     """The upper and the lower bytes of `x` have a product each, which 32 bits hold."""
-    if (source.dtype, weights.dtype) != (np.int16, np.int8):
+    if source.dtype != np.int16 or weights.dtype != np.int8:
         raise UnsupportedError(f"on {source.dtype} tensors with {weights.dtype} weights")
     if encoding_of(source).zero_point or any(encoding_of(weights).quantization.zero_points):
         raise UnsupportedError("on int16 tensors with a zero point")

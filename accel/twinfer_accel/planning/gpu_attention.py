@@ -18,7 +18,7 @@ _LONGEST_CHAIN = 8
 """Of operators between the first product and the softmax, or of views of the keys."""
 
 
-class AttentionFusion(OpenCLFusion):
+class GpuAttentionFusion(OpenCLFusion):
     """All from the views of the keys to the softmax is inlined into the second product."""
 
     def __init__(
@@ -43,7 +43,7 @@ class AttentionFusion(OpenCLFusion):
         (queries, keys), values, result = first.sources, second.sources[1], second.destinations[0]
         members = [*self._views_of(keys), *before, softmax, *after]
         batches, columns = math.prod(shape[:-2]), self._shape(result)[-1]
-        sizes = Sizes(batches, *shape[-2:], self._shape(queries)[-1], columns)
+        sizes = Sizes(batches, shape[-2], shape[-1], self._shape(queries)[-1], columns)
         suits = (
             context.types[probabilities].dtype == FLOAT
             and all(map(self._is_half, (queries, keys, values, result)))
