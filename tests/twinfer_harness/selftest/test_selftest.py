@@ -1,14 +1,16 @@
 """The self-test: its faults take hold, its truth is its own, and its score is strict."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from twinfer.backends.plan import StepKind
+from twinfer_accel.backend import OpenCLBackend
 from twinfer_harness.isolation import Checker
 from twinfer_harness.results.result import StepRecord
 from twinfer_harness.selftest.faults import FAULTS
-from twinfer_harness.selftest.planting import Devices, PlantingError
+from twinfer_harness.selftest.planting import Devices, Planter, PlantingError
 from twinfer_harness.selftest.score import Score
 from twinfer_harness.selftest.sites import sites_of
 from twinfer_harness.selftest.trials import Subject, Trial, TrialResult, choose_trials, run_trials
@@ -24,6 +26,24 @@ def test_every_kind_has_a_place_and_the_seed_chooses_it(main_device):
     assert len({trial.fault for trial in trials}) == len(faults) >= 40
     assert len(set(trials)) == len(trials)
     assert trials == choose_trials(faults, main_device, seed=0)
+
+
+@pytest.mark.full
+def test_a_kernel_fault_takes_hold_wherever_a_seed_may_put_it(main_device, monkeypatch):
+    trials = choose_trials(FAULTS.values(), main_device, seed=0, places=EVERYWHERE)
+    sites = {x: sites_of(x.job.network, x.device) for x in {trial.subject for trial in trials}}
+    monkeypatch.setattr(OpenCLBackend, "create_workloads", lambda backend, groups: [*groups])
+    held = {}
+    for trial in trials:
+        site = sites[trial.subject][trial.position]
+        with Planter(site) as planter:
+            planter.change_kernel = Mock(wraps=planter.change_kernel)
+            FAULTS[trial.fault].plant(planter)
+            if planter.change_kernel.called:
+                site.backend.create_workloads([site.step.group])
+                held[trial] = planter.is_confirmed
+    assert len(held) > 400
+    assert [trial for trial in held if not held[trial]] == []
 
 
 def test_faults_of_several_families_are_caught_at_their_steps(main_device):

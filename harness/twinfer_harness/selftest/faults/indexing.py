@@ -32,6 +32,10 @@ def _is_padded(site: Site) -> bool:
     return any(map(any, _window(site).pads))
 
 
+def _is_padded_product(site: Site) -> bool:
+    return _is_padded(site) and getattr(site.anchor, "groups", 0) == 1 and not site.uses_winograd
+
+
 def _shifted(op: ops.Filter | ops.Pool) -> dict[str, object]:
     *outer, (before, after) = op.window.pads
     shift = -1 if before else 1
@@ -106,7 +110,7 @@ def transposed_padding_off_by_one(patches: Patches, group: Group) -> None:
     change_operators(patches, group, ops.ConvTranspose, _shifted)
 
 
-@family.kernel_fault(lambda site: _is_padded(site) and getattr(site.anchor, "groups", 0) == 1)
+@family.kernel_fault(_is_padded_product)
 def border_reads_the_next_row(patches: Patches, group: Group) -> None:
     def left(original: Original, product: Convolution, *at: Any) -> tuple[Coords, list[str]]:
         coords, _ = original(product, *at)
