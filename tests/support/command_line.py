@@ -23,7 +23,8 @@ class Outcome(NamedTuple):
 def twinfer_command(monkeypatch, capsys):
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["twinfer", *map(str, arguments)])
-        handler = signal.getsignal(signal.SIGINT)
+        # A shell's background job starts with the signal ignored.
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(SystemExit) as ended:
             main()
         signal.signal(signal.SIGINT, handler)
