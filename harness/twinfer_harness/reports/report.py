@@ -144,7 +144,8 @@ def as_lines(result: Result, model: str, command: str) -> Iterator[str]:
 
 def values_summary(judged: Sequence[Judgement]) -> str:
     worst = max((judgement.worst_ratio for judgement in judged), default=0)
-    summary = f"{len(judged)} tensors; worst error {worst:.2g} of its bound"
+    tensors = "1 tensor" if len(judged) == 1 else f"{len(judged)} tensors"
+    summary = f"{tensors}; worst error {worst:.2g} of its bound"
     declared = dict.fromkeys(name for judgement in judged for name in judgement.arithmetic)
     return "; ".join([summary, *declared])
 

@@ -19,6 +19,7 @@ from twinfer_harness.diffs.values.roundings import (
 )
 from twinfer_harness.diffs.values.sampling.machines import Machine
 
+RANKS = (ops.TopIndices, ops.Suppress)
 _STEPS = {Function.FLOOR, Function.ROUND, Function.FAKE_QUANTIZE, *COMPARISONS}
 _REACH = 4.0
 """How many deviations from a threshold an operand may be, and still fall on its other side."""
@@ -37,7 +38,7 @@ def decides(piece: Piece, node: Node) -> bool:
         return types[node.output].dtype.kind in "iub"
     if isinstance(node.op, ops.Elementwise):
         return node.op.function in _STEPS
-    return isinstance(node.op, ops.TopIndices)
+    return isinstance(node.op, RANKS)
 
 
 def requantizes(piece: Piece, node: Node) -> bool:
@@ -55,7 +56,7 @@ def doubt(op: ops.Op, exact: Array, samples: Sequence[Array], any_rounding: bool
     variance = sum(np.square(finite_part(np.asarray(x - exact))) for x in samples) / len(samples)
     reach = np.asarray(_REACH * np.sqrt(variance))
     function = op.function if isinstance(op, ops.Elementwise) else None
-    if isinstance(op, ops.TopIndices) or function in COMPARISONS:
+    if isinstance(op, RANKS) or function in COMPARISONS:
         return reach
     step = op.parameters[0] if isinstance(op, ops.Elementwise) and op.parameters else 1.0
     reach = np.where(reach < _MOST_DOUBT * step, reach, 0)

@@ -25,6 +25,8 @@ from twinfer_harness.results.arithmetic import FORMATS, TENSOR_FLOAT, Arithmetic
 from twinfer_harness.results.judgement import Element, Judgement, Sampled
 from twinfer_harness.verdict import Verdict
 
+_INDEX_BYTES = 4
+"""Integers so wide that follow a ranking are places. Narrower ones may be quantised values."""
 _MOST_BATCHES = 4
 _CLEARLY_INSIDE, _CLEARLY_OUTSIDE = 0.6, 8.0
 """Between these shares of its limit, an error is judged again with more samples."""
@@ -203,8 +205,12 @@ def _last_computation(piece: Piece) -> ops.Op | None:
 
 def _is_label(piece: Piece) -> bool:
     """Whether the target's values are right or wrong, with no distance between them."""
-    kind = piece.network.types[piece.target].dtype.kind
-    return kind == "b" or (kind in "iu" and isinstance(_last_computation(piece), ops.TopIndices))
+    dtype = piece.network.types[piece.target].dtype
+    if dtype.kind not in "iu":
+        return dtype.kind == "b"
+    if dtype.itemsize >= _INDEX_BYTES:
+        return any(isinstance(node.op, decisions.RANKS) for node in piece.nodes)
+    return isinstance(_last_computation(piece), decisions.RANKS)
 
 
 def _error(piece: Piece, x: Array, exact: Array) -> Array:

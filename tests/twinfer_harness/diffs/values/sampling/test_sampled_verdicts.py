@@ -294,3 +294,35 @@ def test_no_false_alarm_on_random_networks_and_hostile_inputs(arithmetic):
         values = imitate(network, inputs, ARITHMETICS[arithmetic])
         dump = inputs | {name: values[tensor] for name, tensor in network.outputs.items()}
         assert compare(network, dump, arithmetic=arithmetic).verdict is not DISAGREE, seed
+
+
+def ranked_scores(ending):
+    """The indices `y` of the best of 300 scores, some of which nearly tie."""
+    model, inputs = dense(rows=300, width=32)
+    constants = {x.name: onnx.numpy_helper.to_array(x) for x in model.graph.initializer}
+    constants |= {"ws": normal(1, 1, 32), "wb": normal(1, 32, 4), "k": np.int64([40])}
+    nodes = [
+        *model.graph.node,
+        make_node("Transpose", ["r5"], ["columns"]),
+        make_node("MatMul", ["ws", "columns"], ["scores"]),
+        make_node("MatMul", ["r5", "wb"], ["boxes"]),
+        *ending,
+    ]
+    return make_model(nodes, inputs, ["y"], constants), inputs
+
+
+@pytest.mark.parametrize("arithmetic", ["float32", "float16"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        [make_node("NonMaxSuppression", ["boxes", "scores", "k"], ["y"])],
+        [make_node("TopK", ["scores", "k"], ["best", "at"]), make_node("Add", ["at", "k"], ["y"])],
+    ],
+    ids=["boxes", "shifted"],
+)
+def test_an_index_that_is_off_by_one_is_not_a_small_error(ending, arithmetic):
+    model, inputs = ranked_scores(ending)
+    network = read_model(model, inputs=inputs)
+    y = imitate(network, inputs, ARITHMETICS[arithmetic])[network.outputs["y"]]
+    assert compare(model, inputs | {"y": y}, arithmetic=arithmetic).verdict is not DISAGREE
+    assert compare(model, inputs | {"y": y + 1}, arithmetic=arithmetic).verdict is not AGREE
