@@ -68,7 +68,7 @@ def compare(
             f"{strangers}there is nothing to judge; add the outputs {listed(outputs)}"
         )
 
-    declared = replace(declared or _of_types(network), any_rounding=any_rounding)
+    declared = replace(declared or _of_types(network, outputs), any_rounding=any_rounding)
     known = {name: fitted.arrays[name] for name in network.inputs}
     for name in filter(fitted.arrays.__contains__, judged):
         known.setdefault(tensors[name], fitted.arrays[name])
@@ -137,9 +137,13 @@ def _in_order(network: Network, dump: Collection[str], outputs: Collection[str])
     )
 
 
-def _of_types(network: Network) -> Arithmetic:
+def _of_types(network: Network, outputs: Collection[str]) -> Arithmetic:
     """That of a model whose floats are all of one type. A tensor's own type always counts too."""
     types = {network.types[name].dtype for name in network.outputs.values()}
+    if small := network.signature.small_types:
+        # Their holders are float32, so only the inputs and outputs tell what the model has.
+        ends = {name: name for name in network.inputs} | {x: network.outputs[x] for x in outputs}
+        types = {small.get(name, network.types[tensor].dtype) for name, tensor in ends.items()}
     names = {FORMATS[dtype].name for dtype in types if dtype in FORMATS}
     return arithmetic_named(names.pop()) if len(names) == 1 else Arithmetic()
 

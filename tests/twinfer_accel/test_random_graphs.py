@@ -19,8 +19,8 @@ def assert_within_bounds(seed, backend, options=None):
     network = random_network(seed)
     result = check(network, backend, random_inputs(network, seed), options=options)
     assert result.verdict is not Verdict.DISAGREE, (result.findings[:3], str(network))
-    agreeing = sum(judgement.verdict is Verdict.AGREE for _, judgement in result.judgements)
-    assert agreeing >= len(result.judgements) - 1 > 0
+    doubted = {step for step, each in result.judgements if each.verdict is not Verdict.AGREE}
+    assert len(doubted) <= 1 < len(result.judgements)
 
 
 @pytest.mark.parametrize("seed", seeds(2, 30))

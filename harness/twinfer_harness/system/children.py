@@ -1,5 +1,6 @@
 """Child processes that leave Ctrl-C to their parent, and never outlive it."""
 
+import atexit
 import multiprocessing
 import os
 import signal
@@ -18,6 +19,9 @@ from twinfer_harness.system.host import too_large
 _T = TypeVar("_T")
 _CONTEXT = multiprocessing.get_context("spawn")
 """An OpenCL driver does not survive a fork, so a child starts afresh."""
+_STARTING = threading.Lock()
+# A child prints a traceback if its parent ends while another thread is still starting it.
+atexit.register(_STARTING.acquire, timeout=5)
 
 
 class ChildDiedError(DeviceError):
@@ -35,7 +39,7 @@ class Child:
         self._pipe, theirs = _CONTEXT.Pipe()
         self._is_used = False
         self.process = _CONTEXT.Process(target=_serve, args=(theirs,), daemon=True)
-        with _holding_interrupts():
+        with _STARTING, _holding_interrupts():
             self.process.start()
         theirs.close()
 

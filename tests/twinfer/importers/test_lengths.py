@@ -32,7 +32,7 @@ def poisoned_padding(monkeypatch):
 def follows(model, proto, inputs):
     """Asserts that the results are right, and returns the padded call that gave them, if any."""
     shapes = {name: x.shape for name, x in inputs.items()}
-    expected = outputs_of(read_model(proto, shapes), inputs)
+    expected = outputs_of(read_model(proto, shapes, inputs=inputs), inputs)
     assert_same_outputs(model.run(inputs), expected, rtol=1e-6, atol=1e-6)
     return model._latest if isinstance(model._latest, padded.PaddedCall) else None
 

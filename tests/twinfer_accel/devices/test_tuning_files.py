@@ -15,6 +15,7 @@ from twinfer_accel.devices import tuning_files
 from twinfer_accel.devices.targets import PHONE
 from twinfer_accel.kernels.generate import generate
 from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.kernels.gpu.hopper import fragments, instructions
 from twinfer_accel.kernels.gpu.tiles import Layout, Problem, Unit
 from twinfer_accel.kernels.gpu.tilings import legal_tile, ranked_tiles
 from twinfer_accel.kernels.target import Target
@@ -27,7 +28,7 @@ H100 = Target(
     max_group=1024,
     local_bytes=48 * 1024,
     has_double=True,
-    features=frozenset(ptx.DEFINITIONS),
+    features=frozenset({*ptx.DEFINITIONS, instructions.WARPGROUPS, fragments.FEATURE}),
 )
 VERSION_1 = (
     '{"format_version": 1, "device": "Mali G7", "driver": "r4.1", "schedules": {"a": "4 8"}}'

@@ -20,7 +20,8 @@ from twinfer_harness.diffs.values.roundings import (
 from twinfer_harness.diffs.values.sampling.machines import Machine
 
 RANKS = (ops.TopIndices, ops.Suppress)
-_STEPS = {Function.FLOOR, Function.ROUND, Function.FAKE_QUANTIZE, *COMPARISONS}
+_QUANTIZERS = {Function.FLOOR, Function.ROUND, Function.ROUND_FLOAT, Function.FAKE_QUANTIZE}
+_STEPS = {*_QUANTIZERS, *COMPARISONS, Function.FMOD}
 _REACH = 4.0
 """How many deviations from a threshold an operand may be, and still fall on its other side."""
 _MOST_DOUBT = 1 / 8
@@ -48,21 +49,46 @@ def requantizes(piece: Piece, node: Node) -> bool:
     return isinstance(node.op, ops.Rescale) or rounds_otherwise(piece, node)
 
 
-def doubt(op: ops.Op, exact: Array, samples: Sequence[Array], any_rounding: bool) -> Array:
-    """How far to push the operand of a decision, so that each one in doubt goes both ways.
+def doubt(
+    op: ops.Op, operands: Sequence[Array], at: int, samples: Sequence[Array], any_rounding: bool
+) -> Array:
+    """How far to push the operand `at` of a decision, so that each one in doubt goes both ways.
 
     Left alone, a few samples would miss the one near tie in a million that a real run tips.
     """
+    exact = operands[at]
     variance = sum(np.square(finite_part(np.asarray(x - exact))) for x in samples) / len(samples)
     reach = np.asarray(_REACH * np.sqrt(variance))
     function = op.function if isinstance(op, ops.Elementwise) else None
     if isinstance(op, RANKS) or function in COMPARISONS:
         return reach
-    step = op.parameters[0] if isinstance(op, ops.Elementwise) and op.parameters else 1.0
+    if function is Function.FMOD:
+        return np.where(_may_wrap(operands, at, reach), reach, 0)
+    step = _step(op, exact)
     reach = np.where(reach < _MOST_DOUBT * step, reach, 0)
     if any_rounding and function in (Function.ROUND, Function.FAKE_QUANTIZE):
         return np.asarray(reach + _FUSED_ERROR * step)
     return reach
+
+
+def _may_wrap(operands: Sequence[Array], at: int, reach: Array) -> Array:
+    """Where a remainder may jump. Elsewhere a push would pass through it, and widen the samples."""
+
+    def quotient(push: Array) -> Array:
+        dividend, divisor = (x + push if i == at else x for i, x in enumerate(operands))
+        return finite_part(np.asarray(np.trunc(dividend / divisor)))
+
+    return np.asarray(quotient(-reach) != quotient(reach))
+
+
+def _step(op: ops.Op, x: Array) -> Array | float:
+    """About how far apart a quantiser's results are."""
+    match op:
+        case ops.Elementwise(Function.ROUND_FLOAT, (bits, _)):
+            return np.asarray(np.abs(x) * 2.0**-bits)
+        case ops.Elementwise(Function.FAKE_QUANTIZE, (scale, *_)):
+            return scale
+    return 1.0
 
 
 def pushed(machine: Machine, x: Array, reach: Array) -> Array:

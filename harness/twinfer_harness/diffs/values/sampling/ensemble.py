@@ -208,8 +208,9 @@ class _Run:
         if not decisions.decides(self._piece, node):
             return {}
         operands = [x or self._source(name) for name, x in zip(node.inputs, live)]
+        values = [x.exact for x in operands]
         return {
-            at: decisions.doubt(node.op, x.exact, x.samples, self._arithmetic.any_rounding)
+            at: decisions.doubt(node.op, values, at, x.samples, self._arithmetic.any_rounding)
             for at, x in enumerate(operands)
             if not x.is_exact
         }

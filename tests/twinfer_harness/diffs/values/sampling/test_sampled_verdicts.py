@@ -326,3 +326,18 @@ def test_an_index_that_is_off_by_one_is_not_a_small_error(ending, arithmetic):
     y = imitate(network, inputs, ARITHMETICS[arithmetic])[network.outputs["y"]]
     assert compare(model, inputs | {"y": y}, arithmetic=arithmetic).verdict is not DISAGREE
     assert compare(model, inputs | {"y": y + 1}, arithmetic=arithmetic).verdict is not AGREE
+
+
+@pytest.mark.parametrize("depth", [2, 6])
+def test_a_bfloat16_model_is_judged_as_such(depth):
+    model, inputs = dense(depth, dtype=ml_dtypes.bfloat16)
+
+    def judged(gain):
+        x = inputs["x"].astype(np.float32)
+        for weights in map(onnx.numpy_helper.to_array, model.graph.initializer):
+            x = np.maximum(gain * x @ weights.astype(np.float32), 0)
+        result = compare(model, inputs | {f"r{depth - 1}": x.astype(ml_dtypes.bfloat16)})
+        return result.arithmetic, result.verdict
+
+    assert judged(1) == ("bfloat16", AGREE)
+    assert judged(1.02) == ("bfloat16", DISAGREE)
