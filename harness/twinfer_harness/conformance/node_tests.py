@@ -27,7 +27,7 @@ from twinfer_harness.diffs.coverage import coverage, under_test
 from twinfer_harness.isolation import Checker, in_parallel
 from twinfer_harness.results.coverage import Coverage
 
-FEWEST_PASSES = 1248
+FEWEST_PASSES = 2096
 
 _OPERATORS = """
     Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization
