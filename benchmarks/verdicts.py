@@ -128,8 +128,12 @@ def measure(name, seeds, only):
             inputs = inputs_for(network, seed)
             try:
                 dump = inputs | dict(zip(network.outputs, run(inputs)))
+                overflows = any(np.isnan(y).any() for y in dump.values())
             except twinfer.HalfOverflowError:
+                overflows = True
+            if overflows:
                 say(f"{name}, {runtime}, {arithmetic}, seed {seed}: overflows")
+                yield "overflows"
                 continue
             start = time.process_time()
             result = compare(source, dump, arithmetic=arithmetic, any_rounding=is_quantized)

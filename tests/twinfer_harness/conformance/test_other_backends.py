@@ -44,9 +44,9 @@ def test_check_takes_another_backend(python, model_file):
 @pytest.mark.full
 def test_the_readme_shows_a_real_report(python):
     readme = (EXAMPLE.parents[1] / "README.md").read_text(encoding="utf-8")
-    shown = readme.split("```text\n$ twinfer ")[1].split("```")[0]
+    shown = readme.split("```text\n$ twinfer check ")[1].split("```")[0]
     command, _, report = shown.partition("\n")
-    ended = python("twinfer_harness", *command.split())
+    ended = python("twinfer_harness", "check", *command.split())
     assert ended.returncode == 1
     lines = re.findall(r"^(?:Finding|  (?:nodes|tensor|where|cure|again):).*", report, re.MULTILINE)
     assert len(lines) == 6
