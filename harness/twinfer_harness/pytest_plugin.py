@@ -79,7 +79,8 @@ class _Evidence:
             session.config.hook.pytest_runtest_logreport(report=report)
         return result
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    # The quotes keep the plugin loadable under pytest 8.2, which does not export that class.
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if self._cases:
             terminalreporter.write_line(f"twinfer: {self._summary()}")
 
