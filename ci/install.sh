@@ -32,10 +32,12 @@ done
 twinfer --help >/dev/null
 twinfer check fuzz:1 --html report.html
 
-# Between them, these tests use every dependency.
+# Between them, these tests use every dependency. The oldest ONNX Runtime cannot give the expected
+# results for four operators, which `make test` holds to the newest.
 pip install --quiet --no-compile --constraint lowest.txt "$wheel[peers]" pytest==8.2.0
 cd "$root/tests"
 pytest -q -p no:cacheprovider -m "not full" \
+  -k "not (CumProd or DeformConv or TensorScatter or (DFT and onesided and inverse))" \
   twinfer/importers/test_{onnx_operators,tflite_operators}.py \
   twinfer_accel/memory/test_buffer.py \
   twinfer_harness/cli/test_{commands,images,input_files,reports}.py
