@@ -1,40 +1,31 @@
 """On a CPU, attention's two products and all between them are one group."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
 
 from twinfer.backends.fusion.components import KernelComponent
-from twinfer.backends.fusion.context import MemoryDescriptor, MemoryType
-from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.graph import ops
 from twinfer.graph.ops import Function
 from twinfer_accel.kernels.addressing import ADDRESS_MAPS
 from twinfer_accel.kernels.cpu import attention
 from twinfer_accel.kernels.scalars import FLOAT
-from twinfer_accel.kernels.target import Target
-from twinfer_accel.planning.fusion import OpenCLFusion
+from twinfer_accel.planning.attention import AttentionFusion
 
 _LONGEST_CHAIN = 10
 """Of operators on either side of the softmax, and of those that lead to the keys or values."""
 _SCALINGS = (ops.Elementwise(Function.MUL), ops.Elementwise(Function.DIV))
 
 
-class CpuAttentionFusion(OpenCLFusion):
-    """The second product is the anchor. The views and masks of the keys and values join it too."""
+class CpuAttentionFusion(AttentionFusion):
+    """The views and masks of the keys and values are members too."""
 
-    def __init__(
-        self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor], target: Target
-    ) -> None:
-        self.graph, self.mem_map, self.target = graph, mem_map, target
-        self._inner: set[KernelComponent] = set()
-        """The members that are inlined into an anchor."""
-        self._members: set[KernelComponent] = set()
-        for component in graph.components.values():
+    def _attentions(self) -> Iterator[list[KernelComponent]]:
+        taken: set[KernelComponent] = set()
+        for component in self.graph.components.values():
             members = self._attention_from(component)
-            if members and self._members.isdisjoint(members):
-                self._inner.update(members[:-1])
-                self._members.update(members)
-        super().__init__(graph, mem_map, target)
+            if members and taken.isdisjoint(members):
+                taken.update(members)
+                yield members
 
     def _attention_from(self, first: KernelComponent) -> list[KernelComponent]:
         """The members of the attention that starts with this product, with the anchor last."""
@@ -103,24 +94,9 @@ class CpuAttentionFusion(OpenCLFusion):
             makers.append(maker)
         return makers
 
-    def _is_virtual(self, tensor: int) -> bool:
-        return self.mem_map[tensor].memory_type is MemoryType.VIRTUAL
+    def _is_plain_view(self, view: KernelComponent) -> bool:
+        return type(view.op) in ADDRESS_MAPS
 
     def _inline_sources(self, reader: KernelComponent) -> list[KernelComponent]:
-        """Beside its own members, attention takes in only addresses."""
-        if reader not in self._members:
-            return super()._inline_sources(reader)
-        inlined: list[KernelComponent] = []
-        for tensor in dict.fromkeys(reader.sources):
-            tree = self._waiting.pop(tensor, [])
-            if not tree or tree[-1] in self._inner or all(type(c.op) in ADDRESS_MAPS for c in tree):
-                inlined += tree
-            else:
-                self._start_group(tree)
-        return sorted(inlined, key=lambda component: component.id)
-
-    def _may_wait(self, component: KernelComponent) -> bool:
-        return component in self._inner or super()._may_wait(component)
-
-    def _join_epilogue(self, tree: list[KernelComponent]) -> bool:
-        return tree[-1] not in self._inner and super()._join_epilogue(tree)
+        inlined = super()._inline_sources(reader)
+        return sorted(inlined, key=lambda x: x.id) if self._is_member(reader) else inlined

@@ -1,35 +1,26 @@
 """On tensor cores, attention's two products and the softmax between them share a kernel."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from twinfer.backends.fusion.components import KernelComponent
-from twinfer.backends.fusion.context import MemoryDescriptor, MemoryType
-from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.graph import ops
 from twinfer_accel.kernels.addressing import ADDRESS_MAPS
 from twinfer_accel.kernels.gpu.attention.blocks import Sizes, ranked_blocks
 from twinfer_accel.kernels.index import Index, Variable, flatten
 from twinfer_accel.kernels.scalars import FLOAT
-from twinfer_accel.kernels.target import Target
-from twinfer_accel.planning.fusion import OpenCLFusion
+from twinfer_accel.planning.attention import AttentionFusion
 
 _LONGEST_CHAIN = 8
 """Of operators between the first product and the softmax, or of views of the keys."""
 
 
-class GpuAttentionFusion(OpenCLFusion):
+class GpuAttentionFusion(AttentionFusion):
     """All from the views of the keys to the softmax is inlined into the second product."""
 
-    def __init__(
-        self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor], target: Target
-    ) -> None:
-        self.graph, self.mem_map, self.target = graph, mem_map, target
-        softmaxes = (c for c in graph.components.values() if isinstance(c.op, ops.Softmax))
-        found = [members for softmax in softmaxes if (members := self._around(softmax))]
-        self._inner = {member for members in found for member in members[:-1]}
-        self._anchors = {members[-1] for members in found}
-        super().__init__(graph, mem_map, target)
+    def _attentions(self) -> Iterator[list[KernelComponent]]:
+        softmaxes = (c for c in self.graph.components.values() if isinstance(c.op, ops.Softmax))
+        return filter(None, map(self._around, softmaxes))
 
     def _around(self, softmax: KernelComponent) -> list[KernelComponent]:
         """The members of the attention that has this softmax, if it suits the kernel."""
@@ -64,8 +55,8 @@ class GpuAttentionFusion(OpenCLFusion):
 
     def _is_private(self, tensor: int) -> bool:
         readers = self.graph.readers[tensor]
-        is_virtual = self.mem_map[tensor].memory_type is MemoryType.VIRTUAL
-        return is_virtual and len(readers) == 1 and readers[0].sources.count(tensor) == 1
+        is_read_once = len(readers) == 1 and readers[0].sources.count(tensor) == 1
+        return is_read_once and self._is_virtual(tensor)
 
     def _scoring(
         self, reader: KernelComponent, most: int = _LONGEST_CHAIN
@@ -131,34 +122,17 @@ class GpuAttentionFusion(OpenCLFusion):
             views.insert(0, view)
         return views if self._is_half(tensor) else []
 
-    def _inline_sources(self, reader: KernelComponent) -> list[KernelComponent]:
-        """Beside its own members, attention takes only views that keep halves in their rows."""
-        if reader not in self._inner and reader not in self._anchors:
-            return super()._inline_sources(reader)
-        inlined: list[KernelComponent] = []
-        for tensor in dict.fromkeys(reader.sources):
-            tree = self._waiting.pop(tensor, [])
-            if tree and tree[-1] not in self._inner and not all(map(self._is_plain_view, tree)):
-                self._start_group(tree)
-            else:
-                inlined += tree
-        return inlined
-
     def _is_plain_view(self, view: KernelComponent) -> bool:
+        """It must keep halves in their rows."""
         return (
             isinstance(view.op, ops.Reshape | ops.Reorder | ops.Slice)
             and self._keeps_rows(view)
             and self._is_half(view.sources[0])
         )
 
-    def _may_wait(self, component: KernelComponent) -> bool:
-        return component in self._inner or super()._may_wait(component)
-
     def _join_epilogue(self, tree: list[KernelComponent]) -> bool:
         """Tensor cores cut their sums short, so attention stores nothing wider than half."""
         joiner = tree[-1]
-        if joiner in self._inner:
-            return False
         if self._anchors and not self._is_half(joiner.destinations[0]):
             makers = filter(None, map(self.graph.producers.get, joiner.sources))
             groups = filter(None, (self._group_of.get(maker.id) for maker in makers))
