@@ -214,7 +214,7 @@ class Model:
             known: Mapping[str, Sequence[int]] = {}
             if isinstance(latest, OpenDimensionError):
                 known = latest.trial_shapes
-            elif isinstance(latest, CompiledModel):
+            elif isinstance(latest, CompiledModel | PaddedCall):
                 known = {name: info.shape for name, info in latest.inputs.items()}
             advice = (shape_advice(shapes[x], tuple(known[x])) for x in known if x in shapes)
             cause = f"{error}{next(filter(None, advice), '')}"

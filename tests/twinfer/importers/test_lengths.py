@@ -79,3 +79,14 @@ def test_an_import_serves_other_lengths(body):
         for n, m in ((5, 4), (6, 3), (3, 17))
     )
     assert first.model is second.model
+
+
+def test_a_missing_batch_axis_gets_advice_after_a_padded_run():
+    proto = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        graph (float[1, T] x) => (float[1, T] y) { y = Relu(x) }
+    """)
+    model, x = twinfer.load(proto, "reference"), np.ones((1, 5), np.float32)
+    assert follows(model, proto, {"x": x})
+    with pytest.raises(twinfer.BindingError, match="add the batch axis"):
+        model.run({"x": x[0]})
