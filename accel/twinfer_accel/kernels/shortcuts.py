@@ -6,17 +6,8 @@ from collections.abc import Callable, Iterable
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.graph import ops
 from twinfer.graph.ops import Function
-from twinfer.graph.ops.elementwise import COMPARISONS
+from twinfer.graph.ops.elementwise import STEP_FUNCTIONS
 from twinfer_accel.kernels.elementwise import Math
-
-_DECISIONS = COMPARISONS | {
-    Function.FAKE_QUANTIZE,
-    Function.FLOOR,
-    Function.FMOD,
-    Function.ROUND,
-    Function.ROUND_FLOAT,
-}
-"""These would turn a last bit into another result."""
 
 
 def _root(m: Math, x: str) -> str:
@@ -46,6 +37,7 @@ def _rounds_anyway(group: Iterable[KernelComponent]) -> bool:
     """Whether a sum of products already leaves the last bit open, and nothing hangs on it."""
     used = [component.op for component in group]
     return any(isinstance(op, ops.Filter | ops.MatMul) for op in used) and not any(
-        isinstance(op, ops.Cast) or (isinstance(op, ops.Elementwise) and op.function in _DECISIONS)
+        isinstance(op, ops.Cast)
+        or (isinstance(op, ops.Elementwise) and op.function in STEP_FUNCTIONS)
         for op in used
     )

@@ -12,7 +12,7 @@ from twinfer.errors import GraphError, OperandError
 from twinfer.graph import ops
 from twinfer.graph.builder import NetworkBuilder
 from twinfer.graph.network import Network, Node
-from twinfer.graph.ops import Function
+from twinfer.graph.ops.elementwise import TRANSCENDENTALS
 from twinfer.graph.types import Array, DType, Quantization, TensorType
 from twinfer.importers.arguments import LONGEST_ATTRIBUTE, Arguments, NeedsInputsError
 from twinfer.importers.limits import Limits, admit_memory, admit_op, admit_tensor, enforce
@@ -22,29 +22,6 @@ _LONGEST_STEM = 4096
 """Each primitive of a node repeats this much of its name."""
 _MOST_TERMS = 2**30
 """A node with more terms in its sums is left for run time, so that it cannot hold up the import."""
-_APPROXIMATED = frozenset(
-    {
-        Function.ACOS,
-        Function.ACOSH,
-        Function.ASIN,
-        Function.ASINH,
-        Function.ATAN,
-        Function.ATANH,
-        Function.COS,
-        Function.COSH,
-        Function.ERF,
-        Function.EXP,
-        Function.EXPM1,
-        Function.LOG,
-        Function.LOG1P,
-        Function.POW,
-        Function.SIGMOID,
-        Function.SIN,
-        Function.SINH,
-        Function.TAN,
-        Function.TANH,
-    }
-)
 _SUMS = (
     ops.AveragePool,
     ops.BatchNorm,
@@ -239,7 +216,7 @@ class FoldingBuilder(NetworkBuilder):
         if any(name in self._producers for name in node.inputs):
             return True
         rounds = (
-            op.function in _APPROXIMATED
+            op.function in TRANSCENDENTALS
             if isinstance(op, ops.Elementwise)
             else isinstance(op, _SUMS)
         )

@@ -83,6 +83,24 @@ class Function(enum.Enum):
 
 COMPARISONS = frozenset({Function.EQUAL, Function.LESS, Function.LESS_EQUAL})
 """The functions whose result is boolean."""
+STEP_FUNCTIONS = COMPARISONS | {
+    Function.FAKE_QUANTIZE,
+    Function.FLOOR,
+    Function.FMOD,
+    Function.ROUND,
+    Function.ROUND_FLOAT,
+}
+"""These can turn a last bit of an operand into another result."""
+TRANSCENDENTALS = frozenset(
+    {
+        *(Function.EXP, Function.EXPM1, Function.LOG, Function.LOG1P, Function.POW),
+        *(Function.SIN, Function.COS, Function.TAN, Function.ASIN, Function.ACOS, Function.ATAN),
+        *(Function.SINH, Function.COSH, Function.TANH),
+        *(Function.ASINH, Function.ACOSH, Function.ATANH),
+        *(Function.SIGMOID, Function.ERF),
+    }
+)
+"""Each runtime approximates these in its own way."""
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

@@ -7,7 +7,7 @@ import numpy as np
 from twinfer.graph import ops
 from twinfer.graph.network import Node
 from twinfer.graph.ops import Function
-from twinfer.graph.ops.elementwise import COMPARISONS
+from twinfer.graph.ops.elementwise import COMPARISONS, STEP_FUNCTIONS
 from twinfer.graph.types import Array
 from twinfer_harness.diffs.values.float32 import finite_part
 from twinfer_harness.diffs.values.pieces import Piece
@@ -20,8 +20,6 @@ from twinfer_harness.diffs.values.roundings import (
 from twinfer_harness.diffs.values.sampling.machines import Machine
 
 RANKS = (ops.TopIndices, ops.Suppress)
-_QUANTIZERS = {Function.FLOOR, Function.ROUND, Function.ROUND_FLOAT, Function.FAKE_QUANTIZE}
-_STEPS = {*_QUANTIZERS, *COMPARISONS, Function.FMOD}
 _REACH = 4.0
 """How many deviations from a threshold an operand may be, and still fall on its other side."""
 _MOST_DOUBT = 1 / 8
@@ -38,7 +36,7 @@ def decides(piece: Piece, node: Node) -> bool:
     if isinstance(node.op, ops.Cast):
         return types[node.output].dtype.kind in "iub"
     if isinstance(node.op, ops.Elementwise):
-        return node.op.function in _STEPS
+        return node.op.function in STEP_FUNCTIONS
     return isinstance(node.op, RANKS)
 
 

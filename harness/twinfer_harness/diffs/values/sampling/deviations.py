@@ -8,6 +8,7 @@ import numpy as np
 
 from twinfer.graph import ops
 from twinfer.graph.ops import Function, Reduction
+from twinfer.graph.ops.elementwise import TRANSCENDENTALS
 from twinfer.graph.types import Array
 from twinfer.numpy_backend.operators import exact
 from twinfer_harness.diffs.values.approximation import ABSOLUTE_ERROR, APPROXIMATED
@@ -23,11 +24,6 @@ ROUNDING_RMS = 0.425
 
 _FUNCTION_ERROR = 1.5 * U
 """The RMS relative error of a function that is good to about 2 ULP."""
-_LIBRARY = {
-    *(Function.POW, Function.LOG, Function.LOG1P),
-    *(Function.SIN, Function.COS, Function.TAN, Function.ASIN, Function.ACOS, Function.ATAN),
-    *(Function.SINH, Function.COSH, Function.ASINH, Function.ACOSH, Function.ATANH),
-}
 _FIT_ERROR = ABSOLUTE_ERROR / 8
 """The RMS of an approximated function's scatter, and of its offset."""
 _WINOGRAD_GAIN = {2: 2.0, 4: 14.0}
@@ -66,7 +62,7 @@ def disturbance(
             return _scattered(_of_resize(op, y))
         case ops.Elementwise(function) if function in APPROXIMATED:
             return _approximated
-        case ops.Elementwise(function) if function in _LIBRARY:
+        case ops.Elementwise(function) if function in TRANSCENDENTALS:
             return _scattered(_FUNCTION_ERROR * y)
         case ops.Elementwise(Function.ADD | Function.SUB):
             return _of_offset(operands, y, arithmetic)
