@@ -4,12 +4,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from twinfer.errors import ArgumentError, BindingError
-from twinfer.graph.network import Network
+from twinfer.graph.network import Derivation, Network
 from twinfer.graph.types import Array
 from twinfer.importers import ModelSource, read_model
 from twinfer.importers.shapes import OpenDimensionError, Shapes
 from twinfer.importers.sources import is_tflite
-from twinfer_harness.diffs.values.peer import PeerJudge
+from twinfer_harness.diffs.values import ValueJudge
+from twinfer_harness.diffs.values.dumps.cuts import cuts_of
+from twinfer_harness.diffs.values.evidence import NO_EVIDENCE
 from twinfer_harness.diffs.values.sampling.fits import Fit
 from twinfer_harness.inputs.dumps import FittedDump, fit_dump
 from twinfer_harness.inputs.unknown_nodes import around_unknown_nodes
@@ -68,11 +70,18 @@ def compare(
             f"{strangers}there is nothing to judge; add the outputs {listed(outputs)}"
         )
 
-    declared = replace(declared or _of_types(network, outputs), any_rounding=any_rounding)
-    known = {name: fitted.arrays[name] for name in network.inputs}
+    declared = replace(
+        declared or _of_types(network, outputs),
+        any_rounding=any_rounding,
+        approximates=True,
+        may_clamp=is_tflite(model),
+        fuses=True,
+    )
+    dumped: dict[str, Array] = {}
     for name in filter(fitted.arrays.__contains__, judged):
-        known.setdefault(tensors[name], fitted.arrays[name])
-    judge = PeerJudge(network, known, declared, is_tflite(model), progress)
+        dumped.setdefault(tensors[name], fitted.arrays[name])
+    inputs = {name: fitted.arrays[name] for name in network.inputs}
+    judge = ValueJudge(network, inputs, declared, dumped, progress)
     judgements = list(_judged(judge, network, fitted, judged, outputs))
     fits = _fits(judge, network, judgements)
     findings = [
@@ -86,8 +95,9 @@ def compare(
     to_add = [
         name
         for finding in findings
-        if not finding.fits and finding.tensor in fitted.arrays
-        for name in judge.tensors_to_add(tensors[finding.tensor], judgements[finding.step], tensors)
+        if not finding.fits and NO_EVIDENCE not in finding.message
+        if finding.tensor in fitted.arrays and (piece := judge.pieces.get(tensors[finding.tensor]))
+        for name in cuts_of(piece, tensors, has_fault=finding.verdict is Verdict.DISAGREE)
     ]
     return DumpResult(
         findings,
@@ -149,7 +159,7 @@ def _of_types(network: Network, outputs: Collection[str]) -> Arithmetic:
 
 
 def _judged(
-    judge: PeerJudge,
+    judge: ValueJudge,
     network: Network,
     fitted: FittedDump,
     names: Sequence[str],
@@ -164,7 +174,8 @@ def _judged(
                 name, _origin(network, name), Verdict.DISAGREE, f"its shape is {shapes}"
             )
             continue
-        judgement = replace(judge.judge(tensor, fitted.arrays[name]), tensor=name)
+        (judgement,) = judge.step([(Derivation(tensor), fitted.arrays[name])])
+        judgement = replace(judgement, tensor=name)
         if tensor not in network.constants or name in outputs:
             yield judgement
         elif judgement.verdict is not Verdict.AGREE:
@@ -173,7 +184,7 @@ def _judged(
 
 
 def _fits(
-    judge: PeerJudge, network: Network, judgements: Sequence[Judgement]
+    judge: ValueJudge, network: Network, judgements: Sequence[Judgement]
 ) -> dict[int, Fit | None]:
     """By the step of each disagreement. The largest tensors, which show the most, go first."""
     steps = [step for step, each in enumerate(judgements) if each.verdict is Verdict.DISAGREE]

@@ -48,6 +48,8 @@ class Job:
     context: Callable[[], AbstractContextManager[object]] = nullcontext
     """Entered around the check, which is how a fault is planted."""
     with_code: bool = False
+    arithmetic: str | None = None
+    """How the backend computes, if more coarsely than it declares."""
 
     @property
     def backends(self) -> tuple[str, ...]:
@@ -69,6 +71,7 @@ class Job:
                 self.inputs,
                 seed=self.seed,
                 options=self.options_on(backends),
+                arithmetic=self.arithmetic,
                 strategy=self.strategy,
                 with_code=self.with_code,
                 watcher=watcher,

@@ -24,6 +24,7 @@ from twinfer_harness.diffs.coverage import coverage, under_test
 from twinfer_harness.diffs.plans import diff_plan
 from twinfer_harness.diffs.runs import Runs
 from twinfer_harness.inputs.generated import generate_inputs
+from twinfer_harness.results.arithmetic import arithmetic_named, of_precision
 from twinfer_harness.results.findings import Finding, Kind, Naming
 from twinfer_harness.results.result import PlanRecord, Result
 from twinfer_harness.verdict import Verdict
@@ -42,13 +43,15 @@ def check(
     *,
     seed: int = 0,
     options: Options | None = None,
+    arithmetic: str | None = None,
     strategy: MemoryStrategy | None = None,
     with_code: bool = False,
     watcher: Watcher = lambda planned, position: None,
 ) -> Result:
     """Run `network` on `backend`, and diff its plan, its map states and every stored tensor.
 
-    With a list of backends, each layer runs on the first that accepts it.
+    With a list of backends, each layer runs on the first that accepts it. `arithmetic` names
+    how the backend computes, if more coarsely than its precision and its steps declare.
     """
     backends = [backend] if isinstance(backend, Backend) else list(backend)
     inputs = generate_inputs(network, seed) if inputs is None else inputs
@@ -56,6 +59,7 @@ def check(
     require_input_names(inputs, network.inputs)
     inputs = {name: as_input(name, inputs[name], network.types[name]) for name in network.inputs}
     options = options or options_for(backends)
+    declared = arithmetic_named(arithmetic) if arithmetic else of_precision(options.precision)
     log: list[Call] = []
     for each in backends:
         each.log = log
@@ -73,7 +77,8 @@ def check(
         planned = _planned(network, backends, options, naming, plan_diff.findings, with_code)
         if not plan_diff.is_in_bounds or planned.coverage.is_none:
             return planned
-        runs = Runs(network, model, generate_inputs(network, seed + 1), partial(watcher, planned))
+        other_inputs = generate_inputs(network, seed + 1)
+        runs = Runs(network, model, other_inputs, partial(watcher, planned), declared)
         trace = runs.judge(inputs, log)
     finally:
         for each in backends:

@@ -13,6 +13,7 @@ from twinfer_harness.diffs.paths import Copying, Importing, Resident
 from twinfer_harness.diffs.plans import diff_plan
 from twinfer_harness.diffs.repeats import Repeats, differing
 from twinfer_harness.diffs.trace import Trace, kind_of
+from twinfer_harness.results.arithmetic import Arithmetic
 from twinfer_harness.results.findings import Finding, Naming
 from twinfer_harness.verdict import Verdict
 
@@ -29,9 +30,10 @@ class Runs:
         model: CompiledModel,
         other_inputs: Mapping[str, Array],
         on_step: Callable[[int | None], None],
+        arithmetic: Arithmetic,
     ) -> None:
         self._network, self._model, self._other_inputs = network, model, other_inputs
-        self._on_step = on_step
+        self._on_step, self._arithmetic = on_step, arithmetic
         self.findings: list[Finding] = []
         """At the steps of the plain run's plan."""
         self.names: list[str] = []
@@ -40,7 +42,7 @@ class Runs:
     def judge(self, inputs: Mapping[str, Array], log: list[Call]) -> Trace:
         """Returns the trace of the plain run. `log` has recorded the backends since before load."""
         path = Copying(self._model)
-        trace = Trace(self._network, path, inputs, log, self._on_step)
+        trace = Trace(self._network, path, inputs, log, self._on_step, self._arithmetic)
         trace.run()
         self.names.append("stepwise")
         self.findings += trace.findings + path.findings
@@ -64,7 +66,9 @@ class Runs:
         self._sign_of_life()
         path.arena.poison()
         if differing(path.run(trace.inputs), trace.outputs):
-            trace = Trace(self._network, path, trace.inputs, None, self._sign_of_life)
+            trace = Trace(
+                self._network, path, trace.inputs, None, self._sign_of_life, self._arithmetic
+            )
             trace.run()
             self._add(path, trace.findings, names_the_run=True)
         self._add(path, path.findings)

@@ -25,6 +25,7 @@ from twinfer.tensors.log import Call
 from twinfer_harness.diffs.paths import Path
 from twinfer_harness.diffs.states import replay
 from twinfer_harness.diffs.values import ValueJudge
+from twinfer_harness.results.arithmetic import Arithmetic
 from twinfer_harness.results.findings import Finding, Kind
 from twinfer_harness.results.judgement import Judgement
 from twinfer_harness.verdict import Verdict
@@ -46,11 +47,12 @@ class Trace:
         inputs: Mapping[str, Array],
         log: list[Call] | None,
         on_step: Callable[[int | None], None],
+        arithmetic: Arithmetic,
     ) -> None:
         self._path, self._plan, self._naming = path, path.plan, path.naming
         self.inputs, self._on_step = inputs, on_step
         self._log, self._is_logged = [] if log is None else log, log is not None
-        self._network, self._judge = network, ValueJudge(network, inputs)
+        self._network, self._judge = network, ValueJudge(network, inputs, arithmetic)
         self._period = 1 + len(path.plan.steps) // _MOST_SWEEPS
         self._strays: list[Finding] = []
         self._log_ends: list[int] = []
@@ -167,7 +169,11 @@ class Trace:
         if judgement.verdict is not Verdict.AGREE:
             nodes = judgement.nodes or self._plan.steps[position].origin
             details = (judgement.tensor, judgement.reason, judgement.worst, judgement.verdict)
-            self.findings.append(Finding(Kind.VALUE, position, nodes, *details, judgement.pattern))
+            finding = Finding(Kind.VALUE, position, nodes, *details, judgement.pattern)
+            is_first = all(each.verdict is not Verdict.DISAGREE for each in self.findings)
+            fit = self._judge.fit(judgement.tensor) if is_first else None
+            name = fit.arithmetic.name if fit and fit.has_marks else None
+            self.findings.append(replace(finding, fits=name))
 
     def _judge_returned(self, outputs: Mapping[str, Array]) -> None:
         for name, array in outputs.items():

@@ -72,6 +72,12 @@ class Arithmetic:
     """The m of F(m×m, 3×3), if convolutions may use Winograd's method."""
     any_rounding: bool = False
     """Quantised operators may round by another rule than the model's format defines."""
+    approximates: bool = False
+    """Exp, sigmoid and their kin may have an absolute error, as fitted polynomials do."""
+    may_clamp: bool = False
+    """The largest float may stand for an infinity, as in LiteRT's kernels."""
+    fuses: bool = False
+    """It has no steps that the harness can see, and need not read the tensors that it shows."""
 
     @property
     def name(self) -> str:
@@ -81,9 +87,15 @@ class Arithmetic:
         method = {size: suffix for suffix, size in _METHODS.items()}[self.winograd]
         return next(names, coarsest(self.factors, self.stores).name) + method
 
+    def with_precision(self, other: "Arithmetic") -> "Arithmetic":
+        return replace(self, factors=other.factors, sums=other.sums, stores=other.stores)
+
+
+NATIVE = Arithmetic()
+"""Every tensor is computed in the type that the model gives it."""
 
 ARITHMETICS = {
-    "float32": Arithmetic(),
+    "float32": NATIVE,
     "tf32": Arithmetic(factors=TENSOR_FLOAT),
     "float16": Arithmetic(factors=HALF, stores=HALF),
     "float16-sums": Arithmetic(factors=HALF, sums=HALF, stores=HALF),
@@ -103,3 +115,12 @@ def arithmetic_named(name: str) -> Arithmetic:
             "each of which may be followed by +winograd or +winograd2"
         )
     return replace(ARITHMETICS[precision], winograd=_METHODS[plus + method])
+
+
+def of_precision(precision: str) -> Arithmetic:
+    """What a backend's steps may do under `precision=`, beyond what each of them declares.
+
+    A step shows its narrow stores by their type, and names its half weights.
+    """
+    factors = {TENSOR_FLOAT.name: TENSOR_FLOAT, BRAIN_FLOAT.name: BRAIN_FLOAT}
+    return Arithmetic(factors=factors.get(precision, SINGLE))

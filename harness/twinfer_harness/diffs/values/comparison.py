@@ -9,7 +9,7 @@ from twinfer.graph.types import Array
 from twinfer_harness.diffs.values.bounds.cases import distance
 from twinfer_harness.diffs.values.estimate import Estimate
 from twinfer_harness.diffs.values.float32 import OVERFLOW, U, largest
-from twinfer_harness.diffs.values.half import HALF_OVERFLOW
+from twinfer_harness.results.arithmetic import HALF
 from twinfer_harness.results.judgement import Element
 
 _REFERENCE_SLACK = 1 + U
@@ -62,7 +62,7 @@ def tested_values(got: Array, estimate: Estimate) -> Array:
 def overflows_half(got: Array, estimate: Estimate) -> int:
     """How many elements fail a half store because their finite value is too large for it."""
     size = np.abs(estimate.value, dtype=np.float64)
-    too_large = (size < OVERFLOW) & (size + estimate.bound >= HALF_OVERFLOW)
+    too_large = (size < OVERFLOW) & (size + estimate.bound >= HALF.overflow)
     error, _ = _errors(got, estimate)
     return int(np.count_nonzero(too_large & (error > estimate.bound)))
 

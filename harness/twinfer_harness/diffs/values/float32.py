@@ -3,13 +3,9 @@
 import numpy as np
 
 from twinfer.graph.types import Array
+from twinfer_harness.results.arithmetic import SINGLE
 
-U = 2.0**-24
-"""The largest relative error of one rounding to nearest."""
-TINY = 2.0**-126
-"""The smallest normal number."""
-OVERFLOW = 2.0**128 - 2.0**103
-"""The smallest magnitude that rounds to infinity."""
+U, TINY, OVERFLOW = SINGLE.unit, SINGLE.smallest, SINGLE.overflow
 SMALL = 2.0**-100
 """Above this magnitude, an error of `TINY` is less than a rounding."""
 

@@ -1,30 +1,25 @@
-"""Rounding to half precision: of a stored tensor, and of each result of a float16 operator."""
+"""Rounding to 16 bits: of a stored tensor, and of each result of a float16 operator."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from twinfer.graph.types import Array
+from twinfer.graph.types import Array, DType
 from twinfer_harness.diffs.values.estimate import Context, Error, Estimate, capped
 from twinfer_harness.diffs.values.float32 import finite_part
-
-HALF_U = 2.0**-11
-"""The largest relative error of rounding a normal number."""
-HALF_FLOOR = 2.0**-25
-"""The largest error of rounding a subnormal. Conversion to half never flushes."""
-HALF_OVERFLOW = 65520.0
-"""The smallest magnitude that rounds to infinity."""
+from twinfer_harness.results.arithmetic import FORMATS, HALF
 
 
 def to_half(x: Array) -> Array:
     return x.astype(np.float16).astype(np.float64)
 
 
-def half_store(x: Estimate, context: Context) -> Estimate:
-    """A float32 result as stored in half. It stays finite, so that an overflow is a mismatch."""
-    sure = (x.bound == 0) & (np.abs(x.value) < HALF_OVERFLOW)
-    x = replace(x, value=np.where(sure, to_half(x.value), x.value))
-    return _rounded(x, HALF_FLOOR if context.tiny else 0) if x.bound.any() else x
+def narrow_store(x: Estimate, dtype: DType, context: Context) -> Estimate:
+    """A float32 result as stored in `dtype`. It stays finite, so that an overflow is a mismatch."""
+    format_ = FORMATS[dtype]
+    sure = (x.bound == 0) & (np.abs(x.value) < format_.overflow)
+    x = replace(x, value=np.where(sure, x.value.astype(dtype).astype(np.float64), x.value))
+    return _rounded(x, dtype, format_.floor if context.tiny else 0) if x.bound.any() else x
 
 
 def half_result(x: Estimate, context: Context, is_last: bool) -> Estimate:
@@ -35,16 +30,17 @@ def half_result(x: Estimate, context: Context, is_last: bool) -> Estimate:
     """
     x = x.as_result(context)
     size = finite_part(np.abs(x.value, dtype=np.float64))
-    surely = size - x.bound >= HALF_OVERFLOW
-    maybe = (size + x.bound >= HALF_OVERFLOW) & ~surely
+    surely = size - x.bound >= HALF.overflow
+    maybe = (size + x.bound >= HALF.overflow) & ~surely
     if surely.any():
         x = x.overflowed(surely)
-    return _rounded(x, 0 if is_last and not context.tiny else HALF_FLOOR).unbounded(maybe)
+    floor = 0 if is_last and not context.tiny else HALF.floor
+    return _rounded(x, np.dtype(np.float16), floor).unbounded(maybe)
 
 
-def _rounded(x: Estimate, floor: float) -> Estimate:
-    if x.cases and all((to_half(case) == case).all() for case in x.cases):
+def _rounded(x: Estimate, dtype: DType, floor: float) -> Estimate:
+    if x.cases and all((case.astype(dtype) == case).all() for case in x.cases):
         return x
-    allowance = capped(HALF_U * finite_part(x.reach) + floor, x, np.float16)
+    allowance = capped(FORMATS[dtype].unit * finite_part(x.reach) + floor, x, dtype.type)
     allowance = np.where(np.isfinite(x.value), allowance, 0)
     return x.with_error(Error.of(allowance)) if allowance.any() else x

@@ -25,8 +25,9 @@ from twinfer_harness.diffs.values.bounds.movement import only_moves
 from twinfer_harness.diffs.values.estimate import Context, Estimate
 from twinfer_harness.diffs.values.evidence import blindness
 from twinfer_harness.diffs.values.float32 import SMALL
-from twinfer_harness.diffs.values.half import half_result, half_store
+from twinfer_harness.diffs.values.half import half_result, narrow_store
 from twinfer_harness.diffs.values.independence import effective_count
+from twinfer_harness.results.arithmetic import FORMATS, HALF, NATIVE, SINGLE, Arithmetic, coarsest
 from twinfer_harness.results.judgement import HALF_STORAGE, HALF_WEIGHTS
 
 
@@ -38,19 +39,21 @@ class Piece:
     """In a topological order. There are none if the target itself is known."""
     sources: frozenset[str]
     """The known tensors that the piece reads."""
-    stored_in_half: bool = False
-    """The target is float32 in the model, and half on the device."""
+    arithmetic: Arithmetic = NATIVE
+    """What the device may do. The fields below say what one of its steps has done."""
+    stored_as: DType | None = None
+    """The 16-bit type of a target that is float32 in the model."""
     half_weights: Mapping[str, Estimate] = field(default_factory=dict)
     """By the name of its result, the weights that a sum of products has in place of its own."""
     winograd: Mapping[str, int] = field(default_factory=dict)
     """By the name of its result, the m of a convolution that is Winograd's F(m×m, 3×3)."""
-    approximates: bool = False
-    """The device is another runtime, whose transcendental functions have an absolute error."""
     clamps: bool = False
     """The device stores the largest float in place of an infinity, as LiteRT's kernels may."""
 
     @classmethod
-    def cut(cls, network: Network, target: str, known: Container[str]) -> "Piece":
+    def cut(
+        cls, network: Network, target: str, known: Container[str], arithmetic: Arithmetic = NATIVE
+    ) -> "Piece":
         needed, pending = {target}, [target]
         while pending:
             name = pending.pop()
@@ -60,7 +63,8 @@ class Piece:
                 pending += fresh
         sources = frozenset(name for name in needed if name in known)
         ordered = sorted(needed - sources, key=lambda name: (network.positions[name], name))
-        return cls(network, target, tuple(_maker(network, name) for name in ordered), sources)
+        nodes = tuple(_maker(network, name) for name in ordered)
+        return cls(network, target, nodes, sources, arithmetic)
 
     def shortened(self, known: Iterable[str]) -> "Piece":
         """This piece, with the values of more tensors known."""
@@ -72,9 +76,21 @@ class Piece:
         return tuple(dict.fromkeys(name for node in self.nodes for name in node.origin))
 
     @property
-    def arithmetic(self) -> tuple[str, ...]:
+    def coarsest(self) -> Arithmetic:
+        """The arithmetic, with room for what the step has done."""
+        allowed = self.arithmetic
+        stores = SINGLE if self.stored_as is None else FORMATS[self.stored_as]
+        return replace(
+            allowed,
+            factors=coarsest(allowed.factors, HALF if self.half_weights else SINGLE),
+            stores=coarsest(allowed.stores, stores),
+            winograd=max([allowed.winograd, *self.winograd.values()]),
+        )
+
+    @property
+    def declarations(self) -> tuple[str, ...]:
         declared = {
-            HALF_STORAGE: self.stored_in_half,
+            HALF_STORAGE: self.stored_as is not None,
             HALF_WEIGHTS: any(node.outputs[0] in self.half_weights for node in self.nodes),
             "infinities clamped": self.clamps,
         }
@@ -101,7 +117,7 @@ class Piece:
             blind = blind or blindness(self.network, node, values, results[0].value)
             if size := self.winograd.get(node.outputs[0]):
                 results = [winograd.reordered(results[0], node.op, size, context, *operands[:2])]
-            if self.approximates:
+            if self.arithmetic.approximates:
                 results = [
                     approximated(node.op, y, context, node in computing[-1:]) for y in results
                 ]
@@ -123,8 +139,8 @@ class Piece:
                 if not reads[name]:
                     del live[name]
         result = replace(live[self.target].as_result(context), draws=draws)
-        if self.stored_in_half:
-            result = half_store(result, context)
+        if self.stored_as is not None:
+            result = narrow_store(result, self.stored_as, context)
         return replace(result, blindness=blind)
 
     def run(

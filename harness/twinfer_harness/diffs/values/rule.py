@@ -59,14 +59,14 @@ def judge_estimate(
         worst=found.worst,
         worst_ratio=found.worst_ratio,
         rms_ratio=rms,
-        arithmetic=piece.arithmetic,
+        arithmetic=piece.declarations,
     )
 
 
 def unjudged(piece: Piece, reason: str, elements: int) -> Judgement:
     verdict = Verdict.INCONCLUSIVE
     return Judgement(
-        piece.target, piece.origins, verdict, reason, elements, arithmetic=piece.arithmetic
+        piece.target, piece.origins, verdict, reason, elements, arithmetic=piece.declarations
     )
 
 
@@ -78,11 +78,11 @@ def _retest(piece: Piece, known: Mapping[str, Array], got: Array) -> tuple[float
 
 
 def _describe_failures(piece: Piece, got: Array, estimate: Estimate, failures: int) -> str:
-    if piece.stored_in_half and (count := overflows_half(got, estimate)):
+    if piece.stored_as == np.float16 and (count := overflows_half(got, estimate)):
         return f"it overflows half precision: {count:,} of {got.size:,} elements are beyond 65,504"
     share = f"{failures:,} of {got.size:,} elements"
     if not piece.nodes:
-        rounded = ", rounded to half" if piece.stored_in_half else ""
+        rounded = "" if piece.stored_as is None else ", rounded to half"
         return f"{share} differ from the tensor's first copy{rounded}"
     if estimate.error is None:
         return f"{share} differ from the exact result"

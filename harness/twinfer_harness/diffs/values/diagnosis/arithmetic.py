@@ -13,11 +13,12 @@ from twinfer_harness.diffs.values.comparison import compare
 from twinfer_harness.diffs.values.diagnosis.failure import Failure
 from twinfer_harness.diffs.values.estimate import Context
 from twinfer_harness.diffs.values.float32 import finite_part
-from twinfer_harness.diffs.values.half import HALF_OVERFLOW, HALF_U, to_half
+from twinfer_harness.diffs.values.half import to_half
 from twinfer_harness.diffs.values.independence import RMS_LIMIT
 from twinfer_harness.diffs.values.roundings import ANOTHER_RULE, rule_behind
+from twinfer_harness.results.arithmetic import HALF
 
-_HALF_NOISE = 32 * HALF_U
+_HALF_NOISE = 32 * HALF.unit
 """The most RMS(error) / RMS(signal) that is put down to half precision."""
 _FEWEST = 8
 """With fewer elements than this, values that half precision holds could be chance."""
@@ -43,7 +44,7 @@ def overflow(failure: Failure) -> str:
         return ""
     if np.isinf(got).all():
         return "overflow: infinite where the exact result is finite"
-    is_held = (np.abs(got) == np.finfo(np.float16).max) & (np.abs(value) >= HALF_OVERFLOW)
+    is_held = (np.abs(got) == np.finfo(np.float16).max) & (np.abs(value) >= HALF.overflow)
     return "overflow: held at 65,504, the limit of half precision" if is_held.all() else ""
 
 
@@ -54,7 +55,7 @@ def half_precision(failure: Failure) -> str:
     error = finite_part(np.subtract(got, value, dtype=np.float64))
     if np.linalg.norm(error) > _HALF_NOISE * np.linalg.norm(finite_part(value).astype(np.float64)):
         return ""
-    if not failure.piece.stored_in_half and np.array_equal(to_half(got), got, equal_nan=True):
+    if failure.piece.stored_as is None and np.array_equal(to_half(got), got, equal_nan=True):
         finer = np.count_nonzero(failure.wrong & (to_half(value) != value))
         if finer >= max(_FEWEST, failure.count / 2):
             return "half-precision arithmetic: every result is a float16 value"

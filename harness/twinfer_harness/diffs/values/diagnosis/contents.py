@@ -20,7 +20,7 @@ def unwritten(failure: Failure) -> str:
     values = failure.got[failure.wrong]
     if values.dtype.kind != "f" and values.size < _FEWEST:
         return ""
-    stored = values.astype(np.float16) if failure.piece.stored_in_half else values
+    stored = values if failure.piece.stored_as is None else values.astype(failure.piece.stored_as)
     contents = stored.view(np.uint8)
     if (contents == 0xFF).all():
         return "all bytes 0xFF, as if never written"

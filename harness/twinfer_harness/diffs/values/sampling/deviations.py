@@ -9,7 +9,7 @@ import numpy as np
 from twinfer.graph import ops
 from twinfer.graph.ops import Function, Reduction
 from twinfer.graph.ops.elementwise import TRANSCENDENTALS
-from twinfer.graph.types import Array
+from twinfer.graph.types import Array, Shape
 from twinfer.numpy_backend.operators import exact
 from twinfer_harness.diffs.values.approximation import ABSOLUTE_ERROR, APPROXIMATED
 from twinfer_harness.diffs.values.float32 import U, finite_part
@@ -60,9 +60,9 @@ def disturbance(
             return _of_normalization(op, x, unit)
         case ops.Resize():
             return _scattered(_of_resize(op, y))
-        case ops.Elementwise(function) if function in APPROXIMATED:
+        case ops.Elementwise(function) if function in APPROXIMATED and arithmetic.approximates:
             return _approximated
-        case ops.Elementwise(function) if function in TRANSCENDENTALS:
+        case ops.Elementwise(function) if function in APPROXIMATED | TRANSCENDENTALS:
             return _scattered(_FUNCTION_ERROR * y)
         case ops.Elementwise(Function.ADD | Function.SUB):
             return _of_offset(operands, y, arithmetic)
@@ -73,6 +73,11 @@ def suits_winograd(op: ops.Op) -> bool:
     if not isinstance(op, ops.Conv):
         return False
     return op.window.kernel == (3, 3) and op.window.strides == op.window.dilations == (1, 1)
+
+
+def terms_of(op: ops.Op, weights: Shape) -> int:
+    """How many products a convolution or a matrix product adds up for each result."""
+    return weights[-2] if isinstance(op, ops.MatMul) else math.prod(weights[1:])
 
 
 def _scattered(deviation: Array) -> Disturbance:
@@ -110,13 +115,11 @@ def _of_products(
     x, weights, *_ = operands
     squares = exact(op, [np.square(operand, dtype=np.float64) for operand in operands])[0]
     if isinstance(op, ops.MatMul):
-        count = x.shape[-1]
         repeats = _repeats(x, (-1,)) * _repeats(weights, (-2,))
     else:
-        count = math.prod(weights.shape[1:])
         repeats = _repeats(x, (-1,)) * _repeats(weights, tuple(range(1, weights.ndim)))
     unit = ROUNDING_RMS * arithmetic.sums.unit
-    deviation = unit * _of_sum(y, squares, count, repeats)
+    deviation = unit * _of_sum(y, squares, terms_of(op, weights.shape), repeats)
     if not (arithmetic.winograd and isinstance(op, ops.Conv) and suits_winograd(op)):
         return deviation
     # A tile shares its errors out, so a quiet pixel gets those of its neighbours.

@@ -80,7 +80,7 @@ def _candidates(piece: Piece, got: Array, declared: Arithmetic) -> Iterator[Arit
     if not np.isfinite(got).any():
         return
     tf32, half, half_sums, brain = (
-        replace(ARITHMETICS[name], winograd=declared.winograd, any_rounding=declared.any_rounding)
+        declared.with_precision(ARITHMETICS[name])
         for name in ("tf32", "float16", "float16-sums", "bfloat16")
     )
     is_single = store_format(piece.network, piece.target, declared) == SINGLE

@@ -1,7 +1,6 @@
 """Runs a piece with the very roundings of an arithmetic, whose errors a real run then shares."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -41,17 +40,11 @@ def replica(
     return piece.run(known, compute)
 
 
-@dataclass(frozen=True)
-class Overflow:
-    node: Node
-    tensor: str
-    """The node's result, or the known operand that is too large."""
-    peak: float
-
-
-def half_overflows(piece: Piece, known: Mapping[str, Array]) -> list[Overflow]:
-    """The nodes at which exact values first leave the range of half precision, in order."""
-    found: list[Overflow] = []
+def half_overflow(piece: Piece, known: Mapping[str, Array], got: Array) -> str:
+    """Where exact values first leave the range of half precision, if `got` looks as if they had."""
+    if got.dtype.kind != "f" or (np.isfinite(got) & (np.abs(got) != 65504)).all():
+        return ""
+    found: list[str] = []
     too_large: set[str] = set()
 
     def compute(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
@@ -62,12 +55,15 @@ def half_overflows(piece: Piece, known: Mapping[str, Array]) -> list[Overflow]:
             if piece.network.types[name].dtype in FORMATS and peak(x) >= HALF.overflow:
                 too_large.add(node.output)
                 if is_first:
-                    found.append(Overflow(node, name, peak(x)))
+                    found.append(f"{name!r} reaches {peak(x):.6g} at {node}, beyond 65,504")
                 break
         return [y]
 
     piece.run(known, compute)
-    return found
+    if not found:
+        return ""
+    more = f", and so do {len(found) - 1} later tensors" if found[1:] else ""
+    return f"overflow, if it ran in half precision: {found[0]}{more}"
 
 
 def _exact(network: Network, node: Node, operands: Sequence[Array]) -> Sequence[Array]:

@@ -235,6 +235,6 @@ def _least_variance(piece: Piece, arithmetic: Arithmetic, exact: Array) -> Array
         return np.zeros(exact.shape)
     size = finite_part(np.abs(exact))
     least = ROUNDING_RMS * format_.unit * size + max(format_.floor, TINY)
-    if isinstance(_last_computation(piece), ops.Softmax):
+    if arithmetic.approximates and isinstance(_last_computation(piece), ops.Softmax):
         least = least + ABSOLUTE_ERROR / 8 * size.mean()
     return np.asarray(np.square(least))

@@ -1,0 +1,1 @@
+"""What only a dump needs, since the steps that made it cannot be seen."""
