@@ -4,9 +4,9 @@ import importlib
 from types import ModuleType
 
 from twinfer.api.compiled import CompiledModel
+from twinfer.api.lengths.sequence import SequenceRun
 from twinfer.api.model import Model, load
 from twinfer.api.resident import ResidentRun
-from twinfer.api.sequence import SequenceRun
 from twinfer.backends.base import Backend
 from twinfer.backends.fusion.components import (
     ComponentServices,

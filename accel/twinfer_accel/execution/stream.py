@@ -14,6 +14,7 @@ from twinfer_accel.devices.device import Device
 from twinfer_accel.execution import replay
 from twinfer_accel.execution.cpu.queue import TeamQueue
 from twinfer_accel.execution.status import Status
+from twinfer_accel.memory.copies import copy_elements
 from twinfer_accel.memory.queue import Queue
 from twinfer_accel.memory.storage import buffer_of
 
@@ -34,6 +35,9 @@ class OpenCLStream(Stream):
         is_queued = self._copy(handle, array, to_device=False)
         if not is_queued:
             super().download(handle, array)
+
+    def copy(self, source: TensorHandle, target: TensorHandle) -> None:
+        self._copies += copy_elements(self.queue, source, target)
 
     def finish(self) -> None:
         try:

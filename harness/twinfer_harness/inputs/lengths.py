@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from twinfer.api.padded import padded_inputs
+from twinfer.api.lengths.padded import padded_inputs
 from twinfer.errors import ArgumentError
 from twinfer.graph.network import Network, Signature
 from twinfer.graph.types import Array

@@ -134,10 +134,7 @@ class CompiledModel:
             found.append(results.pop(name).tobytes())
             if found[-1] != assumed:
                 raise AssumptionError.of(name, found)
-        for name, dtype in self.optimized.signature.small_types.items():
-            if name in results:
-                results[name] = results[name].astype(dtype)
-        return results
+        return self._in_declared_types(results)
 
     def run_in(
         self, memory: WorkingMemHandle, inputs: Mapping[str, Any], observer: Observer | None = None
@@ -157,6 +154,24 @@ class CompiledModel:
         self.runtime.execute(memory, arrays, targets, observer=observer)
         aliases = self.optimized.signature.output_aliases
         return _AliasedOutputs(results, aliases) if aliases else results
+
+    def run_kept(self, memory: WorkingMemHandle, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """A run on just the inputs and outputs that `memory` does not keep."""
+        sources, declared = list(self._sources), list(self._results.items())
+        arrays = {at: inputs[sources[at]] for at in memory.bound_inputs}
+        results: dict[str, Array] = {}
+        targets: dict[int, Array] = {}
+        for at in memory.bound_outputs:
+            name, result = declared[at]
+            results[name] = targets[at] = np.empty(result.shape, result.dtype)
+        self.runtime.execute(memory, arrays, targets)
+        return self._in_declared_types(results)
+
+    def _in_declared_types(self, results: dict[str, Array]) -> dict[str, Array]:
+        for name, dtype in self.optimized.signature.small_types.items():
+            if name in results:
+                results[name] = results[name].astype(dtype)
+        return results
 
     def on_device(
         self,

@@ -4,14 +4,14 @@ import contextlib
 import copy
 import os
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from twinfer.api.arrays import as_array, require_input_names, shape_advice
 from twinfer.api.compiled import CompiledModel, out_of_memory
-from twinfer.api.padded import PaddedCall
+from twinfer.api.lengths.padded import PaddedCall
+from twinfer.api.lengths.sequence import SequenceRun
 from twinfer.api.resident import ResidentRun
-from twinfer.api.sequence import SequenceRun
 from twinfer.api.shapes import CompiledShapes
 from twinfer.api.specialisations import Specialisations
 from twinfer.backends import registry
@@ -116,7 +116,7 @@ class Model:
 
         `carry` gives the output for each such input. By default `past…` takes `present…`.
         """
-        return SequenceRun(self._run, self._declared, carry)
+        return SequenceRun(self._run, self._padded_call, self._declared, carry)
 
     def on_device(
         self,
@@ -135,20 +135,25 @@ class Model:
             raise ArgumentError(f"{latest}, or run the model first")
         return latest
 
-    def _run(self, inputs: Mapping[str, Any], spent: Collection[str] = ()) -> dict[str, Array]:
-        """`run`, which may use up the arrays of the `spent` inputs."""
+    def _run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         inputs = self._signature.unaliased(inputs)
         if self._is_fixed and self._read is None:
             return self.compiled.run(inputs)
         shapes = self._settled({name: as_array(name, x).shape for name, x in inputs.items()})
         if not self._specialisations:
             with contextlib.suppress(NeedsInputsError):
-                return self._run_at(shapes, inputs, spent)
+                return self._run_at(shapes, inputs)
         return self._run_specialised(inputs, shapes)
 
-    def _run_at(
-        self, shapes: Mapping[str, Shape], inputs: Mapping[str, Any], spent: Collection[str]
-    ) -> dict[str, Array]:
+    def _padded_call(self, shapes: Mapping[str, Shape]) -> PaddedCall | None:
+        if self._is_fixed or self._read is None or self._specialisations:
+            return None
+        with contextlib.suppress(NeedsInputsError):
+            found = self._ready_for(self._settled(dict(shapes)))
+            return found if isinstance(found, PaddedCall) else None
+        return None
+
+    def _ready_for(self, shapes: Mapping[str, Shape]) -> CompiledModel | PaddedCall:
         with self._compiling:
             found = self._latest = (
                 self._shapes.find_padded(shapes)
@@ -156,11 +161,15 @@ class Model:
                 or self._compile_padded(shapes)
                 or self._compile(shapes)
             )
+        return found
+
+    def _run_at(self, shapes: Mapping[str, Shape], inputs: Mapping[str, Any]) -> dict[str, Array]:
+        found = self._ready_for(shapes)
         if isinstance(found, CompiledModel):
             return found.run(inputs)
         require_input_names(inputs, list(shapes))
         try:
-            return found.run(inputs, spent)
+            return found.run(inputs)
         except MemoryError as error:
             raise out_of_memory("running the model", error) from None
 

@@ -7,8 +7,8 @@ from typing import TypeAlias
 import numpy as np
 
 from twinfer.api.compiled import CompiledModel
+from twinfer.api.lengths.padded import PaddedCall
 from twinfer.api.memories import SharedMemory
-from twinfer.api.padded import PaddedCall
 from twinfer.backends.weights import Weights, bytes_held
 from twinfer.compiler.assignment import OptimizedNetwork
 from twinfer.graph.types import Shape

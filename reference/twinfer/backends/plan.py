@@ -58,6 +58,8 @@ class Home(enum.Enum):
     """Imported for each run."""
     SHARED = "shared"
     """Host memory that two backends import."""
+    OWN = "own"
+    """A buffer of its own in the working memory, which keeps its contents between runs."""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,11 @@ class Stream:
         with handle.mapped() as elements:
             np.copyto(array, elements)
 
+    def copy(self, source: TensorHandle, target: TensorHandle) -> None:
+        """Copy between two tensors or windows of one shape and type, in different roots."""
+        with source.mapped() as values, target.mapped() as elements:
+            np.copyto(elements, values)
+
     def finish(self) -> None:
         """Wait for all queued work."""
 

@@ -33,13 +33,22 @@ class Outline:
 def use_caller_memory(
     outline: Outline, optimized: OptimizedNetwork, inputs: bool, outputs: bool
 ) -> Outline:
-    """Take the inputs or outputs out of the arena. A tensor behind several outputs stays."""
-    network = optimized.network
-    names = list(network.inputs) if inputs else []
-    if outputs:
-        bindings = Counter(network.outputs.values())
-        names += [name for name, n in bindings.items() if n == 1 and name in network.producers]
-    return replace(outline, homes=dict.fromkeys(names, Home.CALLER))
+    """Take the inputs and outputs that are imported or kept out of the arena.
+
+    A tensor behind several outputs stays.
+    """
+    network, homes = optimized.network, {}
+    bindings = Counter(network.outputs.values())
+    ends = [(name, name, inputs) for name in network.inputs]
+    for name, tensor in network.outputs.items():
+        if bindings[tensor] == 1 and tensor in network.producers:
+            ends.append((name, tensor, outputs))
+    for name, tensor, is_imported in ends:
+        if is_imported:
+            homes[tensor] = Home.CALLER
+        elif name in optimized.signature.kept:
+            homes[tensor] = Home.OWN
+    return replace(outline, homes=homes)
 
 
 def pad(outline: Outline) -> Outline:

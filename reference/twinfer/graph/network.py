@@ -67,6 +67,8 @@ class Signature:
     """
     random_tensors: tuple[str, ...] = ()
     """The results of the model's random nodes, which the network holds as constants."""
+    kept: frozenset[str] = frozenset()
+    """The inputs and outputs that may stay in working memory between runs, as a cache does."""
 
     def unaliased(self, given: Mapping[str, _Value]) -> dict[str, _Value]:
         """What is `given` for the inputs, under the names of their tensors."""

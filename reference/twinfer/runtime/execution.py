@@ -102,8 +102,8 @@ class Execution:
             return None
         ((backend, stream),) = self._streams.items()
         launches = [launch for step, _, launch in self._steps if step.kind is not StepKind.VIEW]
-        uploads = range(0 if loaded.input_source else len(loaded.input_tensors))
-        downloads = range(0 if loaded.output_source else len(loaded.output_tensors))
+        uploads = [] if loaded.input_source else memory.bound_inputs
+        downloads = [] if loaded.output_source else memory.bound_outputs
         replay = stream.record(
             launches,
             [memory.get_input_handle(binding_id) for binding_id in uploads],

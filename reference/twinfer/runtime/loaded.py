@@ -98,6 +98,7 @@ class LoadedNetwork:
             ],
             [handles[name] for name in placed],
             [handle for name, handle in handles.items() if name not in placed],
+            [handles[name] for name, x in plan.tensors.items() if x.home is Home.OWN],
         )
 
     def _create_handles(self) -> tuple[dict[str, OutputHandler], dict[str, TensorHandle]]:

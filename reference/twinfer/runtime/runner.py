@@ -90,8 +90,8 @@ class NetworkRunner:
         """
         if not (memory.recording and type(inputs) is type(outputs) is dict):
             return False
-        sources = _in_order(inputs, self._input_types)
-        targets = _in_order(outputs, self._output_types)
+        sources = _in_order(inputs, memory.bound_inputs, self._input_types)
+        targets = _in_order(outputs, memory.bound_outputs, self._output_types)
         if sources is None or targets is None:
             return False
         for array in targets:
@@ -147,11 +147,7 @@ class NetworkRunner:
         return self._executions[memory]
 
     def _validate_ids(self, memory: WorkingMemHandle, inputs: _Pairs, outputs: _Pairs) -> None:
-        loaded = self.loaded
-        sides = (
-            (inputs, loaded.input_tensors, "inputs"),
-            (outputs, loaded.output_tensors, "outputs"),
-        )
+        sides = (inputs, memory.bound_inputs, "inputs"), (outputs, memory.bound_outputs, "outputs")
         for given, tensors, side in sides:
             if len(given) != len(tensors):
                 raise BindingError(f"the network has {len(tensors)} {side}, but got {len(given)}")
@@ -255,11 +251,13 @@ def _debug(
         observer(step, handles)
 
 
-def _in_order(arrays: dict[int, Any], types: Sequence[tuple[Shape, DType]]) -> list[Array] | None:
+def _in_order(
+    arrays: dict[int, Any], ids: Sequence[int], types: Sequence[tuple[Shape, DType]]
+) -> list[Array] | None:
     """The arrays by binding id, if there is just one of the right type for each."""
     ordered = []
-    for binding_id, (shape, dtype) in enumerate(types):
-        array = arrays.get(binding_id)
+    for binding_id in ids:
+        array, (shape, dtype) = arrays.get(binding_id), types[binding_id]
         if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
             return None
         ordered.append(array)

@@ -92,6 +92,7 @@ class WorkingMemHandle(Uncopyable):
         tensor_memory: Sequence[TensorMemory] = (),
         managed_handles: Sequence[TensorHandle] = (),
         unmanaged_handles: Sequence[TensorHandle] = (),
+        own_handles: Sequence[TensorHandle] = (),
     ) -> None:
         if len(tensor_memory) != len(managed_handles):
             raise ArgumentError("tensor_memory and managed_handles differ in length")
@@ -106,6 +107,8 @@ class WorkingMemHandle(Uncopyable):
         self._memory_manager = memory_manager or BinAllocator()
         self._managed = list(zip(managed_handles, tensor_memory))
         self._unmanaged = list(unmanaged_handles)
+        self._own = list(own_handles)
+        """Those that lie outside the bins, less any that are kept."""
         self._is_allocated = False
         self._inputs: dict[int, tuple[TensorHandle, list[Connection]]] = {}
         self._outputs: dict[int, tuple[TensorHandle, list[Connection]]] = {}
@@ -121,6 +124,8 @@ class WorkingMemHandle(Uncopyable):
             if len(sink.layer_binding_ids) == 1 and sink.output_slot_coords is not None
         ]
         self._binding_ids = [*self._inputs, *self._outputs]
+        self.bound_inputs, self.bound_outputs = sorted(self._inputs), sorted(self._outputs)
+        """The ids for which a run takes memory: all but those that are kept."""
 
     def get_network_id(self) -> int:
         return self._network_id
@@ -139,17 +144,37 @@ class WorkingMemHandle(Uncopyable):
             pieces = [_piece(buffers, memory, handle) for handle, memory in self._managed]
             for (handle, _), piece in zip(self._managed, pieces):
                 handle.import_memory(piece, MemorySource.DEVICE)
+            for handle in self._own:
+                if handle.get_tensor().storage.memory is None:
+                    handle.allocate()
             self.buffers, self._is_allocated = buffers, True
 
     def free(self) -> None:
         with self.lock:
             if not self._is_allocated:
                 return
-            for handle, _ in self._managed:
+            handles = [*(handle for handle, _ in self._managed), *self._own]
+            for handle in handles:
                 handle.get_tensor().storage.require("free")
-            for handle, _ in self._managed:
+            for handle in handles:
                 handle.free()
             self.buffers, self.recording, self._is_allocated = [], None, False
+
+    def keep_input(self, binding_id: int, memory: BufferSlice) -> None:
+        """Let an input of `Home.OWN` lie in `memory`. Runs read it there, and take none for it."""
+        self._keep(self.get_input_handle(binding_id), memory)
+        self.bound_inputs.remove(binding_id)
+
+    def keep_output(self, binding_id: int, memory: BufferSlice) -> None:
+        """The same for an output, which runs leave in `memory`."""
+        self._keep(self.get_output_handle(binding_id), memory)
+        self.bound_outputs.remove(binding_id)
+
+    def _keep(self, handle: TensorHandle, memory: BufferSlice) -> None:
+        if handle not in self._own:
+            raise BindingError(f"{handle} has no buffer of its own in the plan, or is kept already")
+        handle.import_memory(memory, MemorySource.DEVICE)
+        self._own.remove(handle)
 
     def __enter__(self) -> Self:
         return self
@@ -195,10 +220,11 @@ class WorkingMemHandle(Uncopyable):
         return self._binding_ids
 
     def validate_binding_ids(self) -> None:
-        ids, count = self._binding_ids, len(self._inputs)
-        if len(ids) != count + len(self._outputs):
-            raise BindingError(f"expected {count + len(self._outputs)} ids, not {len(ids)}")
-        parts = (ids[:count], self._inputs, "input"), (ids[count:], self._outputs, "output")
+        ids, count = self._binding_ids, len(self.bound_inputs)
+        inputs, outputs = dict.fromkeys(self.bound_inputs), dict.fromkeys(self.bound_outputs)
+        if len(ids) != count + len(outputs):
+            raise BindingError(f"expected {count + len(outputs)} ids, not {len(ids)}")
+        parts = (ids[:count], inputs, "input"), (ids[count:], outputs, "output")
         for given, known, side in parts:
             if known.keys() == set(given):
                 continue

@@ -3,9 +3,11 @@
 import itertools
 import runpy
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import twinfer
@@ -14,6 +16,7 @@ from support.onnx_models import run_onnxruntime
 from support.operands import assert_same_outputs
 from twinfer.api.compiled import CompiledModel
 from twinfer.importers.lengths import capacities
+from twinfer_accel.execution.stream import OpenCLStream
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +47,7 @@ def generate_beside_onnxruntime(proto, backend, counts, batch=1):
         assert_same_outputs(outputs, expected)
         np.testing.assert_equal(sequence.run(inputs), {"logits": outputs["logits"]})
         ours, theirs, held = carried(outputs), carried(expected), held + count
+        np.testing.assert_equal(sequence.cache, ours)
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
@@ -56,7 +60,7 @@ def test_a_decoder_compiles_only_when_it_outgrows_a_capacity(spelling, compiled)
 @pytest.mark.full
 def test_a_decoder_on_a_device(device):
     backend = twinfer.backend("opencl", device)
-    generate_beside_onnxruntime(decoder("pytorch"), backend, [7, 1, 1, 1, 1], batch=2)
+    generate_beside_onnxruntime(decoder("pytorch"), backend, [14, 1, 1, 1, 1], batch=2)
 
 
 def test_each_row_of_a_batch_may_have_its_own_length():
@@ -64,6 +68,81 @@ def test_each_row_of_a_batch_may_have_its_own_length():
     inputs["attention_mask"][1, 4:] = 0
     outputs = twinfer.load(proto, "reference").run(inputs)
     assert_same_outputs(outputs, run_onnxruntime(proto, inputs))
+
+
+@pytest.mark.full
+def test_a_sequence_keeps_rows_of_different_lengths(backend):
+    model, past = twinfer.load(decoder("onnxruntime"), backend), cache(6, batch=2)
+    sequence = model.sequence()
+    for held in range(6, 10):
+        inputs = tokens(held, 1, batch=2)
+        inputs["attention_mask"][1, -3:] = 0
+        outputs = model.run(inputs | past)
+        logits = sequence.run(inputs | (past if held == 6 else {}))
+        past = carried(outputs)
+        np.testing.assert_equal((logits, sequence.cache), ({"logits": outputs["logits"]}, past))
+
+
+@pytest.mark.full
+def test_a_cache_never_leaves_the_device(gpu_device, monkeypatch):
+    sequence = twinfer.load(decoder("pytorch"), device=gpu_device).sequence()
+    sequence.run(tokens(13, 1) | cache(13))
+    moved = []
+
+    def note(owner, method):
+        original = getattr(owner, method)
+
+        def noting(self, *given):
+            moved.append(given[1].shape if given[1:] else "a map")
+            return original(self, *given)
+
+        monkeypatch.setattr(owner, method, noting)
+
+    note(OpenCLStream, "upload")
+    note(OpenCLStream, "download")
+    note(twinfer.Tensor, "map")
+    for held in range(14, 19):  # The capacity is 16.
+        sequence.run(tokens(held, 1))
+    assert (1, 1, 50) in moved
+    assert all(shape != "a map" and len(shape) < 4 for shape in moved)
+
+
+@pytest.mark.full
+def test_sequences_run_at_once_on_one_model(main_device):
+    model = twinfer.load(decoder("pytorch"), device=main_device)
+
+    def generate(first):
+        sequence = model.sequence()
+        sequence.run(tokens(first, 1) | cache(first))
+        return [sequence.run(tokens(held, 1)) for held in range(first + 1, 15)]
+
+    with ThreadPoolExecutor(4) as threads:
+        together = list(threads.map(generate, range(2, 10)))
+    np.testing.assert_equal(together, list(map(generate, range(2, 10))))
+
+
+@pytest.mark.full
+def test_a_past_input_without_an_output_is_kept(backend):
+    proto = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        graph (float[1, T] x, float[1, P] past, float[1, N] past_other)
+            => (float[1, 1] y, float[1, S] present) {
+            present = Concat <axis = 1> (past, x)
+            own = ReduceMax <axes = [1]> (present)
+            other = ReduceMax <axes = [1]> (past_other)
+            y = Add(own, other)
+        }
+    """)
+    sequence = twinfer.load(proto, backend).sequence()
+    first = {"past": [[4, 1]], "past_other": [[10, 30, 20]]}
+    calls = [
+        {"x": [[2]]} | first,
+        {"x": [[6]]},
+        {"x": [[5]], "past_other": [[1] * 7]},
+        {"x": [[8]]},
+    ]
+    assert [sequence.run(inputs)["y"].item() for inputs in calls] == [34, 36, 7, 9]
+    assert sequence.cache["past"].tolist() == [[4, 1, 2, 6, 5, 8]]
 
 
 def test_a_cache_that_a_run_returned_is_never_changed():

@@ -8,7 +8,7 @@ import twinfer
 from support import onnx_cases, transformer_cases
 from support.onnx_models import single_node
 from support.operands import assert_same_outputs, noise, outputs_of
-from twinfer.api import padded
+from twinfer.api.lengths import padded
 from twinfer.importers import read_model
 from twinfer.importers.lengths import capacities
 

@@ -16,11 +16,15 @@ from twinfer.importers.lengths.formulas import Append, lengths_in
 from twinfer.importers.lengths.room import Room
 from twinfer.importers.lengths.rules import RULES
 from twinfer.importers.limits import Limits, admit_network
+from twinfer.importers.recipes.movement import concat
 from twinfer.importers.shapes import DeclaredShape, Shapes
 from twinfer.importers.translation import as_list, blaming
 from twinfer.importers.value import Value
 
 Formulas: TypeAlias = tuple[Product, ...]
+
+PAST = "past"
+"""How the name of an input begins that is carried from call to call."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,8 @@ class Cache:
     axis: int
     rows: Formulas
     """The live shape of the new rows."""
-    starts: str | None
-    """If each batch entry has a length of its own, the added output that says where they go."""
+    starts: int | None
+    """If each batch entry has a length of its own: where `Padding.starts` says where they go."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +56,8 @@ class Padding:
     """The live shape of each of the model's outputs."""
     caches: Mapping[str, Cache]
     """By the output's name."""
+    starts: str
+    """The added output that holds the first new row of each batch entry, if a cache needs it."""
 
     def match(self, shapes: Mapping[str, Shape]) -> list[int] | None:
         """The variables' values in a call with these shapes, if this network serves it."""
@@ -93,18 +99,24 @@ def _padded(
     for name, tensor in network.outputs.items():
         node = appends.get(name)
         room.builder.output(values[node.inputs[1] if node else tensor].name, name)
+    positions, count = dict[str, int](), 0
     for name, node in appends.items():
         past, rows, *given = node.inputs
-        starts = room.builder.fresh_name("starts") if given else None
-        if starts:
-            room.builder.output(values[given[0]].name, starts)
-        caches[name] = Cache(past, _axis(node), _formulas(network, rows), starts)
-    padded = replace(room.build(), signature=network.signature)
+        if given and given[0] not in positions:
+            positions[given[0]], count = count, count + values[given[0]].size
+        first = positions[given[0]] if given else None
+        caches[name] = Cache(past, _axis(node), _formulas(network, rows), first)
+    starts = room.builder.fresh_name("starts")
+    if positions:
+        room.builder.output(concat([values[name] for name in positions], 0).name, starts)
+    kept = {*caches, *(cache.input for cache in caches.values())}
+    kept.update(name for name in network.inputs if caches and name.startswith(PAST))
+    padded = replace(room.build(), signature=replace(network.signature, kept=frozenset(kept)))
     admit_network(limits, padded)
     outputs = {name: _formulas(network, tensor) for name, tensor in network.outputs.items()}
     numbers = tuple(room.numbers)
     return padded, Padding(
-        pattern, demands, capacities, room.lengths.name, numbers, outputs, caches
+        pattern, demands, capacities, room.lengths.name, numbers, outputs, caches, starts
     )
 
 

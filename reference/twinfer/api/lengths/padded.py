@@ -1,6 +1,6 @@
 """Runs a padded network on a caller's arrays: gives them room, and cuts the results to length."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,29 +31,45 @@ class PaddedCall:
     def outputs(self) -> dict[str, TensorInfo]:
         types = self.model.optimized.outputs
         return {
-            name: TensorInfo.of(types[name].with_shape(self._live(formulas)))
+            name: TensorInfo.of(types[name].with_shape(self.live(formulas)))
             for name, formulas in self.padding.outputs.items()
         }
 
-    def run(self, inputs: Mapping[str, Any], spent: Collection[str] = ()) -> dict[str, Array]:
-        """The outputs by name. The cache of a `spent` input may grow where it lies."""
-        types = self.model.optimized.inputs
-        padded = padded_inputs(self.padding, types, inputs, self.variables)
-        results, outputs = self.model.run(padded), {}
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """The outputs by name. Each cache is a view on a new array of its capacity."""
+        padded = self.padded(inputs)
+        results = self.model.run(padded)
+        outputs = self.cut(results)
+        for name, cache in self.padding.caches.items():
+            whole, shape = padded[cache.input], self.shapes[cache.input]
+            if np.may_share_memory(whole, inputs[cache.input]):
+                whole = _with_room(whole[_corner(shape)], whole.shape)
+            outputs[name] = whole[_corner(self.live(self.padding.outputs[name]))]
+            rows = results[name][_corner(self.live(cache.rows))]
+            _append(cache, outputs[name], rows, self.starts(cache, results))
+        return {name: outputs[name] for name in self.padding.outputs}
+
+    def padded(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        return padded_inputs(self.padding, self.model.optimized.inputs, inputs, self.variables)
+
+    def cut(self, results: Mapping[str, Array]) -> dict[str, Array]:
+        """The model's outputs at their live shapes, but for the caches."""
+        outputs = {}
         for name, formulas in self.padding.outputs.items():
-            if cache := self.padding.caches.get(name):
-                whole, shape = padded[cache.input], self.shapes[cache.input]
-                if cache.input not in spent and np.may_share_memory(whole, inputs[cache.input]):
-                    whole = _with_room(whole[_corner(shape)], whole.shape)
-                rows = results[name][_corner(self._live(cache.rows))]
-                outputs[name] = whole[_corner(self._live(formulas))]
-                _append(cache, outputs[name], rows, results)
-            else:
-                whole, shape = results[name], self._live(formulas)
+            if name not in self.padding.caches:
+                whole, shape = results[name], self.live(formulas)
                 outputs[name] = whole if shape == whole.shape else whole[_corner(shape)].copy()
         return outputs
 
-    def _live(self, formulas: Formulas) -> Shape:
+    def starts(self, cache: Cache, results: Mapping[str, Array]) -> list[int]:
+        """The first new row of each batch entry, if they have lengths of their own."""
+        if cache.starts is None:
+            return []
+        stop = cache.starts + self.shapes[cache.input][0]
+        listed: list[int] = results[self.padding.starts][cache.starts : stop].tolist()
+        return listed
+
+    def live(self, formulas: Formulas) -> Shape:
         return tuple(x.value(self.variables) if x.factors else x.scale for x in formulas)
 
 
@@ -102,12 +118,12 @@ def _is_corner_of_its_base(live: Array, shape: Shape) -> bool:
     )
 
 
-def _append(cache: Cache, present: Array, rows: Array, results: Mapping[str, Array]) -> None:
+def _append(cache: Cache, present: Array, rows: Array, starts: Sequence[int]) -> None:
     present, rows = present.swapaxes(cache.axis, -1), rows.swapaxes(cache.axis, -1)
     count = rows.shape[-1]
     if cache.starts is None:
         present[..., present.shape[-1] - count :] = rows
         return
-    for entry, start in enumerate(results[cache.starts].tolist()):
+    for entry, start in enumerate(starts):
         present[entry, ..., start : start + count] = rows[entry]
         present[entry, ..., start + count :] = 0

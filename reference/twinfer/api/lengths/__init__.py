@@ -1,0 +1,1 @@
+"""Calls whose lengths are known only at run time, and the caches that they carry."""
