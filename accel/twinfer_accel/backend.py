@@ -31,6 +31,7 @@ class OpenCLBackend(Backend):
     """`device` is `gpu`, `cpu`, `emulated`, `oclgrind`, an index or part of a name."""
 
     name = "opencl"
+    runs_loops = True
 
     def __init__(self, device: str | int | None = None) -> None:
         super().__init__()

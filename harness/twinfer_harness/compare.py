@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from twinfer.errors import ArgumentError, BindingError
+from twinfer.graph.loops import unrolled
 from twinfer.graph.network import Derivation, Network
 from twinfer.graph.types import Array
 from twinfer.importers import ModelSource, read_model
@@ -126,7 +127,8 @@ def _read(
         )
     shapes = {**{name: dump[name].shape for name in network.inputs}, **shapes}
     try:
-        return network.model_outputs, read_model(model, shapes, every_tensor=True, inputs=dump)
+        whole = read_model(model, shapes, every_tensor=True, inputs=dump)
+        return network.model_outputs, unrolled(whole)
     except ArgumentError as error:
         raise BindingError(str(error)) from None
 

@@ -28,7 +28,8 @@ from twinfer_accel.planning.widening import late_casts
 _VIEWS = (ops.Reshape, ops.Reorder)
 _READ_ONCE = (*ops.ELEMENTWISE, *_VIEWS, ops.Slice, ops.Pad, ops.Reduce)
 """Readers that ask for each element about once, so that inlining into them repeats no work."""
-_NOT_INLINED = (ops.Filter, ops.MatMul, ops.Concat, ops.Split, *ROW_OPERATORS)
+_NO_EPILOGUE = (ops.Concat, ops.Recur, ops.Split)
+_NOT_INLINED = (ops.Filter, ops.MatMul, *_NO_EPILOGUE, *ROW_OPERATORS)
 
 _MAX_INLINED = 10
 
@@ -216,7 +217,7 @@ class OpenCLFusion(AnchoredPolicy):
         anchor, tree = tree[-1], [*self._merge_source(tree), *tree]
         group = _Group(len(self._groups), anchor, tree)
         result = anchor.destinations[0]
-        if not isinstance(anchor.op, ops.Concat | ops.Split):
+        if not isinstance(anchor.op, _NO_EPILOGUE):
             group.frames[result] = result
         self._groups.append(group)
         self._group_of.update({component.id: group for component in tree})

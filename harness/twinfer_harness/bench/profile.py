@@ -54,6 +54,9 @@ def operations(node: Node, network: Network) -> int:
         return 2 * y.size * math.prod(others[0].shape[1:])
     if isinstance(op, ops.MatMul):
         return 2 * y.size * x.shape[-1]
+    if isinstance(op, ops.Recur):
+        weights = sum(each.size for each in others[op.sequences :] if each.rank == 2)
+        return 2 * math.prod(y.shape[:2]) * weights
     if isinstance(op, ops.Pool):
         return y.size * math.prod(op.window.kernel)
     if isinstance(op, (*ops.ELEMENTWISE, ops.Reduce, ops.Softmax, ops.Normalize, ops.Resize)):

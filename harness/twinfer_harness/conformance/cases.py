@@ -148,6 +148,21 @@ def suppression(s: Sketch) -> Iterator[str]:
 
 
 @case
+def loops(s: Sketch) -> Iterator[str]:
+    add, mul, tanh = map(ops.Elementwise, (Function.ADD, Function.MUL, Function.TANH))
+    plain = (ops.MatMul(), (1, 2)), (add, (3, 0)), (tanh, (4,))
+    yield s.add(ops.Recur(plain), s.x(5, 1, 77), s.x(1, 77), s.w(77, 77))
+    yield s.add(ops.Recur(plain), s.x(3, 2, 9), s.w(2, 9), s.x(9, 9))
+    gated = (
+        *((ops.Split(1, (10, 3)), (2,)), (ops.MatMul(), (5, 3)), (add, (7, 0)), (tanh, (8,))),
+        *((ops.Reduce(Reduction.MAX, (1,)), (9,)), (mul, (6, 10)), (add, (11, 4))),
+        *((ops.Concat(1), (9, 12)), (ops.Elementwise(Function.WHERE), (1, 13, 2))),
+    )
+    sequences = s.x(4, 9, 10), s.x(4, 9, 1, dtype="bool")
+    yield s.add(ops.Recur(gated, 2), *sequences, s.x(9, 13), s.w(10, 10), s.w(3))
+
+
+@case
 def movement(s: Sketch) -> Iterator[str]:
     x = s.x(2, 3, 4, 12)
     yield s.add(ops.Transpose((3, 0, 2, 1)), x)

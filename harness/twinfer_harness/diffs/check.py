@@ -11,6 +11,7 @@ from twinfer.api.arrays import as_input, require_input_names
 from twinfer.api.compiled import CompiledModel
 from twinfer.backends.base import Backend
 from twinfer.backends.plan import Plan
+from twinfer.compiler.assignment import with_loops_for
 from twinfer.compiler.options import Options, options_for
 from twinfer.compiler.pipeline import make_plan, optimize
 from twinfer.compiler.precision import stored_as_half
@@ -54,6 +55,7 @@ def check(
     how the backend computes, if more coarsely than its precision and its steps declare.
     """
     backends = [backend] if isinstance(backend, Backend) else list(backend)
+    network = with_loops_for(backends[0], network)
     inputs = generate_inputs(network, seed) if inputs is None else inputs
     inputs = network.signature.unaliased(inputs)
     require_input_names(inputs, network.inputs)

@@ -28,6 +28,8 @@ class Backend(StorageBackend):
     """Whether `load` leaves out the passes that change rounding."""
     has_workspaces = False
     """Whether a workload may ask for a workspace, so that even printing a plan must build it."""
+    runs_loops = False
+    """Whether it is offered `Recur`. Otherwise, or if it refuses one, it gets each trip's nodes."""
     threads: int | None = None
     """The most CPU threads for one run. None leaves it to the backend."""
 

@@ -7,6 +7,7 @@ from twinfer.backends.base import Backend
 from twinfer.backends.weights import Weights
 from twinfer.compiler.options import Options
 from twinfer.errors import UnsupportedError
+from twinfer.graph.loops import unrolled
 from twinfer.graph.network import Network, Node, Signature
 from twinfer.graph.ops import Transfer
 from twinfer.graph.types import TensorType
@@ -35,6 +36,11 @@ class OptimizedNetwork:
     def owner(self, tensor: str) -> Backend:
         """The backend of a tensor, or the first one for a constant."""
         return self.owners.get(tensor, self.backends[0])
+
+
+def with_loops_for(backend: Backend, network: Network) -> Network:
+    """`network`, with each loop unrolled that `backend` does not run."""
+    return unrolled(network, lambda node: not backend.runs_loops or backend.refusal(node, network))
 
 
 def assign(network: Network, backends: Sequence[Backend]) -> dict[str, Backend]:

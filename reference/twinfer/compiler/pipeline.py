@@ -10,7 +10,7 @@ from twinfer.backends import registry
 from twinfer.backends.base import Backend
 from twinfer.backends.plan import Plan
 from twinfer.compiler import planner, storage
-from twinfer.compiler.assignment import OptimizedNetwork, assign, insert_transfers
+from twinfer.compiler.assignment import OptimizedNetwork, assign, insert_transfers, with_loops_for
 from twinfer.compiler.grouping import group
 from twinfer.compiler.options import Options
 from twinfer.compiler.passes import run_passes
@@ -38,7 +38,8 @@ def optimize(
     if debug:
         options = replace(options, fusion=False, in_place=False)
 
-    rewritten = run_passes(network, options.passes)
+    rewritten = with_loops_for(chosen[0], network)
+    rewritten = run_passes(rewritten, options.passes)
     rewritten = chosen[0].lay_out(rewritten)
     half_weights: frozenset[str] = frozenset()
     if options.precision == "float16":

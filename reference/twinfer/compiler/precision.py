@@ -11,7 +11,7 @@ from twinfer.graph.types import Array
 LARGEST_HALF = 65504.0
 _LARGE = 1000.0
 """From here up, half's steps are ½ or more: a mask of that size would swallow the scores."""
-_MIXING = (ops.Filter, ops.MatMul, ops.Softmax, ops.Normalize)
+_MIXING = (ops.Filter, ops.MatMul, ops.Recur, ops.Softmax, ops.Normalize)
 _ADD, _MUL = ops.Elementwise(ops.Function.ADD), ops.Elementwise(ops.Function.MUL)
 _EXP = ops.Elementwise(ops.Function.EXP)
 
@@ -19,9 +19,9 @@ _EXP = ops.Elementwise(ops.Function.EXP)
 def stored_as_half(network: Network) -> set[str]:
     """Every computed float32 tensor, but for those that must keep their type.
 
-    These are the outputs, the tensors that cross between backends, the squares of a norm, and
-    those that may carry an attention mask: a large constant flows into them unmixed, or an input
-    does on its way to a softmax.
+    These are the outputs, the tensors that cross between backends, the squares of a norm, the
+    states of a loop, and those that may carry an attention mask: a large constant flows into them
+    unmixed, or an input does on its way to a softmax.
     """
     kept = {*network.outputs.values(), *_summed_squares(network)}
     large = [name for name, value in network.constants.items() if _is_large(value)]
@@ -32,6 +32,8 @@ def stored_as_half(network: Network) -> set[str]:
     for node in network.nodes:
         if isinstance(node.op, ops.Transfer):
             kept.update(node.inputs, node.outputs)
+        elif isinstance(node.op, ops.Recur):
+            kept.update(node.outputs)
     floats = {name for name in network.producers if network.types[name].dtype == np.float32}
     for node in reversed(network.nodes):
         # A window has the type of its root.

@@ -231,7 +231,7 @@ class FoldingBuilder(NetworkBuilder):
     def _append(self, node: Node) -> None:
         self.admit_op(node.op, node.inputs[0])
         folds = all(x in self.constants for x in node.inputs) and self._terms(node) <= _MOST_TERMS
-        folds = folds and not isinstance(node.op, ops.Dequantize)
+        folds = folds and not isinstance(node.op, ops.Dequantize | ops.Recur)
         if not folds or (self.keeps_inexact and self._is_inexact(node)):
             self._keep(node)
         if not folds:

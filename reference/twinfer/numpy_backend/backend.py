@@ -10,10 +10,11 @@ from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.backends.plan import Lifetime, PlannedTensor, Step
 from twinfer.backends.workload import Stream, WorkingMemDescriptor, Workload
 from twinfer.errors import HalfOverflowError, OperandError
-from twinfer.graph.ops import Op
+from twinfer.graph.ops import Op, Recur
 from twinfer.graph.types import Array
 from twinfer.numpy_backend.lifetimes import derive_lifetimes
 from twinfer.numpy_backend.operators import evaluate
+from twinfer.numpy_backend.operators.recurrence import recur
 from twinfer.numpy_backend.storage import HostBuffer, HostStorage, bytes_of
 from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.storage import DeviceBuffer, Storage
@@ -39,6 +40,9 @@ class NumpyWorkload(Workload):
         return partial(self._run, descriptor, stream)
 
     def evaluate(self, op: Op, operands: Sequence[Array]) -> Sequence[Array]:
+        """A subclass that overrides this also gets each primitive in a loop's cell."""
+        if isinstance(op, Recur):
+            return [recur(op, operands, self.evaluate)]
         return evaluate(op, operands)
 
     def _run(self, descriptor: WorkingMemDescriptor, stream: NumpyStream) -> None:
@@ -81,6 +85,7 @@ class NumpyBackend(Backend):
 
     name = "reference"
     is_exact = True
+    runs_loops = True
 
     def __init__(self, device: str | int | None = None) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ from support.onnx_cases import (
 )
 from support.onnx_models import run_onnxruntime, single_node
 from support.operands import Input, assert_same_outputs, data, floats, noise, outputs_of
-from twinfer import ModelError, load
+from twinfer import load
 from twinfer.importers import read_model
 from twinfer.importers.from_onnx import quantization, reader
 
@@ -158,9 +158,3 @@ def test_the_steps_of_a_recurrent_layer_share_their_weights():
         return sum(x.nbytes for x in read_model(model).constants.values() if x.size > 8)
 
     assert constant_bytes(9) == constant_bytes(2)
-
-
-def test_a_sequence_too_long_to_unroll_is_refused_at_once():
-    model, _ = single_node("GRU", data(30_000, 1, 1), noise(1, 3, 1), noise(1, 3, 1))
-    with pytest.raises(ModelError, match="unrolled, needs max_nodes=360000"):
-        read_model(model)

@@ -53,8 +53,8 @@ _stack = _Stack()
 class TeamStep:
     program: TeamProgram
     words: tuple[int, ...]
-    constants: Array
-    """Held here because `words` has only their address."""
+    arrays: Sequence[Array]
+    """Its constants and its scratch, if it has them. They must outlive a job."""
 
 
 class ThreadPool:

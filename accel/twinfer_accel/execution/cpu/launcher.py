@@ -9,6 +9,7 @@ from twinfer_accel.devices.program import TeamProgram
 from twinfer_accel.execution.cpu.jobs import TeamStep
 from twinfer_accel.execution.cpu.queue import TeamQueue
 from twinfer_accel.execution.launcher import Compiled, Launcher, Place
+from twinfer_accel.host_memory import aligned_bytes
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.memory.queue import Queue
 
@@ -30,16 +31,19 @@ class TeamLauncher(Launcher):
     ) -> None:
         run_item = program.code.run_item if program.code else 0
         self._head = run_item, program.numbers[kernel.name], kernel.items
-        self.step = TeamStep(program, (), constants)
+        arrays = [constants] if constants.size else []
+        if kernel.scratch_bytes:
+            arrays.append(aligned_bytes(kernel.scratch_bytes))
+        self.step = TeamStep(program, (), arrays)
         self._gather = queue.gathered.append
 
     def set_places(self, places: Sequence[Place]) -> None:
         step = self.step
-        addresses = [step.constants.ctypes.data] if step.constants.size else []
+        addresses = [array.ctypes.data for array in step.arrays]
         addresses += [place.buffer.host.ctypes.data + place.offset for place in places]
         words = (*self._head, len(self._head) + 1 + len(addresses), *addresses)
         if words != step.words:
-            self.step = TeamStep(step.program, words, step.constants)
+            self.step = TeamStep(step.program, words, step.arrays)
 
     def enqueue(self) -> None:
         self._gather(self.step)

@@ -12,6 +12,7 @@ from twinfer_accel.kernels.cpu import (
     loops,
     narrow,
     packed,
+    recurrence,
     separable,
     winograd,
 )
@@ -42,6 +43,8 @@ def write(kernel: Fused) -> None:
         product = contraction_of(kernel)
         schedule = narrow if narrow.applies(product) else gemm
         schedule.write(product)
+    elif isinstance(op, ops.Recur):
+        recurrence.CpuLoop(kernel).write()
     elif isinstance(op, ROW_OPERATORS):
         loops.rows(kernel)
     else:

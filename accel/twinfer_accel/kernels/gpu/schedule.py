@@ -11,7 +11,7 @@ from twinfer_accel.kernels import windows
 from twinfer_accel.kernels.code import Choice
 from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.fused import Fused
-from twinfer_accel.kernels.gpu import depthwise, gemm, loops, teams
+from twinfer_accel.kernels.gpu import depthwise, gemm, loops, recurrence, teams
 from twinfer_accel.kernels.gpu.attention import kernel as attention
 from twinfer_accel.kernels.gpu.attention.blocks import Block
 from twinfer_accel.kernels.gpu.hopper.instructions import WARPGROUPS
@@ -86,6 +86,8 @@ def write(kernel: Fused) -> None:
         attention.Attention(kernel).write()
     elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
         gemm.write(contraction_of(kernel))
+    elif isinstance(op, ops.Recur):
+        recurrence.GpuLoop(kernel).write()
     elif isinstance(op, ROW_OPERATORS):
         teams.write(kernel)
     else:

@@ -23,6 +23,7 @@ from twinfer_harness.diffs.values.sampling.ensemble import Sampler
 from twinfer_harness.diffs.values.sampling.fits import Fit, fitting
 from twinfer_harness.diffs.values.sampling.replicas import half_overflow
 from twinfer_harness.diffs.values.sampling.verdict import can_sample, sample
+from twinfer_harness.diffs.values.trips import trip_by_trip
 from twinfer_harness.results.arithmetic import FORMATS, NATIVE, SINGLE, Arithmetic
 from twinfer_harness.results.judgement import Judgement
 from twinfer_harness.verdict import Verdict
@@ -186,6 +187,7 @@ class ValueJudge:
     def _best(self, piece: Piece, known: Mapping[str, Array], got: Array) -> Judgement:
         """The best judgement over the copies that the step may have read."""
         found = []
+        piece, known = trip_by_trip(piece, known, got)
         for copies in self._readings(piece):
             reading = (piece.shortened(copies), {**known, **copies}) if copies else (piece, known)
             judgement, sampled = attempt(reading[0], self._sampler(*reading, piece.coarsest), got)

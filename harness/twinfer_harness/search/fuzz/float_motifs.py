@@ -129,6 +129,24 @@ class FloatMotifs(RandomNetwork):
     def cumulative_sum(self, x: str) -> str:
         return self.add(ops.CumSum(self.axis(x)), self.f("sin", x))
 
+    def recurrence(self, x: str) -> str:
+        """A loop whose state is fed back through a product, and perhaps through a gate."""
+        x = x if len(self.shape(x)) == 3 else self.reshape(x, 3)
+        times, rows, width = self.shape(x)
+        if width > MAX_CHANNELS:
+            x, width = self.add(ops.Slice((0, 0, 0), (1, 1, 1), (times, rows, 7)), x), 7
+        add, mul, sigmoid, tanh = (
+            ops.Elementwise(ops.Function[name]) for name in ("ADD", "MUL", "SIGMOID", "TANH")
+        )
+        matrices = self.random.standard_normal((self.pick(1, 2), width, width)) / (2 * width**0.5)
+        cell: tuple[tuple[ops.Op, tuple[int, ...]], ...] = ((ops.MatMul(), (1, 2)),)
+        if len(matrices) == 1:
+            cell += (add, (3, 0)), (tanh, (4,))
+        else:
+            cell += (sigmoid, (4,)), (mul, (5, 1)), (ops.MatMul(), (6, 3))
+            cell += (add, (7, 0)), (tanh, (8,)), (mul, (9, 5))
+        return self.add(ops.Recur(cell), x, self.factors((rows, width)), *map(self.array, matrices))
+
     def binary(self, x: str) -> str:
         shape = self.shape(x)
         smaller = tuple(self.pick(1, n, n) for n in shape)[self.pick(0, 0, self.axis(x)) :]

@@ -89,7 +89,8 @@ class Generator(HostileMotifs):
             self.function: 2,
             self.trigonometry: 0.7,
             self.normalization: 2,
-            self.cumulative_sum: 0.7,
+            self.cumulative_sum: 0.35,
+            self.recurrence: 0.35,
         }
         if not self.style.continuous:
             motifs |= {

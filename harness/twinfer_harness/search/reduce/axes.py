@@ -89,6 +89,10 @@ def _ties(node: Node, network: Network) -> Iterator[tuple[Axis, Axis]]:
             yield from ((x[source], to) for source, to in zip(sources, y))
         case ops.Gather(axis=axis):
             yield from zip([*x[:axis], *others[0], *x[axis + 1 :]], y)
+        case ops.Recur(sequences=count):
+            yield from (pair for axes in operands[:count] for pair in zip(axes, y))
+            yield from zip(operands[count], y[1:])
+            yield from ((axis, y[2]) for axes in operands[count + 1 :] for axis in axes)
         case ops.Suppress():
             yield from ((x[0], y[0]), (x[1], y[1]), (x[0], others[0][0]), (x[2], others[0][1]))
         case ops.Reshape(shape=shape):

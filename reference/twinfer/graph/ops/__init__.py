@@ -22,6 +22,7 @@ from twinfer.graph.ops.movement import (
 )
 from twinfer.graph.ops.packed import Dequantize
 from twinfer.graph.ops.pooling import AveragePool, MaxPool, Pool
+from twinfer.graph.ops.recurrence import Recur
 from twinfer.graph.ops.reduction import CumSum, Normalize, Reduce, Reduction, Softmax, TopIndices
 from twinfer.graph.ops.resize import Interpolation, Nearest, Resize, Sampling
 from twinfer.graph.ops.suppression import Suppress
@@ -47,6 +48,7 @@ PRIMITIVES: tuple[type[Op], ...] = (
     Normalize,
     Pad,
     Permute,
+    Recur,
     Reduce,
     Rescale,
     Reshape,
@@ -92,6 +94,7 @@ __all__ = [
     "PadMode",
     "Permute",
     "Pool",
+    "Recur",
     "Reduce",
     "Reduction",
     "Reorder",

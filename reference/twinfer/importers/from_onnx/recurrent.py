@@ -1,9 +1,9 @@
-"""Recurrent layers, unrolled over the sequence. The inputs of all steps share one product."""
+"""Recurrent layers, each direction as a loop. The inputs of all steps share one product."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeAlias, cast
 
 import onnx
@@ -14,16 +14,15 @@ from twinfer.graph.ops.base import require
 from twinfer.graph.types import Shape
 from twinfer.importers.from_onnx import elementwise
 from twinfer.importers.from_onnx.node import OnnxNode
-from twinfer.importers.limits import enforce
+from twinfer.importers.recipes.indexing import counting
 from twinfer.importers.recipes.linear import matmul
-from twinfer.importers.recipes.movement import cut, part_of, split, split_evenly, stack, unsqueeze
+from twinfer.importers.recipes.loops import recur
+from twinfer.importers.recipes.movement import flip, part_of, split, split_evenly, stack, unsqueeze
 from twinfer.importers.translation import Lowering, with_omitted
 from twinfer.importers.value import Value
 
 Activation: TypeAlias = Callable[[Value], Value]
 
-_PRIMITIVES_A_GATE = 3
-"""A step has at least so many for each gate, and as many more. Unrolling to find out is slow."""
 _OPERATOR_ACTIVATIONS = {
     "elu": ("Elu", ["alpha"]),
     "hardsigmoid": ("HardSigmoid", ["alpha", "beta"]),
@@ -43,11 +42,9 @@ class _Direction:
     peepholes: Value | None
     activations: Sequence[Activation]
 
-    @cached_property
-    def split_weights(self) -> list[Value]:
-        """Those of a GRU's two gates, and those of its candidate. Every step shares them."""
-        hidden = self.weights.shape[0]
-        return split(self.weights, 1, [2 * hidden, hidden])
+    def within(self, bring: Callable[[Value], Value]) -> "_Direction":
+        bias, peepholes = (x and bring(x) for x in (self.bias, self.peepholes))
+        return replace(self, weights=bring(self.weights), bias=bias, peepholes=peepholes)
 
     def activate(self, which: int, x: Value) -> Value:
         limit = self.node.get("clip", math.inf)
@@ -59,16 +56,17 @@ def _rnn_step(layer: _Direction, x: Value, h: Value) -> list[Value]:
 
 
 def _gru_step(layer: _Direction, x: Value, h: Value) -> list[Value]:
-    gates, last = {1: slice(2 * h.shape[1])}, {1: slice(2 * h.shape[1], None)}
+    widths = [2 * h.shape[1], h.shape[1]]
+    for_gates, for_candidate = split(x, 1, widths)
     if layer.node.get("linear_before_reset"):
-        fed_back = matmul(h, layer.weights) + (layer.bias or 0)
-        update, reset = split_evenly(layer.activate(0, cut(fed_back, gates) + cut(x, gates)), 1, 2)
-        recalled = reset * cut(fed_back, last)
+        sums, fed_back = split(matmul(h, layer.weights) + (layer.bias or 0), 1, widths)
+        update, reset = split_evenly(layer.activate(0, sums + for_gates), 1, 2)
+        recalled = reset * fed_back
     else:
-        sums = matmul(h, layer.split_weights[0]) + cut(x, gates)
-        update, reset = split_evenly(layer.activate(0, sums), 1, 2)
-        recalled = matmul(reset * h, layer.split_weights[1])
-    return [(h.constant(1) - update) * layer.activate(1, recalled + cut(x, last)) + update * h]
+        of_gates, of_candidate = split(layer.weights, 1, widths)
+        update, reset = split_evenly(layer.activate(0, matmul(h, of_gates) + for_gates), 1, 2)
+        recalled = matmul(reset * h, of_candidate)
+    return [(h.constant(1) - update) * layer.activate(1, recalled + for_candidate) + update * h]
 
 
 def _lstm_step(layer: _Direction, x: Value, h: Value, c: Value) -> list[Value]:
@@ -114,8 +112,6 @@ class _Cell:
         count, hidden = len(backwards), node.get("hidden_size", r.shape[2])
         require(steps > 0, "the sequence is empty")
         require(node.get("clip", 1) > 0, "clip must be positive")
-        fewest = steps * count * _PRIMITIVES_A_GATE * (self.gates + 1)
-        enforce(x.builder.limits, "max_nodes", fewest, f"node {node.name!r}, unrolled,")
         _require_shape("W", w, (count, self.gates * hidden, depth))
         _require_shape("R", r, (count, self.gates * hidden, hidden))
         _require_shape("B", bias, (count, 2 * self.gates * hidden))
@@ -142,13 +138,13 @@ class _Cell:
             functions = [next(activations) for _ in self.activations]
             layer = _Direction(node, weights, own_bias, own_peepholes, functions)
             states = [part_of(state, at) for state in initial]
-            results.append(self._unrolled(layer, shares, states, lengths, is_backward))
+            results.append(self._loop(layer, shares, states, lengths, is_backward))
         y, *finals = (stack(each) for each in zip(*results))
         if batch_first:
             return [y.transpose((2, 1, 0, 3)), *(state.swap_axes(0, 1) for state in finals)]
         return [y.swap_axes(0, 1), *finals]
 
-    def _unrolled(
+    def _loop(
         self,
         layer: _Direction,
         shares: Value,
@@ -157,17 +153,23 @@ class _Cell:
         is_backward: bool,
     ) -> list[Value]:
         """All outputs, and the last states. Past its length, a row gives 0 and keeps its state."""
-        times, outputs = range(shares.shape[0]), {}
-        for time in reversed(times) if is_backward else times:
-            fresh = self.step(layer, part_of(shares, time), *states)
-            output = fresh[0]
-            if lengths:
-                running = lengths.constant(time) < unsqueeze(lengths, [1])
-                output = running.where(output, 0)
-                fresh = [running.where(new, old) for new, old in zip(fresh, states)]
-            outputs[time] = output
-            states = fresh
-        return [stack([outputs[time] for time in times]), *states]
+
+        def in_order(x: Value) -> Value:
+            return flip(x, 0) if is_backward else x
+
+        def trip(
+            present: list[Value], before: list[Value], bring: Callable[[Value], Value]
+        ) -> list[Value]:
+            fresh = self.step(layer.within(bring), present[0], *before)
+            return [present[1].where(*pair) for pair in zip(fresh, before)] if lengths else fresh
+
+        sequences = [shares]
+        if lengths:
+            times = counting(lengths, shares.shape, 0).reshape((shares.shape[0], 1, 1))
+            sequences.append(times < unsqueeze(lengths.cast(times.dtype), [1]))
+        traces = recur(trip, list(map(in_order, sequences)), states)
+        outputs = sequences[1].where(in_order(traces[0]), 0) if lengths else in_order(traces[0])
+        return [outputs, *(part_of(trace, trace.shape[0] - 1) for trace in traces)]
 
     def _activations(self, node: OnnxNode, directions: int) -> Iterator[Activation]:
         given = node.get("activations", ())

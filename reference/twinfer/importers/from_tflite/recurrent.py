@@ -1,4 +1,4 @@
-"""The LSTM over a sequence, unrolled. Its weights are floats, or int8 beside float activations."""
+"""The LSTM over a sequence, as a loop. Its weights are floats, or int8 beside float activations."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,17 +10,17 @@ from twinfer.graph.ops import Function
 from twinfer.graph.ops.base import require
 from twinfer.importers.from_tflite import hybrid
 from twinfer.importers.from_tflite.node import TfliteNode, activated
-from twinfer.importers.limits import enforce
 from twinfer.importers.recipes.linear import matmul
-from twinfer.importers.recipes.movement import concat, part_of, split_evenly, stack
+from twinfer.importers.recipes.loops import recur
+from twinfer.importers.recipes.movement import concat, split_evenly
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 STATES = (18, 19)
 """The operands that are variables. A run starts with zeros in them."""
-_PRIMITIVES_A_STEP = 12
-"""A step has at least so many. Unrolling to find out is slow."""
+
+_Bring = Callable[[Value], Value]
 
 
 def lstm(node: TfliteNode, x: Value, *operands: Value | None) -> Value:
@@ -38,35 +38,34 @@ def lstm(node: TfliteNode, x: Value, *operands: Value | None) -> Value:
     time = 0 if options.TimeMajor() else 1
     steps, batch = x.shape[time], x.shape[1 - time]
     require(steps > 0, "the sequence is empty")
-    enforce(
-        x.builder.limits, "max_nodes", steps * _PRIMITIVES_A_STEP, f"node {node.name!r}, unrolled,"
-    )
     is_asymmetric = options.AsymmetricQuantizeInputs()
-    shares = _dense(forward, is_asymmetric)(x) + concat(biases, 0)
+    shares = _dense(forward, is_asymmetric)(x, lambda weights: weights) + concat(biases, 0)
     fed_back = _dense(backward, is_asymmetric)
     projected = projection and _dense([projection], is_asymmetric)
     h = h or x.constant(0).broadcast((batch, backward[0].shape[1]))
     c = c or x.constant(0).broadcast((batch, backward[0].shape[0]))
 
-    def gate(sums: Value, peephole: Value | None, cell: Value) -> Value:
-        return (sums + peephole * cell if peephole else sums).map(Function.SIGMOID)
-
     def squashed(y: Value) -> Value:
         is_tanh = options.FusedActivationFunction() == tflite.ActivationFunctionType.TANH
         return y.map(Function.TANH) if is_tanh else activated(y, options)
 
-    outputs = []
-    for step in range(steps):
-        sums = part_of(shares, step, time) + fed_back(h)
+    def trip(present: list[Value], states: list[Value], bring: _Bring) -> list[Value]:
+        def gate(sums: Value, peephole: Value | None, cell: Value) -> Value:
+            return (sums + bring(peephole) * cell if peephole else sums).map(Function.SIGMOID)
+
+        h, c = states
+        sums = present[0] + fed_back(h, bring)
         *admitting, keeping, proposal, emitting = split_evenly(sums, 1, len(biases))
         keep = gate(keeping, peepholes[1], c)
         admit = gate(admitting[0], peepholes[0], c) if admitting else c.constant(1) - keep
         c = _clipped(keep * c + admit * squashed(proposal), options.CellClip())
         h = gate(emitting, peepholes[2], c) * squashed(c)
         if projected:
-            h = _clipped(projected(h) + (projection_bias or 0), options.ProjClip())
-        outputs.append(h)
-    return stack(outputs, time)
+            h = projected(h, bring) + (bring(projection_bias) if projection_bias else 0)
+            h = _clipped(h, options.ProjClip())
+        return [h, c]
+
+    return recur(trip, [shares.swap_axes(0, time)], [h, c])[0].swap_axes(0, time)
 
 
 def _given(gates: Sequence[Value | None]) -> list[Value]:
@@ -74,17 +73,17 @@ def _given(gates: Sequence[Value | None]) -> list[Value]:
     return list(filter(None, gates))
 
 
-def _dense(matrices: Sequence[Value], is_asymmetric: bool) -> Callable[[Value], Value]:
+def _dense(matrices: Sequence[Value], is_asymmetric: bool) -> Callable[[Value, _Bring], Value]:
     """The product with all of these [outputs, inputs] matrices, side by side."""
     for matrix in matrices:
         matrix.require_rank(2, 2)
     columns = concat(matrices, 0).transpose((1, 0))
     if columns.dtype.kind == "f":
-        return lambda x: matmul(x, columns)
+        return lambda x, bring: matmul(x, bring(columns))
     scales = concat(
         [hybrid.scales_of(each, None).broadcast(each.shape[:1]) for each in matrices], 0
     )
-    return lambda x: hybrid.product(x, columns, scales, is_asymmetric)
+    return lambda x, bring: hybrid.product(x, bring(columns), bring(scales), is_asymmetric)
 
 
 def _real(weights: Value) -> Value:

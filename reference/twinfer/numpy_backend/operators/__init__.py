@@ -16,6 +16,7 @@ from twinfer.numpy_backend.operators import (
     movement,
     packed,
     pooling,
+    recurrence,
     reduction,
     resize,
     suppression,
@@ -41,6 +42,7 @@ OPERATORS: dict[type[ops.Op], Callable[..., Any]] = {
     ops.Normalize: reduction.normalize,
     ops.Pad: movement.pad,
     ops.Permute: movement.reorder,
+    ops.Recur: lambda op, *operands: recurrence.recur(op, operands, evaluate),
     ops.Reduce: reduction.reduce,
     ops.Rescale: elementwise.rescale,
     ops.Reshape: movement.reshape,
@@ -60,6 +62,8 @@ def exact(op: ops.Op, operands: Sequence[Array]) -> tuple[Array, ...]:
     It never raises, so that a bound can try the ends of an uncertain operand: an index is
     clamped to its axis, and an integer divided by zero gives 0.
     """
+    if isinstance(op, ops.Recur):
+        return (OPERATORS[ops.Recur](op, *operands),)
     op = elementwise.with_stored_parameters(op, operands[0].dtype)
     with np.errstate(all="ignore"):
         wide = [x.astype(np.float64, copy=False) if x.dtype.kind == "f" else x for x in operands]

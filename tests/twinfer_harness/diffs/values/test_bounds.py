@@ -29,7 +29,8 @@ def three_terms(chain):
 
 
 def test_every_primitive_has_a_rule():
-    assert [op for op in ops.PRIMITIVES if op not in {*bounds.RULES, *movement.MOVES}] == []
+    """A loop is judged by the rules of its cell."""
+    assert set(ops.PRIMITIVES) - {*bounds.RULES, *movement.MOVES} == {ops.Recur}
 
 
 def test_every_function_has_a_rule():
