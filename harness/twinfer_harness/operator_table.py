@@ -6,7 +6,7 @@ from twinfer.graph import ops
 from twinfer.importers.from_onnx import control_flow, microsoft, random_numbers, transformers
 from twinfer.importers.from_onnx import reader as onnx_reader
 from twinfer.importers.from_tflite import control_flow as tflite_control_flow
-from twinfer.importers.from_tflite import hybrid, quantized, recurrent
+from twinfer.importers.from_tflite import hybrid, quantized, recurrent, variables
 from twinfer.importers.from_tflite import reader as tflite_reader
 from twinfer.importers.from_tflite.quantized import int16, movement
 from twinfer_harness.conformance.node_tests import THROUGH_BODIES
@@ -26,7 +26,7 @@ def _rows() -> Iterator[tuple[str, set[str]]]:
     yield "TFLite, quantised only", integers - floats
     yield "TFLite, int16, beside those that only move", {*int16.LOWERINGS} - {*movement.LOWERINGS}
     yield "TFLite, floats with int8 weights", {*hybrid.LOWERINGS, recurrent.LSTM}
-    yield "TFLite, control flow", set(tflite_control_flow.LOWERINGS)
+    yield "TFLite, control flow and variables", {*tflite_control_flow.LOWERINGS, *variables.KINDS}
     yield "Primitives", {primitive.__name__ for primitive in ops.PRIMITIVES}
     yield "`Elementwise` functions", {function.label for function in ops.Function}
 

@@ -13,7 +13,7 @@ from support import (
     sparse_cases,
     tflite_cases,
 )
-from support.control_flow_cases import ONNX_CALLS, onnx_model, tflite_model
+from support.control_flow_cases import ONNX_CALLS, onnx_model, tflite_accumulator, tflite_model
 from support.onnx_cases import X, case
 from support.onnx_models import make_model, single_node
 from support.operands import Input, data, floats, noise
@@ -139,6 +139,7 @@ _NESTED = [lambda name=name: onnx_model(name).SerializeToString() for name in ON
 _TFLITE_GRAPHS = [
     _tflite_block,
     tflite_model,
+    tflite_accumulator,
     lambda: tflite_cases.mediapipe_model()[0],
     *(partial(sparse_cases.sparse_model, *form) for form in sparse_cases.FORMS.values()),
 ]

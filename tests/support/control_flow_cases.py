@@ -105,3 +105,44 @@ def tflite_model(limit=50, body="MUL"):
     branches = options("If", thenSubgraphIndex=then, elseSubgraphIndex=otherwise)
     writer.operator("IF", [small, grown], [y], branches)
     return writer.finish(y)
+
+
+def tflite_accumulator(initialised=True):
+    """y = total + x. The variable `total` starts as 10, 20, and becomes y if `keeps`."""
+    writer = TfliteWriter()
+    main = writer.graph
+
+    def begin():
+        writer.graph = schema.SubGraphT(tensors=[], inputs=[], outputs=[], operators=[])
+        writer.model.subgraphs.append(writer.graph)
+        return len(writer.model.subgraphs) - 1
+
+    def resource():
+        writer.graph.tensors[index := writer.tensor("total")].type = schema.TensorType.RESOURCE
+        return index
+
+    def handle():
+        named = options("VarHandle", container="", sharedName="total")
+        writer.operator("VAR_HANDLE", [], [index := resource()], named)
+        return index
+
+    start = begin()
+    writer.operator("ASSIGN_VARIABLE", [handle(), writer.constant("first", floats(10, 20))], [])
+    branches = []
+    for assigns in True, False:
+        branches.append(begin())
+        value = writer.input("value", [2])
+        if assigns:
+            writer.operator("ASSIGN_VARIABLE", [handle(), value], [])
+        writer.operator("NEG", [value], [negated := writer.tensor("negated", [2])])
+        writer.graph.outputs = [negated]
+    writer.graph = main
+    x, keeps = writer.input("x", [2]), writer.input("keeps", [1], "bool")
+    before, y, negated = (writer.tensor(name, [2]) for name in ("before", "y", "negated"))
+    if initialised:
+        writer.operator("CALL_ONCE", [], [], options("CallOnce", initSubgraphIndex=start))
+    writer.operator("READ_VARIABLE", [handle()], [before])
+    writer.operator("ADD", [before, x], [y])
+    choice = options("If", thenSubgraphIndex=branches[0], elseSubgraphIndex=branches[1])
+    writer.operator("IF", [keeps, y], [negated], choice)
+    return writer.finish(y, negated)

@@ -115,8 +115,10 @@ class Model:
         """Runs that carry outputs into the next run's inputs, as a decoder does with its cache.
 
         `carry` gives the output for each such input. By default `past…` takes `present…`.
+        The variables of a TFLite model are always carried.
         """
-        return SequenceRun(self._run, self._padded_call, self._declared, carry)
+        variables = self._signature.variables
+        return SequenceRun(self._run, self._padded_call, self._declared, carry, variables)
 
     def on_device(
         self,

@@ -45,6 +45,10 @@ class Derivation:
     moves: tuple[Transpose | Reshape, ...] = ()
 
 
+def updated(variable: str) -> str:
+    return f"{variable}/updated"
+
+
 @dataclass(frozen=True)
 class Signature:
     """What a model's file says about calling the network, beyond the names of its tensors."""
@@ -57,7 +61,7 @@ class Signature:
     """The input behind each name that the signature gives."""
     output_aliases: Mapping[str, str] = field(default_factory=dict)
     optional_inputs: frozenset[str] = frozenset()
-    """ONNX inputs with an initializer. Each is that constant unless the import has its shape."""
+    """Inputs with a first value. Each is that constant unless the import has its shape."""
     small_types: Mapping[str, DType] = field(default_factory=dict)
     """The ml-dtypes type of each input and output that the network holds in a wider one."""
     assumptions: Mapping[str, bytes] = field(default_factory=dict)
@@ -69,6 +73,11 @@ class Signature:
     """The results of the model's random nodes, which the network holds as constants."""
     kept: frozenset[str] = frozenset()
     """The inputs and outputs that may stay in working memory between runs, as a cache does."""
+    variables: Mapping[str, Array] = field(default_factory=dict, compare=False)
+    """The first value of each of a TFLite file's variables.
+
+    Each is an optional input. Where it is given, its last value is the output `updated(name)`.
+    """
 
     def unaliased(self, given: Mapping[str, _Value]) -> dict[str, _Value]:
         """What is `given` for the inputs, under the names of their tensors."""

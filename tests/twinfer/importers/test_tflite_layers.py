@@ -1,10 +1,12 @@
-"""Hybrid layers, 4-bit weights, the LSTM, a detector's end and control flow, against LiteRT."""
+"""Hybrid layers, 4-bit weights, the LSTM, detection, control flow and variables, against LiteRT."""
 
+import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import twinfer
 from support.checking import assert_agrees
-from support.control_flow_cases import tflite_model
+from support.control_flow_cases import tflite_accumulator, tflite_model
 from support.operands import assert_same_outputs, floats, outputs_of
 from support.tflite_layers import LAYERS, detector
 from support.tflite_models import run_litert
@@ -68,3 +70,46 @@ def test_a_loop_that_does_not_end_is_refused(load):
 def test_what_a_subgraph_lacks_is_named(load):
     with pytest.raises(twinfer.UnsupportedError, match=r"WHILE \(its subgraph needs ATAN2\)"):
         load(tflite_model(body="ATAN2")).run({"x": floats(1)})
+
+
+def invocations(content, calls):
+    """What one interpreter of LiteRT gives for each call in turn."""
+    interpreter = Interpreter(
+        model_content=content, experimental_op_resolver_type=OpResolverType.BUILTIN_REF
+    )
+    interpreter.allocate_tensors()
+    for inputs in calls:
+        for entry in interpreter.get_input_details():
+            interpreter.set_tensor(entry["index"], inputs[entry["name"]])
+        interpreter.invoke()
+        yield {
+            y["name"]: interpreter.get_tensor(y["index"]) for y in interpreter.get_output_details()
+        }
+
+
+ADDITIONS = [{"x": floats(1, 2), "keeps": np.array([keeps])} for keeps in (True, False, True, True)]
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("opencl", marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", ["resource", "lstm"])
+def test_a_sequence_keeps_the_variables_and_a_run_does_not(kind, backend, load):
+    content, calls = tflite_accumulator(), ADDITIONS
+    if kind == "lstm":
+        content, inputs = LAYERS["lstm"]()
+        calls = [inputs] * 3
+    model, expected = load(content, backend), list(invocations(content, calls))
+    assert not np.allclose(expected[0]["y"], expected[-1]["y"])
+    sequence = model.sequence()
+    for inputs, outputs in zip(calls, expected):
+        assert_same_outputs(sequence.run(inputs), outputs, atol=2e-6)
+        assert_same_outputs(model.run(calls[0]), expected[0], atol=2e-6)
+
+
+def test_a_variable_that_is_given_has_its_last_value_returned(load):
+    inputs = {**ADDITIONS[0], "variable/total": floats(5, 6)}
+    assert load(tflite_accumulator()).run(inputs)["variable/total/updated"].tolist() == [6, 8]
+
+
+def test_a_variable_without_a_value_is_named(load):
+    with pytest.raises(twinfer.ModelError, match="'variable/total' has not been given a value"):
+        load(tflite_accumulator(initialised=False))

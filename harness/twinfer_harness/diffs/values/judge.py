@@ -132,7 +132,7 @@ class ValueJudge:
         if tensor not in self._failed:
             return None
         piece, known, got = self._failed[tensor]
-        has_floats = any(self._network.types[x.output].dtype in FORMATS for x in piece.nodes)
+        has_floats = any(piece.network.types[x.output].dtype in FORMATS for x in piece.nodes)
         if not (has_floats and can_sample(piece)):
             return None
         return fitting(

@@ -12,6 +12,7 @@ from twinfer.api.lengths.banks import Resident
 from twinfer.api.lengths.caches import CacheMemory
 from twinfer.api.lengths.padded import PaddedCall
 from twinfer.errors import ArgumentError, BindingError
+from twinfer.graph.network import updated
 from twinfer.graph.types import Array, Shape
 from twinfer.importers.lengths.padding import PAST
 from twinfer.importers.shapes import DeclaredShape, Open
@@ -35,12 +36,14 @@ class SequenceRun:
         prepare: _Prepare,
         declared: Mapping[str, DeclaredShape],
         carry: Mapping[str, str] | None,
+        variables: Mapping[str, Array],
     ) -> None:
         self._run, self._prepare, self._declared = run, prepare, declared
         self._carry = _by_convention(declared) if carry is None else dict(carry)
         """The output that each carried input takes."""
+        self._carry |= {name: updated(name) for name in variables}
         self._is_guessed = carry is None
-        self._held: dict[str, Array | Resident] = {}
+        self._held: dict[str, Array | Resident] = dict(variables)
         self._memory = CacheMemory()
         self._lock = threading.Lock()
         for name in self._carry.keys() - declared.keys():

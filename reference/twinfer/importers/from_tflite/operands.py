@@ -6,6 +6,7 @@ from twinfer.graph.ops.base import require
 from twinfer.importers.from_tflite.node import TfliteNode
 
 _KINDS: dict[tuple[int, float], str] = {
+    (0, 0): "CALL_ONCE VAR_HANDLE",
     (1, 2): "RESHAPE",
     (1, math.inf): "ADD_N CONCATENATION IF PACK WHILE",
     (2, 2): """
@@ -14,6 +15,7 @@ _KINDS: dict[tuple[int, float], str] = {
         RESIZE_NEAREST_NEIGHBOR SPLIT SQUARED_DIFFERENCE SUB SUM TILE TRANSPOSE
         CUMSUM EQUAL FLOOR_DIV FLOOR_MOD GREATER GREATER_EQUAL LESS LESS_EQUAL LOGICAL_AND
         LOGICAL_OR NOT_EQUAL REDUCE_ALL REDUCE_ANY REVERSE_V2 TOPK_V2 EMBEDDING_LOOKUP
+        ASSIGN_VARIABLE
     """,
     (2, 3): "CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED PAD PADV2",
     (3, 3): """
@@ -28,7 +30,7 @@ _KINDS: dict[tuple[int, float], str] = {
 _OPERANDS = {kind: counts for counts, kinds in _KINDS.items() for kind in kinds.split()}
 _SPLITTING = ("IF", "SPLIT", "SPLIT_V", "UNPACK", "WHILE")
 """These have any number of results."""
-_RESULTS = {"TOPK_V2": 2, "TFLite_Detection_PostProcess": 4}
+_RESULTS = {"ASSIGN_VARIABLE": 0, "CALL_ONCE": 0, "TOPK_V2": 2, "TFLite_Detection_PostProcess": 4}
 
 
 def require_operands(node: TfliteNode) -> None:
@@ -37,6 +39,6 @@ def require_operands(node: TfliteNode) -> None:
     needed = node.inputs if most == math.inf else node.inputs[: 1 if "LSTM" in kind else fewest]
     require(fewest <= len(node.inputs) <= most, f"it cannot take {len(node.inputs)} operands")
     require("" not in needed, "an operand is left out")
-    results = len(node.outputs)
+    results = len(node.result_types)
     fits = results == _RESULTS.get(kind, 1) or (results and kind in _SPLITTING)
     require(fits, f"it cannot have {results} results")

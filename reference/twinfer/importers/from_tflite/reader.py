@@ -1,14 +1,15 @@
 """Reads a TFLite model."""
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import tflite
 
 from twinfer.errors import GraphError, ModelError, UnsupportedError
-from twinfer.graph.network import Network
+from twinfer.graph.network import Network, updated
 from twinfer.graph.ops import Function
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Array
@@ -26,6 +27,7 @@ from twinfer.importers.from_tflite import (
     recurrent,
     reduction,
     resize,
+    variables,
 )
 from twinfer.importers.from_tflite.control_flow import Call
 from twinfer.importers.from_tflite.flatbuffer import Fetch, Subgraph, Tensor, TfliteFile
@@ -33,10 +35,10 @@ from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.from_tflite.operands import require_operands
 from twinfer.importers.from_tflite.quantized import int16
 from twinfer.importers.limits import DEFAULTS, Limits
-from twinfer.importers.shapes import ShapeSource, resolve_shapes
+from twinfer.importers.shapes import DeclaredShape, ShapeSource, resolve_shapes
 from twinfer.importers.translation import Lowering, Translation, as_list, blaming, needed_by
 from twinfer.importers.value import Value
-from twinfer.importers.wiring import in_order
+from twinfer.importers.wiring import SourceNode, in_order
 
 _DEEPEST_CALL = 32
 
@@ -72,28 +74,68 @@ def read_tflite(
     with blaming("the TFLite model is truncated or damaged"):
         file = TfliteFile(content, fetch, limits)
         graph = file.main(signature)
+        first_values = _first_values(file, graph, limits)
     tensors = graph.tensors
-    translation = Translation(graph.nodes, tensors, graph.outputs, limits, arguments)
+    called = replace(
+        graph.signature, optional_inputs=frozenset(first_values), variables=first_values
+    )
     declared = {name: tensors[name].shape for name in graph.inputs}
-    for name, shape in resolve_shapes(declared, shapes, graph.signature).items():
+    declared |= {name: DeclaredShape(x.shape) for name, x in first_values.items()}
+    # Asking for plain numbers fixes any length: only ONNX's lowerings can follow one.
+    given = {x: tuple(map(int, y)) for x, y in resolve_shapes(declared, shapes, called).items()}
+    updates = {name: updated(name) for name in first_values if name in given}
+    names, outputs = (
+        [*tensors, *first_values, *updates.values()],
+        [*graph.outputs, *updates.values()],
+    )
+    translation = Translation(graph.nodes, names, outputs, limits, arguments)
+    calls = _Calls(file, translation.builder)
+    for name in graph.inputs:
         if obstacle := tensors[name].obstacle:
             translation.refuse_tensor(name, f"{obstacle} inputs", is_input=True)
         else:
-            # Asking for plain numbers fixes any length: only ONNX's lowerings can follow one.
-            translation.add_input(name, tuple(map(int, shape)), np.dtype(tensors[name].type_name))
+            translation.add_input(name, given[name], np.dtype(tensors[name].type_name))
             translation.builder.set_quantization(name, tensors[name].quantization)
     for name, data in _constants(graph).items():
         translation.add_constant(name, data)
         translation.builder.set_quantization(name, tensors[name].quantization)
-    calls = _Calls(file, translation.builder)
-    for node in _nodes(graph):
+    for name, data in first_values.items():
+        if name in given:
+            translation.add_input(name, data.shape, data.dtype)
+        elif name not in tensors:
+            translation.add_constant(name, data)
+        if name not in tensors:
+            calls.variables.values[name] = Value(translation.builder, name)
+    for node in in_order(graph.nodes):
         try:
-            lowering = _lowering(node, tensors, calls.lower)
+            lowering = calls.lowering(_without_states(node, graph), tensors)
         except UnsupportedError as error:
             translation.refuse(node, str(error))
         else:
-            translation.lower(node, lowering)
-    return translation.finish(graph.signature, every_tensor)
+            translation.lower(_with_given_states(node, graph, updates), lowering)
+    for name in [name for name in updates if name not in tensors]:
+        last = SourceNode("READ_VARIABLE", updates[name], (), (updates[name],))
+        translation.lower(last, partial(_copy, calls.variables.values[name]))
+    return translation.finish(called, every_tensor)
+
+
+def _first_values(file: TfliteFile, graph: Subgraph, limits: Limits) -> dict[str, Array]:
+    """What each variable holds before the first run: by `CALL_ONCE`, or zeros for an LSTM's."""
+    calls = _Calls(file, FoldingBuilder((), limits))
+    zeros = {}
+    for node in graph.nodes:
+        if node.kind == "CALL_ONCE":
+            calls.lower(node.options(tflite.CallOnceOptions).InitSubgraphIndex(), [])
+        for name in _states(node, graph).values():
+            if (shape := graph.tensors[name].shape.default) and name not in graph.inputs:
+                zeros[name] = np.broadcast_to(np.float32(0), shape)
+    first_values = calls.variables.constants()
+    require(graph.tensors.keys().isdisjoint(first_values), "a tensor has the name of a variable")
+    return first_values | zeros
+
+
+def _copy(x: Value, node: SourceNode) -> Value:
+    return x.map(Function.COPY)
 
 
 class _Calls:
@@ -103,6 +145,13 @@ class _Calls:
         self._file, self._builder = file, builder
         self._depth = 0
         self._scopes: dict[tuple[str, int], dict[str, Value]] = {}
+        self.variables = variables.Variables(builder)
+
+    def lowering(self, node: TfliteNode, tensors: Mapping[str, Tensor]) -> Lowering:
+        """Raises `UnsupportedError` with what is lacking: nothing for an unknown operator."""
+        if node.kind in variables.KINDS:
+            return _labelled(self.variables.lowerings[node.kind])
+        return _lowering(node, tensors, self.lower)
 
     def lower(self, index: int, operands: Sequence[Value]) -> list[Value]:
         require(self._depth < _DEEPEST_CALL, f"its subgraphs nest over {_DEEPEST_CALL} deep")
@@ -116,9 +165,10 @@ class _Calls:
 
         self._depth += 1
         try:
-            for node in _nodes(graph):
+            for stored in in_order(graph.nodes):
+                node = _without_states(stored, graph)
                 with self._builder.inside(node.name), needed_by("subgraph", node):
-                    lowering = _lowering(node, graph.tensors, self.lower)
+                    lowering = self.lowering(node, graph.tensors)
                     results = lowering(node, *(value(x) if x else None for x in node.inputs))
                 values.update(zip(node.outputs, as_list(results)))
         finally:
@@ -142,22 +192,35 @@ def _constants(graph: Subgraph) -> dict[str, Array]:
     return {name: data for name, data in stored.items() if data is not None}
 
 
-def _nodes(graph: Subgraph) -> Iterator[TfliteNode]:
-    """In order, and without the variables in which a recurrent layer keeps its state."""
-    for node in in_order(graph.nodes):
-        inputs = list(node.inputs)
-        for at in recurrent.STATES if node.kind == recurrent.LSTM else ():
-            if any(inputs[at : at + 1]) and graph.tensors[inputs[at]].obstacle == "variable":
-                inputs[at] = ""
-        yield replace(node, inputs=tuple(inputs))
+def _states(node: TfliteNode, graph: Subgraph) -> dict[int, str]:
+    """The variable tensors in which a recurrent layer keeps its state, by their positions."""
+    positions = recurrent.STATES if node.kind == recurrent.LSTM else ()
+    operands = {at: name for at, name in enumerate(node.inputs) if at in positions and name}
+    return {at: x for at, x in operands.items() if graph.tensors[x].obstacle == "variable"}
+
+
+def _without_states(node: TfliteNode, graph: Subgraph, kept: Container[str] = ()) -> TfliteNode:
+    """A state that is left out starts as zeros."""
+    dropped = {at for at, name in _states(node, graph).items() if name not in kept}
+    return replace(
+        node, inputs=tuple("" if at in dropped else x for at, x in enumerate(node.inputs))
+    )
+
+
+def _with_given_states(node: TfliteNode, graph: Subgraph, updates: Mapping[str, str]) -> TfliteNode:
+    """A state that is an input has its last value as a further result."""
+    if not (states := _states(node, graph)):
+        return node
+    lasts = (updates.get(states.get(at, ""), "") for at in recurrent.STATES)
+    return replace(_without_states(node, graph, updates), outputs=(*node.outputs, *lasts))
 
 
 def _lowering(node: TfliteNode, tensors: Mapping[str, Tensor], call: Call) -> Lowering:
-    """Raises `UnsupportedError` with what is lacking, which is nothing for an unknown operator."""
     kind, involved = node.kind, [tensors[name] for name in node.inputs + node.outputs if name]
     if not any(kind in each for each in (LOWERINGS, quantized.LOWERINGS, control_flow.LOWERINGS)):
         raise UnsupportedError
-    if obstacle := next(filter(None, (tensor.obstacle for tensor in involved)), None):
+    allowed = (None, "resource") if kind in control_flow.LOWERINGS else (None,)
+    if obstacle := next((x.obstacle for x in involved if x.obstacle not in allowed), None):
         raise UnsupportedError(f"on {obstacle} tensors")
     if kind in control_flow.LOWERINGS:
         return _labelled(partial(control_flow.LOWERINGS[kind], call))

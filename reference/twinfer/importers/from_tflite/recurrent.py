@@ -12,19 +12,22 @@ from twinfer.importers.from_tflite import hybrid
 from twinfer.importers.from_tflite.node import TfliteNode, activated
 from twinfer.importers.recipes.linear import matmul
 from twinfer.importers.recipes.loops import recur
-from twinfer.importers.recipes.movement import concat, split_evenly
+from twinfer.importers.recipes.movement import concat, part_of, split_evenly
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 STATES = (18, 19)
-"""The operands that are variables. A run starts with zeros in them."""
+"""The operands that are variables. At first they hold zeros."""
 
 _Bring = Callable[[Value], Value]
 
 
-def lstm(node: TfliteNode, x: Value, *operands: Value | None) -> Value:
-    """Operands come by gate: to admit, which is optional, to keep, to propose and to emit."""
+def lstm(node: TfliteNode, x: Value, *operands: Value | None) -> list[Value]:
+    """The outputs, and the last value of each state.
+
+    Operands come by gate: to admit, which is optional, to keep, to propose and to emit.
+    """
     options = node.options(tflite.UnidirectionalSequenceLSTMOptions)
     forward, backward, biases = (_given(operands[at : at + 4]) for at in (0, 4, 11))
     peepholes = [each and _real(each) for each in operands[8:11]]
@@ -65,7 +68,8 @@ def lstm(node: TfliteNode, x: Value, *operands: Value | None) -> Value:
             h = _clipped(h, options.ProjClip())
         return [h, c]
 
-    return recur(trip, [shares.swap_axes(0, time)], [h, c])[0].swap_axes(0, time)
+    traces = recur(trip, [shares.swap_axes(0, time)], [h, c])
+    return [traces[0].swap_axes(0, time), *(part_of(trace, steps - 1) for trace in traces)]
 
 
 def _given(gates: Sequence[Value | None]) -> list[Value]:

@@ -148,7 +148,9 @@ class Trial:
 
 
 def can_sample(piece: Piece) -> bool:
-    """Whether the roundings of all its types are known."""
+    """Whether all its roundings are known. Those within a loop are not."""
+    if any(isinstance(node.op, ops.Recur) for node in piece.nodes):
+        return False
     names = [piece.target, *(node.output for node in piece.nodes)]
     types = (piece.network.types[name].dtype for name in names)
     return all(dtype in FORMATS or dtype.kind in "iub" for dtype in types)
