@@ -6,48 +6,30 @@ Each run is judged under its own arithmetic, and a reduced one also as if it wer
 import argparse
 import importlib.util
 import sys
+import tempfile
 import time
 import tracemalloc
-from collections import Counter
-from functools import partial
+from collections import Counter, defaultdict
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from scipy import ndimage
+import onnx
+from verdict_cases import MODELS, SEEDS, inputs_for, read
 
 import twinfer
-from support.models import FLOAT_MODELS, QUANTIZED_MODELS, model_source
-from support.more_models import MINILM_FILES, MINILM_SHAPES, minilm, minilm_inputs
+from support.models import QUANTIZED_MODELS
 from support.tflite_models import run_litert
 from twinfer_harness.bench.runtimes import Setup, create_runner, peer_of
 from twinfer_harness.cli.terminal import say
 from twinfer_harness.compare import compare
 from twinfer_harness.results.arithmetic import arithmetic_named
 from twinfer_harness.selftest.dumps.imitation import imitate
-from twinfer_harness.verdict import Verdict
-
-MODELS = FLOAT_MODELS | dict.fromkeys(QUANTIZED_MODELS) | dict.fromkeys(MINILM_FILES, MINILM_SHAPES)
-MODELS["ch_PP-OCRv4_det_infer.onnx"] = {"x": (1, 3, 160, 160)}
-
-
-def inputs_for(network, seed):
-    """Seed 0 is flat, odd seeds are smooth with edges, like a photograph, and the rest noise."""
-    if "input_ids" in network.inputs:
-        return minilm_inputs(seed)
-    (name,) = network.inputs
-    tensor, random = network.types[name], np.random.default_rng(seed)
-    x = random.uniform(-1, 1, tensor.shape) if seed else np.full(tensor.shape, 0.3)
-    if seed % 2:
-        smooth = ndimage.gaussian_filter(x, np.array(tensor.shape) / 16)
-        x = np.clip(smooth / smooth.std() / 4 + np.sign(smooth) / 4 + x / 50, -1, 1)
-    if tensor.dtype.kind != "f":
-        x = np.rint((x + 1) * 127.5) + np.iinfo(tensor.dtype).min
-    return {name: x.astype(tensor.dtype)}
 
 
 def runtimes(source, network, is_quantized):
-    """Each runtime's name, its arithmetic, and what loads it."""
-    setup = Setup(source, {name: network.types[name].shape for name in network.inputs}, 1)
+    """Each runtime's name, its arithmetic, and what loads it, if this machine can."""
+    setup = Setup(source, shapes_of(network), 1)
     yield peer_of(source), "float32", partial(create_runner, peer_of(source), setup)
     if source.endswith(".tflite"):
         yield "LiteRT", "float32", partial(litert, source)
@@ -59,6 +41,12 @@ def runtimes(source, network, is_quantized):
     yield "twin", "float16", partial(twin, setup, "float16")
     for name in "tf32", "bfloat16":
         yield "imitation", name, partial(imitation, network, name)
+    for name in "float32", "tf32", "float16", "bfloat16":
+        yield "PyTorch", name, None
+
+
+def shapes_of(network):
+    return {name: network.types[name].shape for name in network.inputs}
 
 
 def litert(source):
@@ -86,8 +74,12 @@ def imitation(network, name):
     return run
 
 
-def source_of(name):
-    return str(minilm(name)) if name in MINILM_FILES else model_source(name)
+def as_file(name, scratch):
+    """A path for the model, unless it is of the zoo, and its network."""
+    source, network = read(name)
+    if isinstance(source, onnx.ModelProto):
+        onnx.save(source, source := str(scratch / "model.onnx"))
+    return source, network
 
 
 def seconds(work):
@@ -104,11 +96,11 @@ def peak_memory(work):
     return peak
 
 
-def cost(name):
+def cost(name, scratch):
     """A float32 verdict over a run of the reference. The memory includes loading the model."""
-    source = source_of(name)
-    inputs = inputs_for(twinfer.read_model(source, MODELS[name]), 1)
-    load = partial(twinfer.load, source, "reference", shapes=MODELS[name])
+    source, network = as_file(name, scratch)
+    inputs = inputs_for(network, 1)
+    load = partial(twinfer.load, source, "reference", shapes=shapes_of(network))
     run = partial(load().run, inputs)
     judge = partial(compare, source, inputs | run())
     times = seconds(judge) / seconds(run)
@@ -116,56 +108,69 @@ def cost(name):
     say(f"{name}: {times:.1f} times the reference's time, {memory:.1f} times its memory")
 
 
-def measure(name, seeds, only):
-    source = source_of(name)
-    network = twinfer.read_model(source, MODELS[name])
-    is_quantized = name in QUANTIZED_MODELS or "quantized" in name
+def dumps(name, source, network, is_quantized, given):
+    """Each run's runtime, arithmetic, seed and dump. Saved outputs spare the run."""
+    path = given.outputs / f"{Path(name).name.removeprefix('zoo:')}.npz"
+    saved = dict(np.load(path)) if path.exists() else {}
     for runtime, arithmetic, load in runtimes(source, network, is_quantized):
-        if only and only.isdisjoint([runtime, arithmetic]):
+        if given.only and {runtime, arithmetic}.isdisjoint(given.only):
             continue
-        run = load()
-        for seed in seeds:
+        loaded = load and cache(load)
+        for seed in given.seeds:
             inputs = inputs_for(network, seed)
-            try:
-                dump = inputs | dict(zip(network.outputs, run(inputs)))
-                overflows = any(np.isnan(y).any() for y in dump.values())
-            except twinfer.HalfOverflowError:
-                overflows = True
-            if overflows:
-                say(f"{name}, {runtime}, {arithmetic}, seed {seed}: overflows")
-                yield "overflows"
-                continue
-            start = time.process_time()
-            result = compare(source, dump, arithmetic=arithmetic, any_rounding=is_quantized)
-            worst = max(result.judgements, key=lambda judgement: judgement.worst_ratio)
-            line = f"{result.verdict.value}, {worst.worst_ratio:.2f} of the limit"
-            if sizes := worst.sampled:
-                line += f", drift {sizes.drift:.1e} of {sizes.expected:.1e} by {sizes.samples}"
-            line += f", {time.process_time() - start:.1f} s"
-            yield result.verdict.value
-            if not arithmetic.startswith("float32"):
-                undeclared = compare(source, dump)
-                line += f"; undeclared: {undeclared.verdict.value}, fits {undeclared.fits}"
-                yield f"undeclared, {undeclared.verdict.value}"
-                yield f"undeclared, {'named' if undeclared.fits == arithmetic else 'not named'}"
-            say(f"{name}, {runtime}, {arithmetic}, seed {seed}: {line}")
+            keys = [f"{runtime} {arithmetic} {seed} {at}" for at in range(len(network.outputs))]
+            if loaded and keys[0] not in saved:
+                saved.update(zip(keys, map(np.array, loaded()(inputs))))
+                np.savez(path, **saved)
+            if keys[0] in saved:
+                outputs = dict(zip(network.outputs, map(saved.get, keys)))
+                yield runtime, arithmetic, seed, inputs | outputs
 
 
-def main():
+def measure(name, scratch, given):
+    """The runtime and arithmetic of each run, with each thing that is counted about it."""
+    source, network = as_file(name, scratch)
+    is_quantized = name in QUANTIZED_MODELS or "quantized" in name
+    for runtime, arithmetic, seed, dump in dumps(name, source, network, is_quantized, given):
+        result = compare(source, dump, arithmetic=arithmetic, any_rounding=is_quantized)
+        has_nan = any(np.isnan(y).any() for y in dump.values())
+        counted = ["overflows" if has_nan else result.verdict.value]
+        line = f"{result.verdict.value}, {described(result)}"
+        if not (has_nan or arithmetic.startswith("float32")):
+            undeclared = compare(source, dump)
+            counted += [f"undeclared {undeclared.verdict.value}", f"fits {undeclared.fits}"]
+            line += f"; {', '.join(counted[1:])}, {described(undeclared)}"
+        say(f"{name}, {runtime}, {arithmetic}, seed {seed}: {line}")
+        yield f"{runtime}, {arithmetic}", counted
+
+
+def described(result):
+    worst = max(result.judgements, key=lambda judgement: judgement.worst_ratio)
+    text = f"{worst.worst_ratio:.2f} of the limit"
+    if sizes := worst.sampled:
+        text += f", drift {sizes.drift:.1e} of {sizes.expected:.1e} by {sizes.samples}"
+    return text
+
+
+def main(scratch):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     parser.add_argument("--only", nargs="+", default=[], help="Runtimes or arithmetics.")
+    parser.add_argument("--outputs", type=Path, default=scratch, help="Keep the outputs here.")
     parser.add_argument("--cost", action="store_true", help="Measure time and memory instead.")
-    given = parser.parse_args()
-    if given.cost:
-        for name in given.models:
-            cost(name)
-        return False
-    counts = Counter(x for name in given.models for x in measure(name, given.seeds, {*given.only}))
-    say("; ".join(f"{what}: {count}" for what, count in sorted(counts.items())))
-    return bool(counts[Verdict.DISAGREE.value])
+    given, rows = parser.parse_args(), defaultdict(Counter)
+    for name in given.models:
+        if given.cost:
+            cost(name, scratch)
+            continue
+        for row, counted in measure(name, scratch, given):
+            rows[row].update(counted)
+    for row, counts in rows.items():
+        say(f"{row}: {'; '.join(f'{what}: {count}' for what, count in sorted(counts.items()))}")
+    return any(counts["disagree"] for counts in rows.values())
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(main(Path(folder)))
