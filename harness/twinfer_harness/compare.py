@@ -5,16 +5,18 @@ from dataclasses import dataclass, field, replace
 
 from twinfer.errors import ArgumentError, BindingError
 from twinfer.graph.loops import unrolled
-from twinfer.graph.network import Derivation, Network
+from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer.importers import ModelSource, read_model
+from twinfer.importers.arguments import Arguments
 from twinfer.importers.shapes import OpenDimensionError, Shapes
-from twinfer.importers.sources import is_tflite
-from twinfer_harness.diffs.values import ValueJudge
+from twinfer.importers.sources import is_tflite, open_model
+from twinfer_harness.diffs.values.dumps.assumptions import Importer, best_reading
 from twinfer_harness.diffs.values.dumps.cuts import cuts_of
+from twinfer_harness.diffs.values.dumps.readings import Reading
 from twinfer_harness.diffs.values.evidence import NO_EVIDENCE
 from twinfer_harness.diffs.values.sampling.fits import Fit
-from twinfer_harness.inputs.dumps import FittedDump, fit_dump
+from twinfer_harness.inputs.dumps import FittedDump
 from twinfer_harness.inputs.unknown_nodes import around_unknown_nodes
 from twinfer_harness.results.arithmetic import FORMATS, Arithmetic, arithmetic_named
 from twinfer_harness.results.findings import Finding, Kind
@@ -60,17 +62,10 @@ def compare(
     model computes.
     """
     declared = None if arithmetic is None else arithmetic_named(arithmetic)
-    (outputs, network), unknown_nodes = around_unknown_nodes(
-        model, dump, lambda source: _read(source, dump, shapes or {})
+    (outputs, read), unknown_nodes = around_unknown_nodes(
+        model, dump, lambda source: _open(source, dump, shapes or {})
     )
-    fitted, tensors = fit_dump(network, dump), network.outputs
-    judged = _in_order(network, [*fitted.arrays, *fitted.misshapen], outputs)
-    if not any(name in outputs or tensors[name] in network.producers for name in judged):
-        strangers = f"no tensor is called {listed(fitted.unknown)}, so " if fitted.unknown else ""
-        raise BindingError(
-            f"{strangers}there is nothing to judge; add the outputs {listed(outputs)}"
-        )
-
+    network = read(())
     declared = replace(
         declared or _of_types(network, outputs),
         any_rounding=any_rounding,
@@ -78,42 +73,33 @@ def compare(
         may_clamp=is_tflite(model),
         fuses=True,
     )
-    dumped: dict[str, Array] = {}
-    for name in filter(fitted.arrays.__contains__, judged):
-        dumped.setdefault(tensors[name], fitted.arrays[name])
-    inputs = {name: fitted.arrays[name] for name in network.inputs}
-    judge = ValueJudge(network, inputs, declared, dumped, progress)
-    judgements = list(_judged(judge, network, fitted, judged, outputs))
-    fits = _fits(judge, network, judgements)
+    reading = Reading(network, outputs, dump, declared, progress)
+    _require_results(reading)
+    reading, judgements = best_reading(reading, read)
+    fits = _fits(reading, judgements)
     findings = [
         _finding(step, judgement, fits.get(step))
         for step, judgement in enumerate(judgements)
         if judgement.verdict is not Verdict.AGREE
     ]
     missing = [name for name in outputs if name not in dump]
-    findings += [_absence(network, name, len(judgements)) for name in missing]
+    findings += [_absence(reading, name, len(judgements)) for name in missing]
     findings.sort(key=lambda finding: (finding.verdict is not Verdict.DISAGREE, bool(finding.fits)))
-    to_add = [
-        name
-        for finding in findings
-        if not finding.fits and NO_EVIDENCE not in finding.message
-        if finding.tensor in fitted.arrays and (piece := judge.pieces.get(tensors[finding.tensor]))
-        for name in cuts_of(piece, tensors, has_fault=finding.verdict is Verdict.DISAGREE)
-    ]
+    to_add = [name for finding in findings for name in _to_add(reading, finding)]
     return DumpResult(
         findings,
         judgements,
         list(dict.fromkeys([*to_add, *missing])),
         declared.name,
         _coarsest(list(fits.values())),
-        list(_notes(fitted, unknown_nodes)),
+        list(_notes(reading.fitted, unknown_nodes)),
     )
 
 
-def _read(
+def _open(
     model: ModelSource, dump: Mapping[str, Array], shapes: Shapes
-) -> tuple[list[str], Network]:
-    """The model's outputs, and a network that has every tensor of the model as an output."""
+) -> tuple[list[str], Importer]:
+    """The model's outputs, and what imports it with every tensor as an output."""
     try:
         network = read_model(model, shapes, inputs=dump)
     except OpenDimensionError as error:
@@ -126,11 +112,14 @@ def _read(
             f"it lacks the random tensors {listed(missing)}, which no judge can know"
         )
     shapes = {**{name: dump[name].shape for name in network.inputs}, **shapes}
-    try:
-        whole = read_model(model, shapes, every_tensor=True, inputs=dump)
-        return network.model_outputs, unrolled(whole)
-    except ArgumentError as error:
-        raise BindingError(str(error)) from None
+
+    def read(found: Sequence[bytes]) -> Network:
+        try:
+            return unrolled(open_model(model, every_tensor=True)(shapes, Arguments(dump, found)))
+        except ArgumentError as error:
+            raise BindingError(str(error)) from None
+
+    return network.model_outputs, read
 
 
 def _require_inputs(inputs: Collection[str], dump: Mapping[str, Array]) -> None:
@@ -140,13 +129,13 @@ def _require_inputs(inputs: Collection[str], dump: Mapping[str, Array]) -> None:
         )
 
 
-def _in_order(network: Network, dump: Collection[str], outputs: Collection[str]) -> list[str]:
-    """The names to judge: each tensor under its own name, then under any that alias it."""
-    positions = {tensor: position for position, tensor in enumerate(network.producers)}
-    return sorted(
-        (name for name in dump if name not in network.inputs or name in outputs),
-        key=lambda name: (positions.get(network.outputs[name], -1), network.outputs[name] != name),
-    )
+def _require_results(reading: Reading) -> None:
+    network, outputs, unknown = reading.network, reading.outputs, reading.fitted.unknown
+    if not any(x in outputs or network.outputs[x] in network.producers for x in reading.names):
+        strangers = f"no tensor is called {listed(unknown)}, so " if unknown else ""
+        raise BindingError(
+            f"{strangers}there is nothing to judge; add the outputs {listed(outputs)}"
+        )
 
 
 def _of_types(network: Network, outputs: Collection[str]) -> Arithmetic:
@@ -160,41 +149,15 @@ def _of_types(network: Network, outputs: Collection[str]) -> Arithmetic:
     return arithmetic_named(names.pop()) if len(names) == 1 else Arithmetic()
 
 
-def _judged(
-    judge: ValueJudge,
-    network: Network,
-    fitted: FittedDump,
-    names: Sequence[str],
-    outputs: Collection[str],
-) -> Iterator[Judgement]:
-    """A constant that is as the model has it gets no judgement, since nothing computed it."""
-    for name in names:
-        tensor = network.outputs[name]
-        if name in fitted.misshapen:
-            shapes = f"{list(fitted.misshapen[name])}, not {list(network.types[tensor].shape)}"
-            yield Judgement(
-                name, _origin(network, name), Verdict.DISAGREE, f"its shape is {shapes}"
-            )
-            continue
-        (judgement,) = judge.step([(Derivation(tensor), fitted.arrays[name])])
-        judgement = replace(judgement, tensor=name)
-        if tensor not in network.constants or name in outputs:
-            yield judgement
-        elif judgement.verdict is not Verdict.AGREE:
-            count = f"{judgement.failures:,} of {judgement.elements:,}"
-            yield replace(judgement, reason=f"{count} elements are not the model's constant")
-
-
-def _fits(
-    judge: ValueJudge, network: Network, judgements: Sequence[Judgement]
-) -> dict[int, Fit | None]:
+def _fits(reading: Reading, judgements: Sequence[Judgement]) -> dict[int, Fit | None]:
     """By the step of each disagreement. The largest tensors, which show the most, go first."""
     steps = [step for step, each in enumerate(judgements) if each.verdict is Verdict.DISAGREE]
     fits: dict[int, Fit | None] = dict.fromkeys(steps)
     established: list[Arithmetic] = []
     for step in sorted(steps, key=lambda step: -judgements[step].elements):
         if judgements[step].elements:
-            fit = fits[step] = judge.fit(network.outputs[judgements[step].tensor], established)
+            tensor = reading.network.outputs[judgements[step].tensor]
+            fit = fits[step] = reading.judge.fit(tensor, established)
             if fit and fit.has_marks and fit.arithmetic not in established:
                 established.append(fit.arithmetic)
     return fits
@@ -221,14 +184,18 @@ def _finding(step: int, judgement: Judgement, fit: Fit | None) -> Finding:
     return replace(finding, pattern="; ".join(filter(None, [judgement.pattern, hint])))
 
 
-def _absence(network: Network, output: str, step: int) -> Finding:
-    nodes, message = _origin(network, output), "the dump lacks this output of the model"
+def _absence(reading: Reading, output: str, step: int) -> Finding:
+    nodes, message = reading.origin(output), "the dump lacks this output of the model"
     return Finding(Kind.VALUE, step, nodes, output, message, verdict=Verdict.INCONCLUSIVE)
 
 
-def _origin(network: Network, name: str) -> tuple[str, ...]:
-    producer = network.producers.get(network.outputs[name])
-    return producer.origin if producer else ()
+def _to_add(reading: Reading, finding: Finding) -> list[str]:
+    """The tensors that would settle a finding, or narrow its fault down."""
+    tensors = reading.network.outputs
+    piece = reading.judge.pieces.get(tensors[finding.tensor])
+    if piece is None or finding.fits or NO_EVIDENCE in finding.message:
+        return []
+    return cuts_of(piece, tensors, has_fault=finding.verdict is Verdict.DISAGREE)
 
 
 def _notes(fitted: FittedDump, unknown_nodes: Sequence[str]) -> Iterator[str]:

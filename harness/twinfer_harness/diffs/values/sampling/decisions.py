@@ -1,6 +1,6 @@
 """Steps that turn a small error into a large one, or into none: quantisers, comparisons, ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -89,10 +89,26 @@ def _step(op: ops.Op, x: Array) -> Array | float:
     return 1.0
 
 
-def pushed(machine: Machine, x: Array, reach: Array) -> Array:
-    """Equal operands are pushed apart too, since sums in another order need not be equal."""
-    is_up = np.random.default_rng(machine.number).random(x.shape, np.float32) < 0.5
-    return np.where(is_up, x + reach, x - reach)
+def pushed(
+    machine: Machine, op: ops.Op, operands: Sequence[Array], reaches: Mapping[int, Array]
+) -> list[Array]:
+    """The operands, each moved up or down by its reach, if it has one.
+
+    Equal ones are pushed apart too, since sums in another order need not be equal. And in a test
+    for equality, some that are within reach of each other are made equal, as rounding may do.
+    """
+
+    def is_up(x: Array) -> Array:
+        random = np.random.default_rng(machine.number)
+        return np.asarray(random.random(x.shape, np.float32) < machine.lean)
+
+    moved = list(operands)
+    for at, reach in reaches.items():
+        moved[at] = operands[at] + np.where(is_up(operands[at]), reach, -reach)
+    if reaches and op == ops.Elementwise(Function.EQUAL):
+        is_near = np.abs(operands[0] - operands[1]) <= sum(reaches.values())
+        moved[0] = np.where(is_near & is_up(is_near), moved[1], moved[0])
+    return moved
 
 
 def requantized(machine: Machine, node: Node, operands: Sequence[Array], y: Array) -> Array:

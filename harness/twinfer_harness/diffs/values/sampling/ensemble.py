@@ -19,11 +19,8 @@ from twinfer_harness.diffs.values.evidence import blindness
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling import decisions
 from twinfer_harness.diffs.values.sampling.deviations import disturbance
-from twinfer_harness.diffs.values.sampling.machines import Machine, overflowed
+from twinfer_harness.diffs.values.sampling.machines import BATCH, Machine, overflowed
 from twinfer_harness.results.arithmetic import FORMATS, HALF, Arithmetic, Format, coarsest
-
-BATCH = 6
-"""How many machines run at once."""
 
 _SELECTIONS = {
     *(Function.MAX, Function.MIN, Function.CLAMP, Function.WHERE, Function.ABS, Function.NEG),
@@ -125,15 +122,14 @@ class _Run:
         found = {name: self._source(name) for name, piece in pieces.items() if not piece.nodes}
         for done, name in enumerate(sorted(nodes, key=self._network.positions.__getitem__)):
             node = nodes[name]
-            result = self._step(node, [None if x in sources else live[x] for x in node.inputs])
+            operands = [None if x in sources else live[x] for x in node.inputs]
+            reads.subtract(node.inputs)
+            ended = {x: live.pop(x) for x in set(node.inputs) if x in live and not reads[x]}
+            result = self._step(node, operands, [ended[x] for x in ended if x not in pieces])
             if name in pieces:
                 found[name] = result
             if reads[name] and name not in sources:
                 live[name] = result
-            for operand in node.inputs:
-                reads[operand] -= 1
-                if not reads[operand]:
-                    live.pop(operand, None)
             progress(done + 1, len(nodes))
         return found
 
@@ -149,8 +145,13 @@ class _Run:
             return machine.stored(value, format_)
         return value
 
-    def _step(self, node: Node, live: Sequence[Ensemble | None]) -> Ensemble:
-        """`live` has None for each known operand, which a machine rounds only as it reads it."""
+    def _step(
+        self, node: Node, live: Sequence[Ensemble | None], spent: Sequence[Ensemble]
+    ) -> Ensemble:
+        """`live` has None for each known operand, which a machine rounds only as it reads it.
+
+        Nothing reads those that are `spent` again, so each of their samples is freed once used.
+        """
         op = with_stored_parameters(node.op, self._network.types[node.inputs[0]].dtype)
         values = [x.exact if x else self._known[name] for name, x in zip(node.inputs, live)]
         y = _defined(node, op, values)
@@ -164,9 +165,10 @@ class _Run:
         samples = []
         for lane, machine in enumerate(self._machines):
             operands = [x.samples[lane] if x else value for x, value in zip(live, values)]
+            for x in spent:
+                x.samples[lane] = x.exact
             operands = self._as_read(machine, node, operands, live)
-            for at, reach in reaches.items():
-                operands[at] = decisions.pushed(machine, operands[at], reach)
+            operands = decisions.pushed(machine, op, operands, reaches)
             is_same = all(a is b for a, b in zip(operands, values))
             sample = y if is_same else exact(op, operands)[0]
             if requantizes:

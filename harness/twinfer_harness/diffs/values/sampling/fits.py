@@ -17,8 +17,8 @@ from twinfer.graph.types import Array
 from twinfer_harness.diffs.values.float32 import finite_part
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling.deviations import suits_winograd
-from twinfer_harness.diffs.values.sampling.ensemble import BATCH, scaling_reader, store_format
-from twinfer_harness.diffs.values.sampling.machines import holds, nearest, truncated
+from twinfer_harness.diffs.values.sampling.ensemble import scaling_reader, store_format
+from twinfer_harness.diffs.values.sampling.machines import BATCH, holds, nearest, truncated
 from twinfer_harness.diffs.values.sampling.replicas import replica
 from twinfer_harness.diffs.values.sampling.spread import WHOLE
 from twinfer_harness.diffs.values.sampling.verdict import Trial

@@ -12,6 +12,11 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 """Its multiples, modulo 1, are evenly spread however many are taken."""
 _PROBES = 4
 
+BATCH = 6
+"""How many machines run at once."""
+LEANING_BATCHES = range(100, 104)
+"""The machines of these tip from none to all of the operands in doubt upwards, and not half."""
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -26,11 +31,15 @@ class Machine:
     salt: int
     multiplier: int
     """An odd number. With the salt, it hashes a value's bits into its noise."""
+    lean: float
+    """The share of a decision's operands that it pushes up."""
 
     @classmethod
     def numbered(cls, number: int) -> "Machine":
         salt, multiplier = np.random.default_rng(number).integers(2**32, size=2).tolist()
-        return cls(number, 0.5 ** ((number + 1) * _GOLDEN % 1), salt, multiplier | 1)
+        leaning = range(LEANING_BATCHES.start * BATCH, LEANING_BATCHES.stop * BATCH)
+        lean = leaning.index(number) / (len(leaning) - 1) if number in leaning else 0.5
+        return cls(number, 0.5 ** ((number + 1) * _GOLDEN % 1), salt, multiplier | 1, lean)
 
     def rounded(self, x: Array, format_: Format) -> Array:
         stretched = np.multiply(x, self.stretch, dtype=np.float64)

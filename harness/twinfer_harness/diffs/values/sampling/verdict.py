@@ -32,8 +32,10 @@ _CLEARLY_INSIDE, _CLEARLY_OUTSIDE = 0.6, 8.0
 """Between these shares of its limit, an error is judged again with more samples."""
 _LARGEST_UNSEEN = 0.5
 """If a fault of this share of the signal could pass, passing means nothing."""
+_MOST_IN_DOUBT = 1 / 4
+"""Booleans agree even then, if no larger share is in doubt and all the others are right."""
 _NEGLIGIBLE = 1 / 32
-"""A result this near to the exact one agrees even then, and any other is inconclusive."""
+"""So does a result this near to the exact one, and any other is inconclusive."""
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,10 @@ class Trial:
             return f"rounding decides whether {count:,} of {self.got.size:,} elements are finite"
         if self.sizes.smallest_fault <= _LARGEST_UNSEEN:
             return ""
+        if self.got.dtype == bool:
+            in_doubt = self.spread.variance > 0
+            if in_doubt.mean() <= _MOST_IN_DOUBT and not self.error[~in_doubt].any():
+                return ""
         return (
             f"{self.arithmetic.name} rounding alone moves the result by "
             f"{self.sizes.expected:.2g} times its size, too much to tell it from a fault"
