@@ -12,10 +12,10 @@ import onnxruntime
 import pytest
 
 import twinfer
-from support.decoders import Sizes, decoder
 from support.more_models import minilm
 from twinfer_harness.bench.runtimes import available_threads
 from twinfer_harness.diffs.check import distance
+from twinfer_harness.inputs.language.decoders import Sizes, decoder
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc"),

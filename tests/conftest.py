@@ -12,6 +12,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # OpenBLAS reads this when NumPy is first imported; workers would otherwise fight for cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+# Many tests patch the compiler, so none may meet a model that another has compiled.
+os.environ.setdefault("TWINFER_MODEL_CACHE_MB", "0")
+
 import twinfer
 
 _LISTED = os.environ.get("TWINFER_TEST_DEVICES") or "cpu,emulated"

@@ -1,6 +1,7 @@
 """The OpenCL backend."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from twinfer.backends.base import Backend
 from twinfer.backends.fusion.context import MemoryDescriptor
@@ -10,9 +11,11 @@ from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.backends.plan import Lifetime, PlannedTensor, Step
 from twinfer.backends.workload import Stream, Workload
 from twinfer.graph.network import Network, Node
+from twinfer.graph.types import Array
 from twinfer.tensors.storage import DeviceBuffer, Storage
 from twinfer_accel.devices.device import open_device
 from twinfer_accel.devices.targets import device_class
+from twinfer_accel.execution.cpu import stored
 from twinfer_accel.execution.staging import create_stream
 from twinfer_accel.execution.workload import build_workloads
 from twinfer_accel.kernels.generate import generate, refusal
@@ -87,3 +90,16 @@ class OpenCLBackend(Backend):
 
     def create_workloads(self, groups: Sequence[KernelComponentGroup]) -> list[Workload]:
         return list(build_workloads(self.device, groups, self.device.target))
+
+    def cache_identity(self) -> str | None:
+        """Only a CPU's models are cached, and none of a subclass, which may compile otherwise."""
+        is_cached = self.device.target.is_cpu and type(self) is OpenCLBackend
+        return stored.identity(self.device) if is_cached else None
+
+    def describe_workload(self, workload: Workload) -> list[tuple[Any, Array]]:
+        return stored.describe(workload)
+
+    def restore_workloads(
+        self, described: Sequence[tuple[KernelComponentGroup, Sequence[tuple[Any, Array]]]]
+    ) -> list[Workload]:
+        return stored.restore(self.device, described)

@@ -16,6 +16,8 @@ from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer.placement.blocks import MemoryStrategy
 from twinfer_harness.diffs.check import Watcher, check
+from twinfer_harness.diffs.loaded.judged import Judged
+from twinfer_harness.diffs.loaded.origins import Origin, check_loaded
 from twinfer_harness.results.findings import Finding, Kind
 from twinfer_harness.results.result import Result
 from twinfer_harness.system.children import Child, ChildDiedError, TaskError
@@ -50,6 +52,8 @@ class Job:
     with_code: bool = False
     arithmetic: str | None = None
     """How the backend computes, if more coarsely than it declares."""
+    origin: Origin | None = None
+    """Where the network came from, so that what `twinfer.load` makes of that is judged too."""
 
     @property
     def backends(self) -> tuple[str, ...]:
@@ -65,17 +69,27 @@ class Job:
         """Check the network in this process."""
         with self.context():
             backends = self.open_backends()
-            return check(
-                self.network,
-                backends,
-                self.inputs,
-                seed=self.seed,
-                options=self.options_on(backends),
-                arithmetic=self.arithmetic,
-                strategy=self.strategy,
-                with_code=self.with_code,
-                watcher=watcher,
-            )
+            options = self.options_on(backends)
+
+            def judge(network: Network, inputs: Mapping[str, Array] | None) -> Judged:
+                outputs: dict[str, Array] = {}
+                result = check(
+                    network,
+                    backends,
+                    inputs,
+                    seed=self.seed,
+                    options=options,
+                    arithmetic=self.arithmetic,
+                    strategy=self.strategy,
+                    with_code=self.with_code,
+                    watcher=watcher,
+                    on_outputs=outputs.update,
+                )
+                return Judged(result, outputs)
+
+            if self.origin is None:
+                return judge(self.network, self.inputs).result
+            return check_loaded(self.origin, self.network, self.inputs, backends, options, judge)
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from twinfer.cache_folder import cache_folder
 from twinfer.errors import DeviceError
-from twinfer_accel.devices.cache import cache_folder
 
 PREFIX = "twinfer-scratch-"
 _ROOM = 32 * 2**20

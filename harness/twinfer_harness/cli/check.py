@@ -11,6 +11,7 @@ import typer
 
 from twinfer.errors import TwinferError
 from twinfer_harness.cli import options
+from twinfer_harness.cli.loaded import job_with_origin
 from twinfer_harness.cli.outputs import destinations
 from twinfer_harness.cli.terminal import (
     Exit,
@@ -19,7 +20,6 @@ from twinfer_harness.cli.terminal import (
     progress,
     say_report,
 )
-from twinfer_harness.inputs.lengths import padded_case
 from twinfer_harness.inputs.sketch import trivial_network
 from twinfer_harness.isolation import STEP_SECONDS, Checker, InProcess, Job
 from twinfer_harness.reports import report
@@ -81,10 +81,12 @@ def check(
 
     def examine(model: str) -> Result:
         with progress(f"Checking {model}") as update:
-            job = options.job_for(template, checker, model, shape, input_files, image, signature)
-            if follow_lengths:
-                network, inputs = padded_case(model, job.inputs or {}, signature)
-                job = replace(job, network=network, inputs=inputs)
+            read = partial(
+                options.job_for, template, checker, model, shape, input_files, image, signature
+            )
+            job = job_with_origin(
+                template, read, model, signature, follow_lengths, bool(shape or input_files)
+            )
             run = partial(checker.run, progress=update)
             result = _diagnosed(job, run) if bisect else run(job)
         result = old.compared(model, job, result) if old else result

@@ -48,11 +48,13 @@ def check(
     strategy: MemoryStrategy | None = None,
     with_code: bool = False,
     watcher: Watcher = lambda planned, position: None,
+    on_outputs: Callable[[Mapping[str, Array]], None] = lambda outputs: None,
 ) -> Result:
     """Run `network` on `backend`, and diff its plan, its map states and every stored tensor.
 
     With a list of backends, each layer runs on the first that accepts it. `arithmetic` names
     how the backend computes, if more coarsely than its precision and its steps declare.
+    `on_outputs` is shown those of the traced run.
     """
     backends = [backend] if isinstance(backend, Backend) else list(backend)
     network = with_loops_for(backends[0], network)
@@ -85,6 +87,7 @@ def check(
     finally:
         for each in backends:
             each.log = None
+    on_outputs(trace.outputs)
     return replace(
         planned,
         findings=[*planned.findings, *runs.findings],

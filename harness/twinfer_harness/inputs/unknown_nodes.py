@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -9,7 +10,7 @@ from twinfer.errors import UnsupportedError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer.importers import ModelSource
-from twinfer.importers.files import read_content
+from twinfer.importers.files import read_content, read_external
 from twinfer.importers.limits import default_limits
 from twinfer.importers.sources import is_tflite
 from twinfer_harness.system.text import listed
@@ -57,7 +58,7 @@ def _own_copy(model: "str | os.PathLike[str] | onnx.ModelProto") -> "onnx.ModelP
 
     if isinstance(model, str | os.PathLike):
         path, limits = Path(model), default_limits()
-        return parse_onnx(read_content(path, limits), path, limits)
+        return parse_onnx(read_content(path, limits), partial(read_external, path), limits)
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     return copy

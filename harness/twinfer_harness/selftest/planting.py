@@ -149,6 +149,7 @@ class Fault:
     plant: Plant
     effect: Effect
     devices: Devices
+    needs_a_decoder: bool = False
 
     @contextmanager
     def planted(self, site: Site) -> Iterator[None]:
@@ -163,15 +164,15 @@ class Fault:
 class Family:
     """Decorators that collect kinds of fault, each under the name of its function."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, needs_a_decoder: bool = False) -> None:
+        self.name, self._needs_a_decoder = name, needs_a_decoder
         self.faults: list[Fault] = []
 
     def fault(
         self, suits: Suits, effect: Effect = Effect.MEASURED, *, on: Devices = Devices.CHOSEN
     ) -> Callable[[Plant], None]:
         def collect(plant: Plant) -> None:
-            self.faults.append(Fault(plant.__name__, self.name, suits, plant, effect, on))
+            self._add(plant.__name__, suits, plant, effect, on)
 
         return collect
 
@@ -187,7 +188,9 @@ class Family:
             def suits_kernel(site: Site) -> bool:
                 return site.is_kernel and suits(site)
 
-            fault = Fault(mutate.__name__, self.name, suits_kernel, plant, effect, on)
-            self.faults.append(fault)
+            self._add(mutate.__name__, suits_kernel, plant, effect, on)
 
         return collect
+
+    def _add(self, name: str, suits: Suits, plant: Plant, effect: Effect, on: Devices) -> None:
+        self.faults.append(Fault(name, self.name, suits, plant, effect, on, self._needs_a_decoder))

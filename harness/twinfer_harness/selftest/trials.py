@@ -8,6 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from twinfer.errors import TwinferError
+from twinfer_harness.diffs.loaded.origins import Origin
+from twinfer_harness.diffs.loaded.sequences import Script
+from twinfer_harness.inputs.lengths import padded_case
 from twinfer_harness.isolation import Checker, Job, in_parallel
 from twinfer_harness.results.result import Result, StepRecord
 from twinfer_harness.selftest.faults import FAULTS
@@ -24,6 +27,7 @@ PLACES = 4
 _HANG_SECONDS = 4.0
 _EMULATED_NETWORKS = ("mobile", "attention", "residual")
 """That device compiles each kernel on its own, so every network costs it seconds."""
+_DECODER = "language"
 
 
 class FalseAlarmError(TwinferError):
@@ -43,7 +47,20 @@ class Subject:
 
     @property
     def job(self) -> Job:
+        if self.name == _DECODER:
+            return _generating(self.device, self.seed)
         return Job(NETWORKS[self.name](self.seed), device=self.device, seed=self.seed)
+
+
+def _generating(device: str | None, seed: int) -> Job:
+    """Two tokens after a cache, which one network serves."""
+    from twinfer_harness.inputs.language import decoders  # onnx takes long to import.
+
+    model, held = decoders.decoder("pytorch", four_bit=True), 5 + seed % 100
+    first = decoders.tokens(held, 1) | decoders.cache(held)
+    network, inputs = padded_case(model, first)
+    origin = Origin(model, script=Script(first, counts=[1], crosses=False))
+    return Job(network, device=device, inputs=inputs, seed=seed, origin=origin)
 
 
 @cache
@@ -110,11 +127,11 @@ def choose_trials(
 
 
 def _subjects(fault: Fault, device: str | None, seed: int) -> list[Subject]:
-    subjects = []
+    subjects, decoder = [], [_DECODER] if fault.needs_a_decoder else []
     if Devices.CHOSEN in fault.devices:
-        subjects += [Subject(name, device, seed) for name in NETWORKS]
+        subjects += [Subject(name, device, seed) for name in decoder or NETWORKS]
     if Devices.EMULATED in fault.devices:
-        subjects += [Subject(name, "emulated", seed) for name in _EMULATED_NETWORKS]
+        subjects += [Subject(name, "emulated", seed) for name in decoder or _EMULATED_NETWORKS]
     return list(dict.fromkeys(subjects))
 
 

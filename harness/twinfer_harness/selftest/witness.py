@@ -1,13 +1,16 @@
 """Runs a network without the checker, to learn what a planted fault really changed."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from twinfer.api.compiled import CompiledModel
+from twinfer.api.model import load
 from twinfer.errors import DeviceError, TwinferError
 from twinfer.graph.types import Array
+from twinfer.importers import ModelSource
 from twinfer.runtime.working_memory import WorkingMemHandle
 from twinfer_accel.backend import OpenCLBackend
 from twinfer_accel.memory.buffer import Buffer
@@ -59,7 +62,7 @@ def _testify_planted(job: Job) -> Testimony:
 def _testify(job: Job) -> Testimony:
     outputs: list[Array] = []
     digest = hashlib.sha256()
-    runs = [generate_inputs(job.network, job.seed + turn) for turn in range(2)]
+    runs = [dict(job.inputs or generate_inputs(job.network, job.seed + turn)) for turn in range(2)]
     try:
         model = CompiledModel(job.network, [OpenCLBackend(job.device)])
         memory = _zeroed(model.create_working_mem_handle())
@@ -69,11 +72,20 @@ def _testify(job: Job) -> Testimony:
         memory = _zeroed(model.create_working_mem_handle())
         for inputs in runs:
             model.run_in(memory, inputs, lambda *step: digest.update(_contents(memory)))
+        if job.origin and job.origin.script:
+            digest.update(_generated(job.origin.source, job.origin.script.first, job.device))
     except (DeviceError, PlantingError):
         raise
     except TwinferError as error:
         digest.update(str(error).encode())
     return Testimony(outputs, digest.digest())
+
+
+def _generated(source: ModelSource, inputs: Mapping[str, Array], device: str | None) -> bytes:
+    """All of a sequence's caches after one call, with their spare room."""
+    sequence = load(source, OpenCLBackend(device)).sequence()
+    sequence.run(inputs)
+    return b"".join(x.at_capacity().read().tobytes() for x in sequence.residents.values())
 
 
 def _resident_outputs(model: CompiledModel, runs: list[dict[str, Array]]) -> list[Array]:

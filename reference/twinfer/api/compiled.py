@@ -45,7 +45,8 @@ class AssumptionError(ExecutionError):
 class CompiledModel:
     """A network of fixed shapes that is ready to run, from any number of threads.
 
-    Models that are given the same list of `idle` memories take turns in them.
+    Models that are given the same list of `idle` memories take turns in them. One that is
+    given its `plan` is restored from the cache: it has no graph, and can only `run`.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class CompiledModel:
         options: Options | None = None,
         strategy: MemoryStrategy | None = None,
         idle: list[SharedMemory] | None = None,
+        plan: Plan | None = None,
     ) -> None:
         if isinstance(network, Network):
             network = optimize(network, backends, options=options or options_for(backends))
@@ -69,6 +71,9 @@ class CompiledModel:
         }
         self.runtime: Runtime = network.backends[0].create_runtime()
         self._ids: dict[MemorySource, int] = {}
+        self.is_restored = plan is not None
+        if plan is not None:
+            self._ids[MemorySource.UNDEFINED] = self.runtime.load_plan(network, plan)
         self._id = self.loaded_for(MemorySource.UNDEFINED)
         self._idle = [] if idle is None else idle
 

@@ -5,7 +5,7 @@ import copy
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from twinfer.api.arrays import as_array, require_input_names, shape_advice
 from twinfer.api.compiled import CompiledModel, out_of_memory
@@ -14,12 +14,13 @@ from twinfer.api.lengths.sequence import SequenceRun
 from twinfer.api.resident import ResidentRun
 from twinfer.api.shapes import CompiledShapes
 from twinfer.api.specialisations import Specialisations
+from twinfer.api.stored.models import ModelCache, StoredModel
 from twinfer.backends import registry
 from twinfer.backends.base import Backend
 from twinfer.compiler.assignment import OptimizedNetwork
-from twinfer.compiler.options import options_for
+from twinfer.compiler.options import Options, options_for
 from twinfer.compiler.pipeline import optimize
-from twinfer.errors import ArgumentError, BindingError, ModelError, UnsupportedError
+from twinfer.errors import ArgumentError, BindingError, ModelError, TwinferError, UnsupportedError
 from twinfer.garbage import collection_paused
 from twinfer.graph.network import Network, Signature
 from twinfer.graph.types import Array, Shape
@@ -28,7 +29,7 @@ from twinfer.importers.arguments import NeedsInputsError
 from twinfer.importers.lengths.padding import read_padded
 from twinfer.importers.limits import default_limits
 from twinfer.importers.shapes import DeclaredShape, OpenDimensionError, Shapes, resolve_shapes
-from twinfer.importers.sources import Reader, open_model
+from twinfer.importers.sources import Reader, is_zoo_name, open_model
 from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.info import TensorInfo
 
@@ -46,6 +47,7 @@ class Model:
         threads: int | None = None,
         limits: Limits | None = None,
         signature: str | None = None,
+        options: Options | None = None,
     ) -> None:
         _require_backends(backends, threads)
         if not isinstance(shapes, Mapping | None):
@@ -56,24 +58,39 @@ class Model:
             raise ArgumentError(f"limits are a twinfer.Limits, not {limits!r}")
         self._given = dict(shapes or {})
         self._is_fixed = bool(shapes) or isinstance(source, Network)
-        self._shapes, self._compiling = CompiledShapes(), threading.Lock()
+        self._compiling = threading.Lock()
         self._limits = limits or default_limits()
         self._latest: CompiledModel | PaddedCall | OpenDimensionError | NeedsInputsError
         self._specialisations: Specialisations | None = None
         """Takes over once the graph turns out to depend on what the inputs hold."""
-        self._read: Reader | None = open_model(source, limits=limits, signature=signature)
+        self._declared: Mapping[str, DeclaredShape]
+        self._backends: list[Backend] = []
+
+        def open_backends() -> None:
+            self._backends = self._backends or [
+                registry.backend(b, device, threads) if isinstance(b, str) else b for b in backends
+            ]
+            self._options = options or options_for(self._backends, precision)
+
+        self._stored: StoredModel | None = None
+        if len(backends) == 1 and _may_be_cached(source, self._given):
+            # A fault of the model is reported before one of the device.
+            with contextlib.suppress(TwinferError):
+                open_backends()
+                settings = self._backends[0], self._options, self._limits, signature
+                self._stored = StoredModel.of(os.fspath(source), *settings)
+        self._read: Reader | None
         """The model as it was read, kept only if other shapes may need it."""
-        network = self._import_first(self._read)
-        if network and not self._may_change_shape():
-            self._read = None
-        elif not isinstance(source, str | os.PathLike):
-            # The caller may go on to change the proto.
-            self._read = open_model(copy.deepcopy(source), limits=limits)
-        self._backends = [
-            registry.backend(b, device, threads) if isinstance(b, str) else b for b in backends
-        ]
-        self._options = options_for(self._backends, precision)
-        if network:
+        first, network = self._open(source, limits, signature)
+        open_backends()
+        self._shapes = CompiledShapes(self._stored)
+        if first is None:
+            return
+        if restored := self._shapes.restore(first):
+            self._latest = restored
+        elif network is None:
+            self._latest = self._compile(first)
+        else:
             optimized = self._optimized(network)
             del network  # Its weights need not be in memory beside the packed ones.
             self._latest = self._shapes.add(optimized)
@@ -82,10 +99,23 @@ class Model:
     def compiled(self) -> CompiledModel:
         """The model compiled for just the shapes last used."""
         latest = self._used_last()
-        if isinstance(latest, CompiledModel):
+        if isinstance(latest, CompiledModel) and not latest.is_restored:
             return latest
+        shapes = {name: info.shape for name, info in latest.inputs.items()}
         with self._compiling:
-            return self._shapes.find(latest.shapes) or self._compile(latest.shapes)
+            found = self._shapes.find(shapes)
+            if found is None or found.is_restored:
+                found = self._compile(shapes)
+            if self._latest is latest and isinstance(latest, CompiledModel):
+                self._latest = found
+        return found
+
+    @property
+    def is_from_cache(self) -> bool:
+        """Whether the shapes last used run what the cache held."""
+        latest = self._latest
+        model = latest.model if isinstance(latest, PaddedCall) else latest
+        return isinstance(model, CompiledModel) and model.is_restored
 
     @property
     def input_names(self) -> list[str]:
@@ -118,7 +148,7 @@ class Model:
         The variables of a TFLite model are always carried.
         """
         variables = self._signature.variables
-        return SequenceRun(self._run, self._padded_call, self._declared, carry, variables)
+        return SequenceRun(self._run, self.padded_call, self._declared, carry, variables)
 
     def on_device(
         self,
@@ -130,6 +160,15 @@ class Model:
             raise UnsupportedError("the model's graph depends on its inputs, so it needs `run`")
         return self.compiled.on_device(inputs, outputs)
 
+    def padded_call(self, shapes: Mapping[str, Shape]) -> PaddedCall | None:
+        """What serves inputs of these shapes, if the model follows their lengths."""
+        if self._is_fixed or self._has_one_shape() or self._specialisations:
+            return None
+        with contextlib.suppress(NeedsInputsError):
+            found = self._ready_for(self._settled(dict(shapes)))
+            return found if isinstance(found, PaddedCall) else None
+        return None
+
     def _used_last(self) -> CompiledModel | PaddedCall:
         if self._specialisations and self._specialisations.recent:
             return self._specialisations.recent[0]
@@ -139,28 +178,23 @@ class Model:
 
     def _run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         inputs = self._signature.unaliased(inputs)
-        if self._is_fixed and self._read is None:
-            return self.compiled.run(inputs)
+        if self._is_fixed and self._has_one_shape():
+            latest = self._latest
+            assert isinstance(latest, CompiledModel)
+            return latest.run(inputs)
         shapes = self._settled({name: as_array(name, x).shape for name, x in inputs.items()})
         if not self._specialisations:
             with contextlib.suppress(NeedsInputsError):
                 return self._run_at(shapes, inputs)
         return self._run_specialised(inputs, shapes)
 
-    def _padded_call(self, shapes: Mapping[str, Shape]) -> PaddedCall | None:
-        if self._is_fixed or self._read is None or self._specialisations:
-            return None
-        with contextlib.suppress(NeedsInputsError):
-            found = self._ready_for(self._settled(dict(shapes)))
-            return found if isinstance(found, PaddedCall) else None
-        return None
-
     def _ready_for(self, shapes: Mapping[str, Shape]) -> CompiledModel | PaddedCall:
         with self._compiling:
             found = self._latest = (
                 self._shapes.find_padded(shapes)
                 or self._shapes.find(shapes)
-                or self._compile_padded(shapes)
+                or self._new_padded(shapes)
+                or self._shapes.restore(shapes)
                 or self._compile(shapes)
             )
         return found
@@ -190,6 +224,36 @@ class Model:
             )
         return self._specialisations.run(arrays)
 
+    def _open(
+        self, source: ModelSource, limits: Limits | None, signature: str | None
+    ) -> tuple[dict[str, Shape] | None, Network | None]:
+        """The shapes to start with, if any. Their network too, unless the cache knows the model."""
+        stored = self._stored
+        if stored and (header := stored.find_header(self._given)):
+            self._declared, self._signature = header.declared, header.signature
+            self._read = stored.read
+            try:
+                return resolve_shapes(self._declared, self._given, self._signature), None
+            except OpenDimensionError as error:
+                self._latest = error.with_traceback(None)
+                return None, None
+        self._read = (
+            stored.parse() if stored else open_model(source, limits=limits, signature=signature)
+        )
+        network = self._import_first(self._read)
+        first = {x: network.types[x].shape for x in network.inputs} if network else None
+        is_known = network or isinstance(self._latest, OpenDimensionError)
+        if stored and is_known and stored.keep_header(self._given, self._declared, self._signature):
+            self._read = stored.read
+            return first, network
+        self._stored = None
+        if network and not self._may_change_shape():
+            self._read = None
+        elif not isinstance(source, str | os.PathLike):
+            # The caller may go on to change the proto.
+            self._read = open_model(copy.deepcopy(source), limits=limits)
+        return first, network
+
     def _import_first(self, read: Reader) -> Network | None:
         """The network, unless the shapes wait for a run. Notes what the model declares."""
 
@@ -215,6 +279,9 @@ class Model:
         is_open = any(shape.is_open for shape in self._declared.values())
         return (is_open and not self._is_fixed) or bool(self._signature.optional_inputs)
 
+    def _has_one_shape(self) -> bool:
+        return isinstance(self._latest, CompiledModel) and not self._may_change_shape()
+
     def _settled(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
         """The shape of every input for a run on arrays of these shapes."""
         try:
@@ -238,11 +305,24 @@ class Model:
         except MemoryError as error:
             raise out_of_memory("loading the model for new shapes", error) from None
 
-    def _compile_padded(self, shapes: Mapping[str, Shape]) -> PaddedCall | None:
-        """Compile for every length up to a capacity, if the import can follow any length."""
-        assert self._read is not None
-        if self._is_fixed:
+    def _new_padded(self, shapes: Mapping[str, Shape]) -> PaddedCall | None:
+        """A network for every length up to a capacity, if the import can follow any length."""
+        if self._is_fixed or (self._stored and self._stored.cannot_pad(shapes)):
             return None
+        with collection_paused():
+            if call := self._shapes.restore_padded(shapes):
+                return call
+        if not self._compile_padded(shapes):
+            if self._stored:
+                self._stored.keep_unpadded(shapes)
+            return None
+        # The same network from the cache has no graph, and no weights but the packed ones.
+        if self._shapes.forget_if_stored():
+            return self._shapes.restore_padded(shapes) or self._compile_padded(shapes)
+        return self._shapes.find_padded(shapes)
+
+    def _compile_padded(self, shapes: Mapping[str, Shape]) -> PaddedCall | None:
+        assert self._read is not None
         try:
             with collection_paused():
                 found = read_padded(self._read, self._declared, shapes, self._limits)
@@ -257,7 +337,14 @@ class Model:
 
     def _optimized(self, network: Network) -> OptimizedNetwork:
         optimized = optimize(network, self._backends, options=self._options)
-        return self._shapes.share_constants(optimized) if self._read else optimized
+        is_alone = self._read is None or (self._stored and not self._may_change_shape())
+        return optimized if is_alone else self._shapes.share_constants(optimized)
+
+
+def _may_be_cached(source: ModelSource, shapes: Shapes) -> TypeGuard[str | os.PathLike[str]]:
+    are_plain = all(isinstance(shape, list | tuple) for shape in shapes.values())
+    is_file = isinstance(source, str | os.PathLike) and not is_zoo_name(source)
+    return is_file and are_plain and ModelCache().limit > 0
 
 
 def _require_backends(backends: Sequence[str | Backend], threads: int | None) -> None:

@@ -11,6 +11,7 @@ from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.backends.plan import Lifetime, PlannedTensor, Step
 from twinfer.backends.workload import Stream, Workload, WorkloadFactory
 from twinfer.graph.network import Network, Node
+from twinfer.graph.types import Array
 from twinfer.tensors.backend import StorageBackend
 from twinfer.tensors.factory import TensorHandleFactory
 from twinfer.tensors.groups import MemoryGroup
@@ -105,3 +106,20 @@ class Backend(StorageBackend):
 
     @abstractmethod
     def create_workloads(self, groups: Sequence[KernelComponentGroup]) -> list[Workload]: ...
+
+    def cache_identity(self) -> str | None:
+        """All that decides what this backend makes of a network, if that may be cached.
+
+        A backend that has one also defines the next two methods.
+        """
+        return None
+
+    def describe_workload(self, workload: Workload) -> list[tuple[Any, Array]]:
+        """Each of its kernels as a plain value, with the bytes of its constants."""
+        raise NotImplementedError
+
+    def restore_workloads(
+        self, described: Sequence[tuple[KernelComponentGroup, Sequence[tuple[Any, Array]]]]
+    ) -> list[Workload]:
+        """The inverse. These groups have no components, only their stored tensors."""
+        raise NotImplementedError

@@ -13,6 +13,22 @@ from twinfer.graph.types import Array
 _Form = TypeVar("_Form")
 
 
+_LARGE = 2**18
+"""The bytes of an array after which `Weights.release` is called."""
+
+
+class Digested(np.ndarray[Any, Any]):
+    """An array whose digest is known, so that sharing it reads none of it."""
+
+    digest: str | None = None
+    """A view on it has none."""
+
+
+def digest_of(array: Array) -> str:
+    known = array.digest if isinstance(array, Digested) else None
+    return known or hashlib.sha256(np.ravel(array).view(np.uint8).data).hexdigest()
+
+
 @dataclass(eq=False)
 class _Copy:
     value: Any
@@ -30,18 +46,21 @@ class Weights:
             relative._known if relative else WeakValueDictionary()
         )
         self._held: set[_Copy] = set()
+        self.release: Callable[[], None] = relative.release if relative else lambda: None
+        """Gives up the pages of a mapped model file that making an array may have read."""
 
     def share(self, array: Array, place: Hashable, make: Callable[[Array], _Form]) -> _Form:
         """`make(array)`, or what an equal array was already made into for `place`.
 
         `place` tells apart the forms of one array, such as its copies on two devices.
         """
-        digest = hashlib.sha256(np.ravel(array).view(np.uint8).data).digest()
-        key = place, array.dtype, array.shape, digest
+        key = place, array.dtype, array.shape, digest_of(array)
         copy = self._known.get(key)
         if copy is None:
             copy = self._known[key] = _Copy(make(array), array.nbytes)
         self._held.add(copy)
+        if array.nbytes >= _LARGE:
+            self.release()
         value: _Form = copy.value
         return value
 

@@ -2,9 +2,10 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple, TypeAlias
 
 from twinfer.errors import ModelError
 from twinfer.importers.limits import Limits, enforce
@@ -27,6 +28,18 @@ _SIGNATURES: dict[tuple[bytes, ...], str] = {
 }
 """How other files begin, in lower case."""
 _HEAD = 1024
+
+
+class Part(NamedTuple):
+    """Some bytes of a file that a model names."""
+
+    location: str
+    offset: int
+    length: int
+
+
+Fetch: TypeAlias = Callable[[str, int, int], bytes]
+"""Reads a `Part`."""
 
 
 @contextmanager

@@ -2,16 +2,16 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, Self, TypeAlias
 
 from twinfer.errors import ArgumentError, GraphError, ModelError
 from twinfer.graph.network import Network, Signature
 from twinfer.importers.arguments import Arguments, InputSource
-from twinfer.importers.files import read_content, read_external
+from twinfer.importers.files import Part, read_content, read_external
 from twinfer.importers.limits import Limits, admit_network, default_limits
 from twinfer.importers.shapes import DeclaredShape, Shapes, ShapeSource, resolve_shapes
 
@@ -23,6 +23,44 @@ ModelSource: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | Network"
 
 class Reader(Protocol):
     def __call__(self, shapes: ShapeSource, arguments: Arguments | None = None) -> Network: ...
+
+
+@dataclass(frozen=True)
+class ParsedFile:
+    """A model's files, in memory."""
+
+    model: "bytes | onnx.ModelProto"
+    """A TFLite file, or an ONNX model less its weights."""
+    data: Mapping[str, bytes | memoryview]
+    """Those weights, by name."""
+
+    @classmethod
+    def of(cls, is_onnx: bool, model: memoryview, data: Mapping[str, memoryview]) -> Self:
+        """From what `as_bytes` gave."""
+        if not is_onnx:
+            return cls(bytes(model), data)
+        import onnx
+
+        return cls(onnx.load_model_from_string(bytes(model)), data)
+
+    @property
+    def is_onnx(self) -> bool:
+        return not isinstance(self.model, bytes)
+
+    def as_bytes(self) -> list[bytes | memoryview] | None:
+        """The model and then its data, if that is all that an import reads.
+
+        A TFLite model reads its external buffers only as it needs them.
+        """
+        if isinstance(self.model, bytes):
+            from twinfer.importers.from_tflite import flatbuffer
+
+            return None if flatbuffer.external_locations(self.model) else [self.model]
+        from google.protobuf.message import EncodeError
+
+        with contextlib.suppress(EncodeError, ValueError):  # Protobuf writes at most 2 GiB.
+            return [self.model.SerializeToString(), *self.data.values()]
+        return None
 
 
 _ZOO = "zoo:"
@@ -63,11 +101,8 @@ def open_model(
     if not isinstance(limits, Limits):
         raise ArgumentError(f"limits must be a twinfer.Limits, not {type(limits).__name__}")
     if isinstance(source, str | os.PathLike) and not is_zoo_name(source):
-        try:
-            read = _open_file(Path(source), every_tensor, limits, signature)
-        except ModelError as error:
-            raise ModelError(f"{os.fspath(source)}: {error}") from error.__cause__
-        return partial(_read_named, os.fspath(source), read)
+        parsed = parse_file(source, limits)
+        return file_reader(os.fspath(source), parsed, limits, signature, every_tensor)
     _refuse_signature(signature)
     if isinstance(source, Network):
         return partial(_read_network, source, every_tensor, limits)
@@ -161,25 +196,58 @@ def _refuse_signature(signature: str | None) -> None:
         raise ArgumentError(f"there is no signature {signature!r}: only TFLite files have any")
 
 
-def _open_file(path: Path, every_tensor: bool, limits: Limits, signature: str | None) -> Reader:
+def parse_file(
+    path: str | os.PathLike[str],
+    limits: Limits,
+    note: Callable[[Part | None, bytes], None] = lambda part, data: None,
+) -> ParsedFile:
+    """`note` is shown the file's content, and then each external part of an ONNX model."""
+    try:
+        return _parse_file(Path(path).absolute(), limits, note)
+    except ModelError as error:
+        raise ModelError(f"{os.fspath(path)}: {error}") from error.__cause__
+
+
+def _parse_file(
+    path: Path, limits: Limits, note: Callable[[Part | None, bytes], None]
+) -> ParsedFile:
+    def fetch(location: str, offset: int, length: int) -> bytes:
+        data = read_external(path, location, offset, length)
+        note(Part(location, offset, length), data)
+        return data
+
     content = read_content(path, limits)
+    note(None, content)
     if content[4:8] == _TFLITE_IDENTIFIER:
+        return ParsedFile(content, {})
+    from twinfer.importers.from_onnx.external import parse_onnx
+    from twinfer.importers.from_onnx.tensors import detached_weights
+
+    model = parse_onnx(content, fetch, limits)
+    del content
+    return ParsedFile(*detached_weights(model))
+
+
+def file_reader(
+    name: str, parsed: ParsedFile, limits: Limits, signature: str | None, every_tensor: bool = False
+) -> Reader:
+    read: Reader
+    if isinstance(parsed.model, bytes):
         from twinfer.importers.from_tflite.reader import read_tflite
 
-        return partial(
+        read = partial(
             read_tflite,
-            content,
+            parsed.model,
             limits=limits,
-            fetch=cache(partial(read_external, path.absolute())),
+            fetch=cache(partial(read_external, Path(name).absolute())),
             signature=signature,
             every_tensor=every_tensor,
         )
-    from twinfer.importers.from_onnx.external import parse_onnx
-    from twinfer.importers.from_onnx.reader import read_onnx
-    from twinfer.importers.from_onnx.tensors import detached_weights
+    else:
+        from twinfer.importers.from_onnx.reader import read_onnx
 
-    model = parse_onnx(content, path, limits)
-    del content
-    _refuse_signature(signature)
-    model, detached = detached_weights(model)
-    return partial(read_onnx, model, limits=limits, every_tensor=every_tensor, detached=detached)
+        _refuse_signature(signature)
+        read = partial(
+            read_onnx, parsed.model, limits=limits, every_tensor=every_tensor, detached=parsed.data
+        )
+    return partial(_read_named, name, read)

@@ -52,6 +52,16 @@ class Runtime:
             imports_outputs=bool(outputs),
             earlier=next((x.plan for x in reversed(loads) if x.optimized is optimized), None),
         )
+        return self.load_plan(optimized, plan, inputs, outputs)
+
+    def load_plan(
+        self,
+        optimized: OptimizedNetwork,
+        plan: Plan,
+        inputs: MemorySource = MemorySource.UNDEFINED,
+        outputs: MemorySource = MemorySource.UNDEFINED,
+    ) -> int:
+        """`load_network`, for a plan that has already been made for these sources."""
         network_id, constants = next(_network_ids), fill_constants(plan, optimized)
         loaded = LoadedNetwork(network_id, optimized, inputs, outputs, plan, constants)
         self._runners[network_id] = NetworkRunner(loaded)

@@ -11,12 +11,19 @@ import onnx.parser
 import pytest
 
 import twinfer
-from support.decoders import SPELLINGS, Sizes, cache, carried, decoder, tokens
 from support.onnx_models import run_onnxruntime
 from support.operands import assert_same_outputs
 from twinfer.api.compiled import CompiledModel
 from twinfer.importers.lengths import capacities
 from twinfer_accel.execution.stream import OpenCLStream
+from twinfer_harness.inputs.language.decoders import (
+    SPELLINGS,
+    Sizes,
+    cache,
+    carried,
+    decoder,
+    tokens,
+)
 
 
 @pytest.fixture(autouse=True)

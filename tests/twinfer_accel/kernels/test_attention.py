@@ -9,10 +9,10 @@ import pytest
 import twinfer
 from support.checking import Sketch, assert_agrees
 from support.command_line import twinfer_command  # noqa: F401
-from support.decoders import cache, decoder, tokens
 from twinfer import ops
 from twinfer_accel.kernels.cpu import attention, gemm, packed
 from twinfer_harness.diffs.check import check
+from twinfer_harness.inputs.language.decoders import cache, decoder, tokens
 from twinfer_harness.inputs.lengths import padded_case
 from twinfer_harness.inputs.noise import noise
 from twinfer_harness.verdict import Verdict

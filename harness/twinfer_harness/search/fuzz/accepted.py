@@ -15,11 +15,13 @@ from twinfer_harness.diffs.coverage import under_test
 from twinfer_harness.isolation import Job
 from twinfer_harness.search.case import Case
 from twinfer_harness.search.fuzz.generator import fuzz_case, narrow_cases
+from twinfer_harness.search.fuzz.lengths import draws_lengths, length_case
 
 
 def fuzz_job(template: Job, seed: int) -> Job:
     """`template` with the network and inputs that `fuzz:SEED` stands for on its backends."""
-    drawn = itertools.chain([fuzz_case(seed)], narrow_cases(seed))
+    first = length_case(seed) if draws_lengths(seed) else fuzz_case(seed)
+    drawn = itertools.chain([first], narrow_cases(seed))
     return first_accepted(template, itertools.starmap(Case, drawn))
 
 

@@ -4,6 +4,7 @@ from twinfer_harness.selftest.faults import (
     arithmetic,
     indexing,
     launches,
+    lengths,
     maps,
     packing,
     plans,
@@ -22,6 +23,6 @@ _COMPILER = (plans, workspace, rewrites)
 
 FAULTS: dict[str, Fault] = {
     fault.name: fault
-    for module in (*_KERNELS, *_RUNS, *_COMPILER)
+    for module in (*_KERNELS, *_RUNS, *_COMPILER, lengths)
     for fault in module.family.faults
 }

@@ -16,7 +16,7 @@ family = Family("packing")
 _WEIGHTS, _BIAS, _MULTIPLIERS = 1, 2, 1
 
 
-def _change_constant(
+def change_constant(
     patches: Patches,
     group: Group,
     slot: int,
@@ -49,12 +49,12 @@ def _has_taps(site: Site) -> bool:
 
 @family.kernel_fault(_has_taps)
 def filter_flipped(patches: Patches, group: Group) -> None:
-    _change_constant(patches, group, _WEIGHTS, lambda w: w[..., ::-1, ::-1])
+    change_constant(patches, group, _WEIGHTS, lambda w: w[..., ::-1, ::-1])
 
 
 @family.kernel_fault(lambda site: _has_taps(site) and getattr(site.anchor, "groups", 0) == 1)
 def weights_in_another_layout(patches: Patches, group: Group) -> None:
-    _change_constant(patches, group, _WEIGHTS, lambda w: np.moveaxis(w, 1, -1))
+    change_constant(patches, group, _WEIGHTS, lambda w: np.moveaxis(w, 1, -1))
 
 
 @family.kernel_fault(_filters)
@@ -63,12 +63,12 @@ def last_term_dropped(patches: Patches, group: Group) -> None:
         weights[:, -1, -1, -1] = 0
         return weights
 
-    _change_constant(patches, group, _WEIGHTS, drop)
+    change_constant(patches, group, _WEIGHTS, drop)
 
 
 @family.kernel_fault(_filters_floats)
 def weights_rounded_to_half(patches: Patches, group: Group) -> None:
-    _change_constant(patches, group, _WEIGHTS, lambda w: w.astype(np.float16))
+    change_constant(patches, group, _WEIGHTS, lambda w: w.astype(np.float16))
 
 
 @family.kernel_fault(_filters_floats)
@@ -77,19 +77,19 @@ def one_bit_of_one_weight(patches: Patches, group: Group) -> None:
         weights.reshape(-1).view(np.uint32)[weights.size // 2] ^= 1 << 16
         return weights
 
-    _change_constant(patches, group, _WEIGHTS, flip)
+    change_constant(patches, group, _WEIGHTS, flip)
 
 
 @family.kernel_fault(_filters)
 def bias_dropped(patches: Patches, group: Group) -> None:
-    _change_constant(patches, group, _BIAS, np.zeros_like)
+    change_constant(patches, group, _BIAS, np.zeros_like)
 
 
 @family.kernel_fault(_filters)
 def bias_of_the_next_channel(patches: Patches, group: Group) -> None:
-    _change_constant(patches, group, _BIAS, lambda bias: np.roll(bias, -1))
+    change_constant(patches, group, _BIAS, lambda bias: np.roll(bias, -1))
 
 
 @family.kernel_fault(lambda site: site.runs(ops.Rescale))
 def one_multiplier_for_all_channels(patches: Patches, group: Group) -> None:
-    _change_constant(patches, group, _MULTIPLIERS, lambda m: np.full_like(m, m[0]), ops.Rescale)
+    change_constant(patches, group, _MULTIPLIERS, lambda m: np.full_like(m, m[0]), ops.Rescale)

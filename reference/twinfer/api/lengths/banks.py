@@ -1,7 +1,8 @@
 """Tensors of one type in one buffer, so that a single copy appends to all of a model's caches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -20,17 +21,13 @@ class Bank:
 
     def __init__(self, backend: Backend, member: TensorType, size: int) -> None:
         self.backend, self.member, self.size = backend, member, size
-        self._bytes = self.allocate(backend, size * member.nbytes)
+        self._bytes = backend.create_buffer(size * member.nbytes)
         info = TensorInfo((size, *member.shape), member.dtype)
         self._handle = backend.tensor_handle_factory.create_tensor_handle(info, False)
         self._handle.import_memory(self._bytes, MemorySource.DEVICE)
 
-    def allocate(self, backend: Backend, size: int) -> BufferSlice:
-        return backend.create_buffer(size).slice(0, size)
-
     def memory_of(self, member: int) -> BufferSlice:
-        start = self._bytes.offset + member * self.member.nbytes
-        return self._bytes.buffer.slice(start, self.member.nbytes)
+        return self._bytes.slice(member * self.member.nbytes, self.member.nbytes)
 
     def window(self, members: range, shape: Shape, origin: Shape = ()) -> TensorHandle:
         """A sub-tensor on the same part of several members: by default, their first corner."""
@@ -48,6 +45,9 @@ class Resident:
 
     def window(self) -> TensorHandle:
         return self.bank.window(range(self.member, self.member + 1), self.shape)
+
+    def at_capacity(self) -> Self:
+        return replace(self, shape=self.bank.member.shape)
 
     def read(self) -> Array:
         with self.window().mapped() as elements:

@@ -39,7 +39,7 @@ class SequenceRun:
         variables: Mapping[str, Array],
     ) -> None:
         self._run, self._prepare, self._declared = run, prepare, declared
-        self._carry = _by_convention(declared) if carry is None else dict(carry)
+        self._carry = by_convention(declared) if carry is None else dict(carry)
         """The output that each carried input takes."""
         self._carry |= {name: updated(name) for name in variables}
         self._is_guessed = carry is None
@@ -86,6 +86,11 @@ class SequenceRun:
         """A copy of what the next call will take for each carried input."""
         with self._lock:
             return {name: np.array(_on_host(x)) for name, x in self._held.items()}
+
+    @property
+    def residents(self) -> dict[str, Resident]:
+        """Where the carried inputs lie that are in working memory."""
+        return {name: x for name, x in self._held.items() if isinstance(x, Resident)}
 
     def _advance(
         self, inputs: Mapping[str, Any]
@@ -134,7 +139,7 @@ def _on_host(value: Any) -> Any:
     return value.read() if isinstance(value, Resident) else value
 
 
-def _by_convention(declared: Mapping[str, DeclaredShape]) -> dict[str, str]:
+def by_convention(declared: Mapping[str, DeclaredShape]) -> dict[str, str]:
     """`past_key_values.0.key` takes `present.0.key`, and `past_0` takes `present_0`."""
     return {
         name: "present" + name.removeprefix(prefix)

@@ -1,23 +1,22 @@
 """Parses an ONNX file, and brings in the tensors whose data lies in other files."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError, Message
 
 from twinfer.errors import ModelError, UnsupportedError
-from twinfer.importers.files import not_a_model, read_external
+from twinfer.importers.files import Fetch, not_a_model
 from twinfer.importers.from_onnx.tensors import admitted_type, stored_bytes
 from twinfer.importers.limits import Limits, enforce
 from twinfer.importers.translation import blaming
 
 
-def parse_onnx(content: bytes, path: Path, limits: Limits) -> onnx.ModelProto:
-    """The model in the `content` of the file at `path`, with its external data."""
+def parse_onnx(content: bytes, fetch: Fetch, limits: Limits) -> onnx.ModelProto:
+    """The model in a file's `content`, with its external data."""
     model = _parsed(content)
     with blaming("the external data is invalid"):
-        _load_external_data(model, path, limits)
+        _load_external_data(model, fetch, limits)
     return model
 
 
@@ -31,8 +30,7 @@ def _parsed(content: bytes) -> onnx.ModelProto:
     return model
 
 
-def _load_external_data(model: onnx.ModelProto, path: Path, limits: Limits) -> None:
-    """Bring all external data into `model`, which was read from `path`."""
+def _load_external_data(model: onnx.ModelProto, fetch: Fetch, limits: Limits) -> None:
     sizes = []
     for tensor in _tensors(model.graph, *model.functions):
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -49,7 +47,7 @@ def _load_external_data(model: onnx.ModelProto, path: Path, limits: Limits) -> N
             offset, length = _count(entries, "offset", 0), _count(entries, "length", size)
             if length not in (0, size):  # The standard's tools take 0 as not stated.
                 raise ModelError(f"its length is {length}, but the tensor has {size} bytes")
-            tensor.raw_data = read_external(path, location, offset, size)
+            tensor.raw_data = fetch(location, offset, size)
         except ModelError as error:
             raise ModelError(
                 f"the external data {location!r} of {tensor.name!r}: {error}"

@@ -80,7 +80,7 @@ def read_onnx(
     *,
     limits: Limits,
     every_tensor: bool = False,
-    detached: Mapping[str, bytes] | None = None,
+    detached: Mapping[str, bytes | memoryview] | None = None,
 ) -> Network:
     """Import `model`. With `arguments`, its graph may depend on what its inputs hold.
 
@@ -175,7 +175,7 @@ def _add_inputs(
 def _add_constants(
     translation: Translation,
     weights: Mapping[str, onnx.TensorProto | onnx.SparseTensorProto],
-    detached: Mapping[str, bytes],
+    detached: Mapping[str, bytes | memoryview],
 ) -> None:
     limits = translation.builder.limits
     for name, tensor in weights.items():

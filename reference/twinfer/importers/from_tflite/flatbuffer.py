@@ -15,6 +15,7 @@ from twinfer.errors import ArgumentError, GraphError, ModelError
 from twinfer.graph.network import Signature
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import DTYPE_NAMES, Array, Quantization, Shape, TensorType
+from twinfer.importers.files import Fetch
 from twinfer.importers.from_tflite.external import ExternalBuffer, external_buffers, external_id
 from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.from_tflite.sparsity import densified
@@ -31,8 +32,6 @@ _BUILTIN_CODE_SLOT = 10
 _ENTRY_BYTES = 64
 """About what a number of the file takes as a Python value."""
 
-Fetch: TypeAlias = Callable[[str, int, int], bytes]
-"""Reads external data, given its location, offset and length."""
 
 _Entry = TypeVar("_Entry")
 _Place: TypeAlias = memoryview | ExternalBuffer

@@ -14,6 +14,7 @@ from twinfer.graph.ops import Function
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Array
 from twinfer.importers.arguments import Arguments
+from twinfer.importers.files import Fetch
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.importers.from_tflite import (
     control_flow,
@@ -30,7 +31,7 @@ from twinfer.importers.from_tflite import (
     variables,
 )
 from twinfer.importers.from_tflite.control_flow import Call
-from twinfer.importers.from_tflite.flatbuffer import Fetch, Subgraph, Tensor, TfliteFile
+from twinfer.importers.from_tflite.flatbuffer import Subgraph, Tensor, TfliteFile
 from twinfer.importers.from_tflite.node import TfliteNode
 from twinfer.importers.from_tflite.operands import require_operands
 from twinfer.importers.from_tflite.quantized import int16

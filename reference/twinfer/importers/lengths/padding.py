@@ -46,6 +46,8 @@ class Cache:
 class Padding:
     """Which calls a padded network serves, and how its tensors stand for theirs."""
 
+    origin: Mapping[str, Shape]
+    """The shapes of the call for which the network was read."""
     pattern: Pattern
     demands: Demands
     capacities: Mapping[Sum, int]
@@ -116,7 +118,15 @@ def _padded(
     outputs = {name: _formulas(network, tensor) for name, tensor in network.outputs.items()}
     numbers = tuple(room.numbers)
     return padded, Padding(
-        pattern, demands, capacities, room.lengths.name, numbers, outputs, caches, starts
+        dict(shapes),
+        pattern,
+        demands,
+        capacities,
+        room.lengths.name,
+        numbers,
+        outputs,
+        caches,
+        starts,
     )
 
 

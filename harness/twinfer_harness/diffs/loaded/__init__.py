@@ -1,0 +1,1 @@
+"""Holds a model from `twinfer.load`, with its cache and its sequences, to runs that were judged."""

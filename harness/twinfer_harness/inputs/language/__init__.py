@@ -1,0 +1,1 @@
+"""Decoders to test, and the calls that follow one another on a decoder."""

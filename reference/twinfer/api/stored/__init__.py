@@ -1,0 +1,1 @@
+"""Compiled models in the cache, from which a new process runs without importing or compiling."""
