@@ -19,10 +19,10 @@ demo: .venv/.base
 test: .venv/.test
 	$(PYTEST) -m "not full"
 
-test-full: .venv/.test
+test-full: .venv/.full
 	$(PYTEST) -m full
 
-coverage: .venv/.test
+coverage: .venv/.full
 	$(PYTEST) --cov --cov-fail-under=90
 
 damage: .venv/.test
@@ -84,6 +84,10 @@ $(BIN)/python:
 .venv/.test: pyproject.toml | $(BIN)/python
 	$(INSTALL) ".[test]"
 	touch $@ .venv/.base
+
+.venv/.full: pyproject.toml | $(BIN)/python
+	$(INSTALL) ".[test,openvino]"
+	touch $@ .venv/.test .venv/.base
 
 .venv/.bench: pyproject.toml | $(BIN)/python
 	$(INSTALL) ".[bench]"

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 import twinfer
-from twinfer_harness.bench.runtimes import available_threads
+from twinfer_harness.bench.entrants import available_threads
 
 TARGETS = {
     "float": ("Float models, speed over the peer", "≥ 1.0, none < 0.6"),

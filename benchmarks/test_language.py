@@ -13,7 +13,7 @@ import pytest
 
 import twinfer
 from support.more_models import minilm
-from twinfer_harness.bench.runtimes import available_threads
+from twinfer_harness.bench.entrants import available_threads
 from twinfer_harness.diffs.check import distance
 from twinfer_harness.inputs.language.decoders import Sizes, decoder
 

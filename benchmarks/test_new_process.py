@@ -16,7 +16,7 @@ import pytest
 
 import twinfer
 from twinfer.importers import zoo
-from twinfer_harness.bench.runtimes import available_threads
+from twinfer_harness.bench.entrants import available_threads
 from twinfer_harness.diffs.check import distance
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")

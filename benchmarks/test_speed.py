@@ -8,8 +8,8 @@ import pytest
 import twinfer
 from support.models import FLOAT_MODELS, QUANTIZED_MODELS, model_source
 from support.more_models import MINILM_SHAPES, minilm
+from twinfer_harness.bench.entrants import Setup, available_threads, peer_of
 from twinfer_harness.bench.race import Entrant
-from twinfer_harness.bench.runtimes import Setup, available_threads, peer_of
 from twinfer_harness.diffs.check import distance
 from twinfer_harness.inputs.generated import generate_inputs
 

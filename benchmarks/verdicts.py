@@ -20,7 +20,7 @@ from verdict_cases import MODELS, SEEDS, inputs_for, read
 import twinfer
 from support.models import QUANTIZED_MODELS
 from support.tflite_models import run_litert
-from twinfer_harness.bench.runtimes import Setup, create_runner, peer_of
+from twinfer_harness.bench.entrants import Setup, create_runner, peer_of
 from twinfer_harness.cli.terminal import say
 from twinfer_harness.compare import compare
 from twinfer_harness.results.arithmetic import arithmetic_named
@@ -30,7 +30,8 @@ from twinfer_harness.selftest.dumps.imitation import imitate
 def runtimes(source, network, is_quantized):
     """Each runtime's name, its arithmetic, and what loads it, if this machine can."""
     setup = Setup(source, shapes_of(network), 1)
-    yield peer_of(source), "float32", partial(create_runner, peer_of(source), setup)
+    zeros = {name: np.zeros(setup.shapes[name], network.types[name].dtype) for name in setup.shapes}
+    yield peer_of(source), "float32", partial(create_runner, peer_of(source), setup, zeros)
     if source.endswith(".tflite"):
         yield "LiteRT", "float32", partial(litert, source)
     if is_quantized:

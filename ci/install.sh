@@ -14,7 +14,8 @@ import sys, tomllib
 
 with open(sys.argv[1], "rb") as stream:
     project = tomllib.load(stream)["project"]
-for requirement in project["dependencies"] + project["optional-dependencies"]["peers"]:
+extras = project["optional-dependencies"]
+for requirement in project["dependencies"] + extras["litert"] + extras["onnxruntime"]:
     assert ">=" in requirement, f"{requirement} has no lower bound"
     print(requirement.replace(">=", "==", 1))
 PYTHON

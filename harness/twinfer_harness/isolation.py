@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 _Item = TypeVar("_Item")
 
 STEP_SECONDS = 60.0
-_LONG_WORK = 10
+LONG_WORK = 10
 """Loading, judging a step and the untraced runs may each take as long as this many steps."""
 _KILLED_FROM_OUTSIDE = (-1, -9, -15)
 """The exit codes of SIGHUP, SIGKILL and SIGTERM."""
@@ -119,7 +119,7 @@ class Checker:
     """One child serves job after job, and is replaced when it dies."""
 
     def __init__(self, step_seconds: float = STEP_SECONDS) -> None:
-        self._step_seconds = step_seconds
+        self.step_seconds = step_seconds
         self._child: Child | None = None
 
     def run(self, job: Job, progress: Callable[[int, int], None] = lambda done, of: None) -> Result:
@@ -139,7 +139,7 @@ class Checker:
 
     def call(self, function: Callable[..., _T], *arguments: object) -> _T:
         """Call a function that opens a backend. It too is repeated once if the child dies."""
-        seconds = self._step_seconds * _LONG_WORK
+        seconds = self.step_seconds * LONG_WORK
         try:
             with suppress(ChildDiedError):
                 return self.child.call(function, *arguments, seconds=seconds)
@@ -155,7 +155,7 @@ class Checker:
     def _attempt(self, job: Job, progress: Callable[[int, int], None]) -> Result | _Failure:
         child = self.child
         planned, position = None, 0
-        seconds = patience = self._step_seconds * _LONG_WORK
+        seconds = patience = self.step_seconds * LONG_WORK
         try:
             child.start(_check, job)
             while True:
@@ -165,7 +165,7 @@ class Checker:
                     case ("planned", Result() as result):
                         planned = result
                     case ("step", int() as position) if planned:
-                        seconds = self._step_seconds
+                        seconds = self.step_seconds
                         progress(position, len(planned.plan.steps))
                     case ("step", None):
                         seconds = patience

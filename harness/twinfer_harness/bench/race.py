@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 
 from twinfer.errors import TwinferError, UnsupportedError
 from twinfer.graph.types import Array
-from twinfer_harness.bench.runtimes import Setup, create_runner
+from twinfer_harness.bench.entrants import Setup, create_runner
 from twinfer_harness.system.children import Child
 
 _ROUND_SECONDS = 0.8
@@ -70,8 +70,8 @@ def _time_rounds(
 ) -> None:
     """Send a first run's outputs. Then, at each turn, send the median seconds of a run."""
     try:
-        runner = create_runner(runtime, setup)
-        outputs = runner(inputs)
+        runner = create_runner(runtime, setup, inputs)
+        outputs = list(runner(inputs))
     except TwinferError:
         raise
     except Exception as error:

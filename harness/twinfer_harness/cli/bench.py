@@ -1,18 +1,26 @@
 """`twinfer bench`."""
 
+import enum
 import statistics
 from typing import Annotated
 
 import typer
 
 import twinfer
+from twinfer_harness.bench.entrants import Setup, available_threads, peer_of
 from twinfer_harness.bench.race import race
-from twinfer_harness.bench.runtimes import Setup, available_threads, peer_of
-from twinfer_harness.cli import options
+from twinfer_harness.cli import options, runtime_options
 from twinfer_harness.cli.terminal import progress, say, table
 from twinfer_harness.diffs.check import distance
+from twinfer_harness.runtimes.registry import runtime_named
 
 _HEADER = ("model", "ms", "reference ms", "speed-up", "peer ms", "speed-up", "drift", "peer")
+
+
+class Peer(enum.StrEnum):
+    ONNXRUNTIME = "onnxruntime"
+    LITERT = "litert"
+    OPENVINO = "openvino"
 
 
 def bench(
@@ -25,6 +33,10 @@ def bench(
     image: options.ImageOption = None,
     seed: options.SeedOption = 0,
     precision: options.PrecisionOption = options.Precision.FLOAT32,
+    peer: Annotated[
+        Peer | None, typer.Option(help="The runtime to race.", show_default="the format's own")
+    ] = None,
+    settings: runtime_options.SettingsOption = None,
     threads: Annotated[
         int | None, typer.Option(min=1, help="For every runtime.", show_default="all cores")
     ] = None,
@@ -49,25 +61,30 @@ def bench(
             show_profile(model, twins[0], loaded.compiled, inputs)
         return
     threads = threads or available_threads()
+    peer_options = runtime_options.parse_settings(settings)
+    if peer:
+        runtime_named(peer).require_installed()
     rows, speedups = [], []
     for model in models:
         with progress(f"Timing {model}") as update:
             network, inputs = options.model_and_inputs(
                 model, shape, input_file, seed, image, signature
             )
-            twin, peer = twinfer.backend(tested, device), peer_of(model)
+            twin, rival = twinfer.backend(tested, device), peer.value if peer else peer_of(model)
             shapes = {name: network.types[name].shape for name in network.inputs}
-            setup = Setup(model, shapes, threads, device, precision, backends[1:], signature)
-            runtimes = [name for name in dict.fromkeys((tested, "reference", peer)) if name]
+            setup = Setup(
+                model, shapes, threads, device, precision, backends[1:], signature, peer_options
+            )
+            runtimes = [name for name in dict.fromkeys((tested, "reference", rival)) if name]
             timings = race(runtimes, setup, inputs, rounds, update)
         ours, reference = timings[tested], timings["reference"]
         cells = [model, _ms(ours.seconds)]
-        for other in reference, timings.get(peer or ""):
+        for other in reference, timings.get(rival or ""):
             ratio = other and other.seconds / ours.seconds
             cells += [_ms(other.seconds), f"{ratio:.2f}×"] if other else ["-", "-"]
         drift = max(map(distance, ours.outputs, reference.outputs))
-        rows.append([*cells, f"{drift:.0e}", peer or "not installed"])
-        speedups += [timings[peer].seconds / ours.seconds] if peer else []
+        rows.append([*cells, f"{drift:.0e}", rival or "not installed"])
+        speedups += [timings[rival].seconds / ours.seconds] if rival else []
     subject = ", then ".join([str(twin), *backends[1:]])
     say(f"{subject}, {threads} threads; medians of {rounds} alternating rounds", "bold")
     table(_HEADER, rows, range(1, 7))

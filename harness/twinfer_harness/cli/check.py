@@ -9,8 +9,8 @@ from typing import Annotated, TypeAlias
 
 import typer
 
-from twinfer.errors import TwinferError
-from twinfer_harness.cli import options
+from twinfer.errors import ArgumentError, TwinferError
+from twinfer_harness.cli import options, runtime_options
 from twinfer_harness.cli.loaded import job_with_origin
 from twinfer_harness.cli.outputs import destinations
 from twinfer_harness.cli.terminal import (
@@ -23,10 +23,15 @@ from twinfer_harness.cli.terminal import (
 from twinfer_harness.inputs.sketch import trivial_network
 from twinfer_harness.isolation import STEP_SECONDS, Checker, InProcess, Job
 from twinfer_harness.reports import report
-from twinfer_harness.reports.baseline import Baseline
+from twinfer_harness.reports.baseline import Baseline, Setting
 from twinfer_harness.reports.junit import as_junit
 from twinfer_harness.results.result import Result
+from twinfer_harness.runtimes.case import Case
+from twinfer_harness.runtimes.driver import Driver
+from twinfer_harness.runtimes.files import open_file
 from twinfer_harness.search.cures import find_cures
+from twinfer_harness.search.runtimes.check import check_case
+from twinfer_harness.search.runtimes.opinions import with_second_opinion
 from twinfer_harness.system.destinations import HTML_REPORT, JSON_REPORT, JUNIT_REPORT, SELF_CHECKED
 from twinfer_harness.system.files import write_text
 from twinfer_harness.system.host import too_large
@@ -37,7 +42,8 @@ Outcomes: TypeAlias = Sequence[tuple[str, Result | TwinferError]]
 
 def check(
     models: options.ModelsArgument,
-    backend: options.BackendOption = None,
+    backend: runtime_options.BackendOption = None,
+    settings: runtime_options.SettingsOption = None,
     device: options.DeviceOption = None,
     shape: options.ShapeOption = None,
     signature: options.SignatureOption = None,
@@ -45,6 +51,8 @@ def check(
     image: options.ImageOption = None,
     seed: options.SeedOption = 0,
     precision: options.PrecisionOption = options.Precision.FLOAT32,
+    arithmetic: runtime_options.ArithmeticOption = None,
+    rounding: runtime_options.RoundingOption = None,
     follow_lengths: Annotated[
         bool,
         typer.Option(
@@ -62,15 +70,25 @@ def check(
     save_baseline: Annotated[
         Path | None, typer.Option(help="Add the models that agree to this file.")
     ] = None,
-    bisect: Annotated[bool, typer.Option(help="Find the switches that cure a fault.")] = True,
+    bisect: Annotated[
+        bool, typer.Option(help="Find the switches that cure a fault, and a runtime's nodes.")
+    ] = True,
+    second_opinion: Annotated[
+        bool, typer.Option(help="Ask the format's own runtime whether it reads the model alike.")
+    ] = True,
     timeout: options.TimeoutOption = STEP_SECONDS,
     in_process: options.InProcessOption = False,
 ) -> None:
-    """Diff a backend against the reference: values, map states and the memory plan."""
+    """Diff a backend or another runtime against the reference: values, map states and plans."""
     reports = {JSON_REPORT: json_file, JUNIT_REPORT: junit, HTML_REPORT: html}
     backends = options.backend_names(backend)
     template = Job(trivial_network(), backends, device, None, seed, precision, with_code=bool(html))
-    flags = [*options.as_flags(template), "--seed", str(seed)]
+    choice = runtime_options.chosen_runtime(
+        backends, device, precision, settings, arithmetic, rounding
+    )
+    if choice and follow_lengths:
+        raise ArgumentError("--follow-lengths is for twinfer's own backends")
+    flags = [*(choice.flags if choice else options.as_flags(template)), "--seed", str(seed)]
     if signature:
         flags += ["--signature", signature]
     if follow_lengths:
@@ -79,21 +97,33 @@ def check(
         flags += [word for spec in specs or () for word in (flag, spec)]
     checker = InProcess() if in_process else Checker(timeout)
 
+    def on_runtime(model: str, choice: runtime_options.Choice) -> tuple[Result, Setting]:
+        case = runtime_options.case_for(model, shape, input_files, seed, image, signature)
+        result = check_case(choice.examiner(checker), case, bisect)
+        shapes = {name: x.shape for name, x in case.inputs.items()}
+        return result, Setting(shapes, seed, result.arithmetic, choice.runtime.options)
+
+    def on_backend(model: str, update: Callable[[int, int], None]) -> tuple[Result, Setting]:
+        read = partial(options.job_for, template, checker, model, shape, input_files, image, signature)
+        has_shapes = bool(shape or input_files)
+        job = job_with_origin(template, read, model, signature, follow_lengths, has_shapes)
+        run = partial(checker.run, progress=update)
+        result = _diagnosed(job, run) if bisect else run(job)
+        has_file = not model.startswith("fuzz:")
+        if second_opinion and has_file and result.verdict is not Verdict.DISAGREE:
+            case = Case(open_file(model, signature), given)
+            result = with_second_opinion(result, Driver(checker), case)
+        shapes = {name: job.network.types[name].shape for name in job.network.inputs}
+        return result, Setting(shapes, seed, precision)
+
     def examine(model: str) -> Result:
         with progress(f"Checking {model}") as update:
-            read = partial(
-                options.job_for, template, checker, model, shape, input_files, image, signature
-            )
-            job = job_with_origin(
-                template, read, model, signature, follow_lengths, bool(shape or input_files)
-            )
-            run = partial(checker.run, progress=update)
-            result = _diagnosed(job, run) if bisect else run(job)
-        result = old.compared(model, job, result) if old else result
+            result, setting = on_runtime(model, choice) if choice else on_backend(model, update)
+        result = old.compared(model, setting, result) if old else result
         command = shlex.join(["twinfer", "check", model, *flags])
         say_report(report.as_lines(result, model, command), _status(result))
         if new and result.verdict is Verdict.AGREE and not result.regressions:
-            new.record(model, job, result)
+            new.record(model, setting, result)
         return result
 
     with destinations({**reports, SELF_CHECKED: save_baseline}, models, input_files):

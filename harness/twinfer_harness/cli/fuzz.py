@@ -6,17 +6,18 @@ import re
 import shlex
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import typer
 
 from twinfer.errors import ArgumentError
-from twinfer_harness.cli import options
+from twinfer_harness.cli import options, runtime_options
 from twinfer_harness.cli.terminal import Exit, progress, say
 from twinfer_harness.inputs.sketch import trivial_network
 from twinfer_harness.isolation import STEP_SECONDS, Job
 from twinfer_harness.results.coverage import Coverage
+from twinfer_harness.runtimes.base import ONNX
 from twinfer_harness.search.fuzz.campaign import CaseResult, by_symptom, campaign
 from twinfer_harness.system.interrupts import INTERRUPTED
 from twinfer_harness.system.text import first_few
@@ -40,12 +41,15 @@ def fuzz(
     shard: Annotated[
         str, typer.Option(metavar="I/N", help="Take every Nth case, starting with the Ith.")
     ] = "1/1",
-    backend: options.BackendOption = None,
+    backend: runtime_options.BackendOption = None,
+    settings: runtime_options.SettingsOption = None,
     device: options.DeviceOption = None,
     precision: options.PrecisionOption = options.Precision.FLOAT32,
+    arithmetic: runtime_options.ArithmeticOption = None,
+    rounding: runtime_options.RoundingOption = None,
     timeout: options.TimeoutOption = STEP_SECONDS,
 ) -> None:
-    """Check a backend on seeded random graphs with hostile shapes, types and values."""
+    """Check a backend or another runtime on seeded random graphs that are made to break it."""
     index, shards = _parse_shard(shard)
     every = range(seed, seed + (cases or (2**62 if seconds else _CASES)))
     seeds = every[index - 1 :: shards]
@@ -53,11 +57,14 @@ def fuzz(
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     backends = options.backend_names(backend)
     template = Job(trivial_network(), backends, device, precision=precision)
+    choice = runtime_options.chosen_runtime(
+        backends, device, precision, settings, arithmetic, rounding
+    )
     results, start, is_interrupted = [], time.monotonic(), False
     in_time = _for_seconds(seeds, seconds) if seconds else seeds
     try:
         with progress(f"Fuzzing {backends[0]}") as update:
-            for result in campaign(template, in_time, jobs, timeout):
+            for result in _campaign(choice or template, in_time, jobs, timeout):
                 results.append(result)
                 if result.verdict is Verdict.DISAGREE:
                     say(f"fuzz:{result.seed} fails: {result.symptom}", stderr=True)
@@ -65,9 +72,21 @@ def fuzz(
                 update(int(1000 * max(spent, len(results) / len(seeds))), 1000)
     except KeyboardInterrupt:
         is_interrupted = True
-    flags = shlex.join(options.as_flags(template))
+    flags = shlex.join(choice.flags if choice else options.as_flags(template))
     status = _summarise(results, time.monotonic() - start, flags)
     raise typer.Exit(INTERRUPTED if is_interrupted and status is not Exit.DISAGREE else status)
+
+
+def _campaign(
+    subject: Job | runtime_options.Choice, seeds: Iterable[int], jobs: int, timeout: float
+) -> Iterator[CaseResult]:
+    if isinstance(subject, Job):
+        return campaign(subject, seeds, jobs, timeout)
+    if ONNX not in subject.runtime.formats:
+        raise ArgumentError(f"fuzz writes ONNX models, which {subject.runtime.name} does not read")
+    from twinfer_harness.search.runtimes.fuzz.campaign import runtime_campaign
+
+    return runtime_campaign(subject.examiner, seeds, jobs, timeout)
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

@@ -131,7 +131,7 @@ def model_and_inputs(
     if model.startswith("fuzz:"):
         from twinfer_harness.search.fuzz.generator import fuzz_case, seed_of
 
-        _refuse_with_fuzzed(model, shape, files, image, signature)
+        refuse_with_fuzzed(model, shape, files, image, signature)
         return fuzz_case(seed_of(model))
     if not files:
         network, drawn = read_on_noise(model, shapes, signature, seed)
@@ -154,13 +154,13 @@ def job_for(
         from twinfer_harness.search.fuzz.accepted import fuzz_job
         from twinfer_harness.search.fuzz.generator import seed_of
 
-        _refuse_with_fuzzed(model, shape, files, image, signature)
+        refuse_with_fuzzed(model, shape, files, image, signature)
         return checker.call(fuzz_job, template, seed_of(model))
     network, inputs = model_and_inputs(model, shape, files, template.seed, image, signature)
     return replace(template, network=network, inputs=inputs)
 
 
-def _refuse_with_fuzzed(model: str, *given: object) -> None:
+def refuse_with_fuzzed(model: str, *given: object) -> None:
     if any(given):
         raise ArgumentError(f"{model} brings its own shapes and inputs")
 

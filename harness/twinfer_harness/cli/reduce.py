@@ -3,19 +3,25 @@
 import itertools
 import shlex
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from twinfer.errors import ArgumentError
-from twinfer_harness.cli import options
+from twinfer_harness.cli import options, runtime_options
 from twinfer_harness.cli.outputs import require_destinations
 from twinfer_harness.cli.terminal import Exit, progress, say
 from twinfer_harness.inputs.sketch import trivial_network
 from twinfer_harness.isolation import STEP_SECONDS, Checker, InProcess, Job
+from twinfer_harness.runtimes.case import Case
 from twinfer_harness.search.reduce.script import ARRAYS_SUFFIX, write_test
 from twinfer_harness.search.reduce.search import Reducer
+from twinfer_harness.search.runtimes.check import inquire
+from twinfer_harness.search.runtimes.opinions import STANDARD, standard_opinion
+from twinfer_harness.search.runtimes.reduce.script import report_paths, write_report
+from twinfer_harness.search.runtimes.reduce.search import FileReducer
 from twinfer_harness.system.destinations import NPZ, REDUCED_TEST, STDOUT
 from twinfer_harness.verdict import Verdict
 
@@ -24,12 +30,16 @@ def reduce(
     model: options.ModelArgument,
     output: Annotated[
         Path | None,
-        typer.Option(help="The pytest file to write.", show_default="a new test_reduced*.py"),
+        typer.Option(
+            help="The pytest file to write, or for another runtime the model.",
+            show_default="a new test_reduced*.py, or reduced*.onnx",
+        ),
     ] = None,
     seconds: Annotated[
         float, typer.Option(min=0, help="Start no attempt after this long.")
     ] = 120.0,
-    backend: options.BackendOption = None,
+    backend: runtime_options.BackendOption = None,
+    settings: runtime_options.SettingsOption = None,
     device: options.DeviceOption = None,
     shape: options.ShapeOption = None,
     signature: options.SignatureOption = None,
@@ -37,45 +47,92 @@ def reduce(
     image: options.ImageOption = None,
     seed: options.SeedOption = 0,
     precision: options.PrecisionOption = options.Precision.FLOAT32,
+    arithmetic: runtime_options.ArithmeticOption = None,
+    rounding: runtime_options.RoundingOption = None,
     timeout: options.TimeoutOption = STEP_SECONDS,
     in_process: options.InProcessOption = False,
 ) -> None:
-    """Shrink a failing model's nodes and shapes, and write what is left as a pytest file."""
-    output = output or _unused_path()
+    """Shrink a failing model's nodes and shapes, and write what is left as a test."""
+    backends = options.backend_names(backend)
+    choice = runtime_options.chosen_runtime(
+        backends, device, precision, settings, arithmetic, rounding
+    )
+    if choice:
+        case = runtime_options.case_for(model, shape, input_files, seed, image, signature)
+        output = _model_path(output, case.file.suffix)
+        require_destinations(report_paths(output), [model], input_files)
+        with InProcess() if in_process else Checker(timeout) as checker:
+            _reduce_file(model, case, choice, checker, output, seconds)
+    output = output or _unused_path("test_reduced", ".py")
     if output == STDOUT or not output.name:
         raise ArgumentError(f"--output is a file for pytest to run, which {output} is not")
     paths = {REDUCED_TEST: output, NPZ: output.with_suffix(ARRAYS_SUFFIX)}
     require_destinations(paths, [model], input_files)
-    backends = options.backend_names(backend)
     template = Job(trivial_network(), backends, device, None, seed, precision)
     with InProcess() if in_process else Checker(timeout) as checker:
         with progress(f"Checking {model}"):
             job = options.job_for(template, checker, model, shape, input_files, image, signature)
             reducer = Reducer(job, checker.run)
         if reducer.verdict is not Verdict.DISAGREE:
-            subject = f"{model} on {' and '.join(backends)}"
-            say(f"{reducer.verdict.value}: {subject} shows no fault; nothing to reduce")
-            raise typer.Exit(Exit[reducer.verdict.name])
-        say(f"disagree: {model}, {reducer.case}", "bold red")
-        say(f"  fault:  {reducer.symptom}")
-        ending = _search(reducer, seconds)
+            _end_without_fault(reducer.verdict, model, backends)
+        ending = _search(model, reducer, seconds)
     written = write_test(output, reducer.case, job, reducer.symptom)
+    _end_with_fault(reducer, ending, written, ["pytest", str(output)])
+
+
+def _reduce_file(
+    model: str,
+    case: Case,
+    choice: runtime_options.Choice,
+    checker: Checker,
+    output: Path,
+    seconds: float,
+) -> NoReturn:
+    examiner = choice.examiner(checker)
+    with progress(f"Checking {model}"):
+        inquiry = inquire(examiner, case)
+    if inquiry.evidence.verdict is not Verdict.DISAGREE:
+        _end_without_fault(inquiry.evidence.verdict, model, [choice.runtime.name])
+    reducer = FileReducer(examiner, inquiry)
+    ending = _search(model, reducer, seconds)
+    written = write_report(output, reducer.smallest, choice.runtime)
+    third = standard_opinion(examiner, reducer.smallest.case)
+    if third and third.verdict is not Verdict.INCONCLUSIVE:
+        stance = "confirms" if third.verdict is Verdict.AGREE else "does not give"
+        ending += f"; {STANDARD.name} {stance} the expected outputs"
+    _end_with_fault(reducer, ending, written, ["python", str(written[-1])])
+
+
+def _end_without_fault(verdict: Verdict, model: str, backends: Sequence[str]) -> NoReturn:
+    say(f"{verdict.value}: {model} on {' and '.join(backends)} shows no fault; nothing to reduce")
+    raise typer.Exit(Exit[verdict.name])
+
+
+def _end_with_fault(
+    reducer: Reducer | FileReducer, ending: str, written: Sequence[Path], again: Sequence[str]
+) -> NoReturn:
     say(f"Reduced to {reducer.case} ({ending})", "bold")
     say(f"  fault:  {reducer.symptom}")
     say(f"  wrote:  {' and '.join(map(str, written))}")
-    say(f"  again:  {shlex.join(['pytest', str(output)])}")
+    say(f"  again:  {shlex.join(again)}")
     raise typer.Exit(Exit.DISAGREE)
 
 
-def _unused_path() -> Path:
-    paths = (
-        Path(f"test_reduced_{n}.py" if n > 1 else "test_reduced.py") for n in itertools.count(1)
-    )
+def _model_path(output: Path | None, suffix: str) -> Path:
+    if output and output.suffix != suffix:
+        raise ArgumentError(f"--output is the reduced model, so its name must end in {suffix}")
+    return output or _unused_path("reduced", suffix)
+
+
+def _unused_path(stem: str, suffix: str) -> Path:
+    paths = (Path(f"{stem}_{n}{suffix}" if n > 1 else stem + suffix) for n in itertools.count(1))
     return next(path for path in paths if not path.exists())
 
 
-def _search(reducer: Reducer, seconds: float) -> str:
+def _search(model: str, reducer: Reducer | FileReducer, seconds: float) -> str:
     """How it ended. An interrupt keeps the smallest case so far."""
+    say(f"disagree: {model}, {reducer.case}", "bold red")
+    say(f"  fault:  {reducer.symptom}")
     start = time.monotonic()
     with progress("Reducing") as update:
 

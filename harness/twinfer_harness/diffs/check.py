@@ -129,6 +129,7 @@ def _planned(
         other_backends=tuple(each.name for each in backends if each is not tested),
         coverage=covered,
         signature=network.signature,
+        arithmetic=str(options.precision),
     )
 
 

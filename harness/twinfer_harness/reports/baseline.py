@@ -3,13 +3,13 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any, NoReturn, TypeAlias
 
 from twinfer.errors import ArgumentError
-from twinfer_harness.isolation import Job
+from twinfer.graph.types import Shape
 from twinfer_harness.results.judgement import HALF_STORAGE, HALF_WEIGHTS
 from twinfer_harness.results.result import Result
 from twinfer_harness.verdict import Verdict
@@ -21,6 +21,25 @@ _ERROR_FLOOR = 0.02
 """An error has grown if its RMS ratio doubles and gains this much. The verdict's limit is 1.26."""
 
 _Models: TypeAlias = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How a model was checked."""
+
+    shapes: Mapping[str, Shape]
+    seed: int
+    precision: str
+    options: Mapping[str, str] = field(default_factory=dict)
+    """Of another runtime."""
+
+    def key(self, result: Result) -> str:
+        shapes = " ".join(f"{name}={list(shape)}" for name, shape in self.shapes.items())
+        backends = " and ".join([result.backend, *result.other_backends])
+        backends += "".join(f" {key}={value}" for key, value in sorted(self.options.items()))
+        if result.signature.left_out:
+            shapes = f"signature {result.signature.key}, {shapes}"
+        return f"{backends} on {result.device_class}, {self.precision}, {shapes}, seed {self.seed}"
 
 
 class Baseline:
@@ -38,8 +57,8 @@ class Baseline:
         self.recorded: _Models = {}
         self._models = _read(path, must_exist)
 
-    def record(self, model: str, job: Job, result: Result) -> None:
-        self.recorded.setdefault(PurePath(model).name, {})[_setting(job, result)] = _entry(result)
+    def record(self, model: str, setting: Setting, result: Result) -> None:
+        self.recorded.setdefault(PurePath(model).name, {})[setting.key(result)] = _entry(result)
 
     def as_text(self) -> str:
         """Other entries stay as they are in the file, which another check may have added to."""
@@ -49,17 +68,17 @@ class Baseline:
         models = {name: dict(sorted(models[name].items())) for name in sorted(models)}
         return json.dumps({"format_version": FORMAT_VERSION, "models": models}, indent=1) + "\n"
 
-    def compared(self, model: str, job: Job, result: Result) -> Result:
+    def compared(self, model: str, setting: Setting, result: Result) -> Result:
         """`result` with its regressions. A missing entry does not hide a disagreement."""
-        name, setting = PurePath(model).name, _setting(job, result)
+        name, key = PurePath(model).name, setting.key(result)
         entries = self._models.get(name, {})
-        if setting not in entries:
+        if key not in entries:
             if result.verdict is Verdict.DISAGREE:
                 return result
             held = "; ".join(entries) or f"only {', '.join(self._models) or 'nothing'}"
-            raise ArgumentError(f"{self._path} has no entry for {name}, {setting}; it has {held}")
+            raise ArgumentError(f"{self._path} has no entry for {name}, {key}; it has {held}")
         try:
-            return replace(result, regressions=list(_worse(entries[setting], _entry(result))))
+            return replace(result, regressions=list(_worse(entries[key], _entry(result))))
         except (KeyError, TypeError, AttributeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else "a value is no number"
             raise ArgumentError(
@@ -86,14 +105,6 @@ def _read(path: Path, must_exist: bool) -> _Models:
         why = "needs a newer twinfer" if isinstance(version, int) else "is not a whole number"
         raise ArgumentError(f"{path} has format version {version!r}, which {why}")
     return models
-
-
-def _setting(job: Job, result: Result) -> str:
-    shapes = " ".join(f"{x}={list(job.network.types[x].shape)}" for x in job.network.inputs)
-    backends = " and ".join([result.backend, *result.other_backends])
-    if result.signature.left_out:
-        shapes = f"signature {result.signature.key}, {shapes}"
-    return f"{backends} on {result.device_class}, {job.precision}, {shapes}, seed {job.seed}"
 
 
 def _entry(result: Result) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from twinfer_harness.diffs.values.roundings import ANOTHER_RULE
 from twinfer_harness.reports import report
 from twinfer_harness.results.findings import Finding, Kind
 from twinfer_harness.system.text import listed
-from twinfer_harness.verdict import Verdict
 
 _FINDINGS_SHOWN = 10
 
@@ -30,16 +29,7 @@ def as_lines(result: DumpResult, model: str, dump: str) -> Iterator[str]:
 
 
 def summary(result: DumpResult) -> str:
-    """With samples, the largest drift and the largest fault that could have passed."""
-    text = report.values_summary(result.judgements)
-    sampled = [judgement.sampled for judgement in result.judgements if judgement.sampled]
-    if not sampled:
-        return text
-    worst = max(sampled, key=lambda sizes: sizes.drift)
-    text += f"; sampled drift {worst.drift:.1e}, expected {worst.expected:.1e}"
-    if result.verdict is Verdict.AGREE:
-        text += f"; a fault of {max(sizes.smallest_fault for sizes in sampled):.1e} would show"
-    return text
+    return report.sampled_summary(result.judgements, result.verdict)
 
 
 def as_json(result: DumpResult, model: str, dump: str) -> dict[str, Any]:

@@ -84,13 +84,14 @@ def _section(model: str, outcome: Result | TwinferError) -> dict[str, Any]:
     if isinstance(outcome, TwinferError):
         return {"model": model, "result": None, "error": str(outcome).split("\n")}
     failing = next((j for _, j in outcome.judgements if j.heat is not None), None)
+    columns = len(outcome.plan.steps) or len(outcome.judgements) or 1
     return {
         "model": model,
         "result": outcome,
-        "errors": list(_error_bars(outcome.judgements, len(outcome.plan.steps))),
+        "errors": list(_error_bars(outcome.judgements, columns)),
         "failing": failing,
         "heat": list(_heat_cells(failing)) if failing else [],
-        "blocks": list(_memory_blocks(outcome)),
+        "blocks": list(_memory_blocks(outcome)) if outcome.has_plan else [],
         "calls": list(_state_marks(outcome)),
     }
 

@@ -7,11 +7,12 @@ from twinfer.errors import TwinferError
 from twinfer_harness.compare import DumpResult
 from twinfer_harness.reports.report import finding_lines
 from twinfer_harness.results.findings import Finding, Kind
-from twinfer_harness.results.result import Result
+from twinfer_harness.results.result import NOT_APPLICABLE, Result
 from twinfer_harness.system.text import plain
 from twinfer_harness.verdict import Verdict
 
 _TAGS = {Verdict.DISAGREE: "failure", Verdict.INCONCLUSIVE: "error"}
+_COUNTS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def as_junit(outcomes: Sequence[tuple[str, Result | TwinferError]]) -> str:
@@ -23,6 +24,9 @@ def as_junit(outcomes: Sequence[tuple[str, Result | TwinferError]]) -> str:
             _add_case(suite, "load", "error", str(outcome).split("\n"))
             continue
         for kind in reversed(Kind):
+            if outcome.status_of(kind) == NOT_APPLICABLE:
+                _add_case(suite, kind.value, "skipped", [NOT_APPLICABLE])
+                continue
             lines = [
                 f"step {f.step}, nodes {list(f.nodes)}, tensor {f.tensor!r}: {f.description}"
                 for f in outcome.findings
@@ -58,7 +62,7 @@ def dump_as_junit(result: DumpResult, model: str) -> str:
 
 def _as_text(root: ElementTree.Element) -> str:
     for element in root, *root:
-        for count, tag in ("tests", "testcase"), ("failures", "failure"), ("errors", "error"):
+        for count, tag in _COUNTS.items():
             element.set(count, str(len(list(element.iter(tag)))))
     ElementTree.indent(root)
     return ElementTree.tostring(root, "unicode", xml_declaration=True) + "\n"

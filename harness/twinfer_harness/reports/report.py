@@ -9,12 +9,12 @@ from typing import Any
 from twinfer.errors import TwinferError
 from twinfer_harness.results.findings import Finding, Kind
 from twinfer_harness.results.judgement import Judgement
-from twinfer_harness.results.result import Result
+from twinfer_harness.results.result import NOT_APPLICABLE, Result
 from twinfer_harness.system.text import first_few
 from twinfer_harness.verdict import Verdict
 
 FORMAT_VERSION = 1
-_NODES_SHOWN = 6
+_NODES_SHOWN = 10
 
 
 def as_json(result: Result, model: str) -> dict[str, Any]:
@@ -26,12 +26,18 @@ def as_json(result: Result, model: str) -> dict[str, Any]:
         "backend": result.backend,
         "other_backends": list(result.other_backends),
         "device": result.device,
+        "version": result.version or None,
         "signature": result.signature.key,
         "signatures_left_out": list(result.signature.left_out),
         "steps": result.coverage._asdict(),
         "runs": list(result.runs),
         "verdict": result.verdict.value,
-        "diffs": {kind.value: result.verdict_of(kind).value for kind in reversed(Kind)},
+        "arithmetic": result.arithmetic,
+        "fits": result.fits,
+        "runtime_runs": result.runtime_runs,
+        "second_opinion": result.second_opinion,
+        "notes": result.notes,
+        "diffs": {kind.value: result.status_of(kind) for kind in reversed(Kind)},
         "findings": [finding_as_json(finding) for finding in result.findings],
         "cures": result.cures,
         "regressions": result.regressions,
@@ -42,7 +48,9 @@ def as_json(result: Result, model: str) -> dict[str, Any]:
             "reference_kernels": result.reference_kernels,
             "arena_bytes": plan.arena_size,
             "lower_bound_bytes": plan.lower_bound,
-        },
+        }
+        if result.has_plan
+        else None,
         "tensors": [judgement_as_json(*entry) for entry in result.judgements],
         "drift": {name: _number(drift) for name, drift in result.drift.items()},
     }
@@ -115,9 +123,31 @@ def against_bound(size: int, bound: int) -> str:
 
 def as_lines(result: Result, model: str, command: str) -> Iterator[str]:
     """The verdict, a line for each diff, then the first finding and how to see it again."""
-    yield f"{result.verdict.value}: {model}, {result.backend} on {result.device}"
+    yield f"{result.verdict.value}: {model}, {result.subject}"
     yield from (f"  {line}" for line in result.scope)
+    yield from _diff_lines(result)
+    if result.runs:
+        yield f"  runs judged: {', '.join(result.runs)}"
+    if result.second_opinion:
+        yield f"  second opinion: {result.second_opinion}"
+    if result.findings:
+        yield from _first_finding(result)
+        if result.cures is not None:
+            yield f"  cure:   {'; '.join(result.cures) or 'none of the switches'}"
+    yield from (f"  note:   {note}" for note in result.notes)
+    if result.findings:
+        yield f"  again:  {command}"
+    yield from _first_few("Worse than the baseline", result.regressions, 5)
+    yield from _first_few("Warning", result.warnings, 1)
+
+
+def _diff_lines(result: Result) -> Iterator[str]:
     plan, judged = result.plan, [judgement for _, judgement in result.judgements]
+    if not result.has_plan:
+        summary = sampled_summary(judged, result.verdict) if judged else "no outputs"
+        yield diff_line(Kind.VALUE, result.verdict_of(Kind.VALUE), summary)
+        yield from (f"  {kind.value + 's':7}{NOT_APPLICABLE}" for kind in (Kind.STATE, Kind.PLAN))
+        return
     values = values_summary(judged)
     if result.drift:
         values += f"; drift {max(result.drift.values()):.1e}"
@@ -131,15 +161,19 @@ def as_lines(result: Result, model: str, command: str) -> Iterator[str]:
     }
     for kind, summary in summaries.items():
         yield diff_line(kind, result.verdict_of(kind), summary)
-    if result.runs:
-        yield f"  runs judged: {', '.join(result.runs)}"
-    if result.findings:
-        yield from _first_finding(result)
-        if result.cures is not None:
-            yield f"  cure:   {'; '.join(result.cures) or 'none of the switches'}"
-        yield f"  again:  {command}"
-    yield from _first_few("Worse than the baseline", result.regressions, 5)
-    yield from _first_few("Warning", result.warnings, 1)
+
+
+def sampled_summary(judged: Sequence[Judgement], verdict: Verdict) -> str:
+    """With samples, the largest drift and the largest fault that could have passed."""
+    text = values_summary(judged)
+    sampled = [judgement.sampled for judgement in judged if judgement.sampled]
+    if not sampled:
+        return text
+    worst = max(sampled, key=lambda sizes: sizes.drift)
+    text += f"; sampled drift {worst.drift:.1e}, expected {worst.expected:.1e}"
+    if verdict is Verdict.AGREE:
+        text += f"; a fault of {max(sizes.smallest_fault for sizes in sampled):.1e} would show"
+    return text
 
 
 def values_summary(judged: Sequence[Judgement]) -> str:
@@ -163,8 +197,11 @@ def _first_few(title: str, lines: list[str], count: int) -> Iterator[str]:
 
 def _first_finding(result: Result) -> Iterator[str]:
     first, count = result.findings[0], len(result.findings)
-    label = result.plan.steps[first.step].label
-    yield f"Finding 1 of {count}: {first.kind.value}, at step {first.step} ({label})"
+    if result.has_plan:
+        place = f"at step {first.step} ({result.plan.steps[first.step].label})"
+    else:
+        place = f"after {result.runtime_runs} run{'' if result.runtime_runs == 1 else 's'}"
+    yield f"Finding 1 of {count}: {first.kind.value}, {place}"
     yield from finding_lines(first)
 
 

@@ -74,6 +74,11 @@ class PlanRecord:
         return sum(step.kind is StepKind.KERNEL for step in self.steps)
 
 
+NO_PLAN = PlanRecord((), (), 0, 0)
+"""That of another runtime, which shows neither its plan nor its map states."""
+NOT_APPLICABLE = "not applicable"
+
+
 @dataclass(frozen=True)
 class Result:
     backend: str
@@ -107,6 +112,17 @@ class Result:
     """Where the layers ran that `backend` refused."""
     coverage: Coverage = field(default_factory=Coverage)
     signature: Signature = field(default_factory=Signature)
+    version: str = ""
+    """Of another runtime."""
+    arithmetic: str = "float32"
+    """What the values were judged against."""
+    fits: str | None = None
+    """An undeclared arithmetic that explains every disagreement."""
+    notes: list[str] = field(default_factory=list)
+    runtime_runs: int | None = None
+    """How often another runtime ran, for the verdict and the place of a fault."""
+    second_opinion: str | None = None
+    """What the format's own runtime says of the import, if it was asked."""
 
     def __post_init__(self) -> None:
         kinds = list(Kind)
@@ -123,6 +139,17 @@ class Result:
     @property
     def scope(self) -> list[str]:
         return list(scope_lines(self.signature, self.coverage, self.backend, self.other_backends))
+
+    @property
+    def has_plan(self) -> bool:
+        return self.plan != NO_PLAN
+
+    @property
+    def subject(self) -> str:
+        """What was checked, and where."""
+        backend = f"{self.backend} {self.version}".rstrip()
+        judged = "" if self.has_plan else f", judged as {self.arithmetic}"
+        return f"{backend} on {self.device}{judged}"
 
     @property
     def unavailable(self) -> list[str]:
@@ -145,6 +172,11 @@ class Result:
         ]
         incidents = [self.incident] if self.incident else []
         return [*incidents, *blank, *overflows]
+
+    def status_of(self, kind: Kind) -> str:
+        """A diff's verdict in words. One that does not apply never agrees."""
+        is_applicable = self.has_plan or kind is Kind.VALUE
+        return self.verdict_of(kind).value if is_applicable else NOT_APPLICABLE
 
     def verdict_of(self, kind: Kind) -> Verdict:
         found = next((f.verdict for f in self.findings if f.kind is kind), Verdict.AGREE)

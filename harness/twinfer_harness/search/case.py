@@ -128,10 +128,10 @@ class Case:
         return Case(replace(self.network, types=types), self.inputs).rebuilt()
 
     def with_plain_values(self) -> "Case":
-        return self.rebuilt(leaves={name: _plain(x) for name, x in self.leaves.items()})
+        return self.rebuilt(leaves={name: plain_values(x) for name, x in self.leaves.items()})
 
 
-def _plain(array: Array) -> Array:
+def plain_values(array: Array) -> Array:
     """Rounded to numbers that are short to write and exact to add."""
     if array.dtype.kind != "f":
         return array

@@ -74,11 +74,7 @@ class Child:
 
     @property
     def cause_of_death(self) -> str:
-        status = self.process.exitcode
-        if status is not None and status < 0:
-            with suppress(ValueError):
-                return f"{signal.Signals(-status).name}, {signal.strsignal(-status)}"
-        return f"its process ended with status {status}"
+        return cause_of_death(self.process.exitcode)
 
     def close(self) -> None:
         if self._is_used:  # Else it may still be starting, and has nothing to finish.
@@ -95,6 +91,13 @@ class Child:
         if kind is KeyboardInterrupt:
             self.process.kill()
         self.close()
+
+
+def cause_of_death(status: int | None) -> str:
+    if status is not None and status < 0:
+        with suppress(ValueError):
+            return f"{signal.Signals(-status).name}, {signal.strsignal(-status)}"
+    return f"its process ended with status {status}"
 
 
 @contextmanager

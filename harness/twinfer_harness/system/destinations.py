@@ -32,6 +32,8 @@ HTML_REPORT = FileKind("an HTML report", rb"(?s)\A\s*<!DOCTYPE html>.*<title>twi
 NPY = FileKind("a .npy array", rb"\A\x93NUMPY")
 NPZ = FileKind("a .npz file of arrays", rb"(?s)\APK\x03\x04.{26}[^\0]+\.npy")
 REDUCED_TEST = FileKind("a test that `twinfer reduce` wrote", rb'\A"""Written by `twinfer reduce`')
+REDUCED_MARK = "twinfer reduce"
+REDUCED_MODEL = FileKind("a model that `twinfer reduce` wrote", REDUCED_MARK.encode())
 PLACED_TABLE = FileKind(
     "a table of buffers with offsets", rb"(?im)^(?=.*\blower\b)(?=.*\bupper\b).*\boffset\b"
 )
