@@ -40,6 +40,8 @@ class Inquiry:
     """The trial that gives the verdict."""
     piece: Trial | None = None
     """The fewest nodes that fail as a model of their own."""
+    is_confirmed: bool = False
+    """Whether onnx.reference gives twinfer's result for the piece."""
     cures: list[str] | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -204,6 +206,7 @@ def _ask_the_standard(examiner: Examiner, inquiry: Inquiry, piece: Trial) -> Non
     """If onnx.reference has the runtime's result, then twinfer may be the one that is wrong."""
     third = standard_opinion(examiner, piece.case)
     if third and third.verdict is Verdict.AGREE:
+        inquiry.is_confirmed = True
         inquiry.notes.append(f"{STANDARD.name} confirms twinfer's result for these nodes")
     elif third and third.fails_like(piece) and is_wrong_alike(piece, third, piece.case.values):
         evidence = inquiry.evidence

@@ -1,6 +1,6 @@
 """Tries a runtime's own switches on a fault."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from twinfer.errors import ArgumentError, DeviceError
@@ -12,6 +12,11 @@ from twinfer_harness.verdict import Verdict
 def find_cures(examiner: Examiner, failed: Trial) -> dict[str, Runtime]:
     """Each setting under which the case agrees, by its name. The most specific come first."""
     return working(examiner, failed, dict(_variants(examiner, failed)))
+
+
+def optimiser_cures(examiner: Examiner, failed: Trial) -> list[str]:
+    """Only those that turn a single optimiser off."""
+    return list(working(examiner, failed, dict(_optimisers(examiner, failed))))
 
 
 def working(
@@ -34,8 +39,19 @@ def _variants(examiner: Examiner, failed: Trial) -> Iterator[tuple[str, Runtime]
     for key in runtime.options:
         others = {other: value for other, value in runtime.options.items() if other != key}
         yield f"without {key}", replace(runtime, options=others)
-    with failed.case.request(runtime) as request:
-        finer = examiner.driver.finer_switches(runtime, request)
-    for switch in *finer, *runtime.switches():
+    yield from _optimisers(examiner, failed)
+    yield from _switched(runtime, runtime.switches())
+
+
+def _optimisers(examiner: Examiner, failed: Trial) -> Iterator[tuple[str, Runtime]]:
+    with failed.case.request(examiner.runtime) as request:
+        switches = examiner.driver.finer_switches(examiner.runtime, request)
+    return _switched(examiner.runtime, switches)
+
+
+def _switched(
+    runtime: Runtime, switches: Iterable[Mapping[str, str]]
+) -> Iterator[tuple[str, Runtime]]:
+    for switch in switches:
         if (variant := runtime.with_options(switch)) != runtime:
             yield " ".join(f"{key}={value}" for key, value in switch.items()), variant

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from twinfer.errors import UnsupportedError
 from twinfer_harness.isolation import Checker, in_parallel
 from twinfer_harness.search.fuzz.campaign import CaseResult
-from twinfer_harness.search.runtimes.check import inquire
+from twinfer_harness.search.runtimes.check import Inquiry, inquire
+from twinfer_harness.search.runtimes.cures import optimiser_cures
+from twinfer_harness.search.runtimes.opinions import STANDARD
 from twinfer_harness.search.runtimes.fuzz.generator import onnx_case
 from twinfer_harness.search.runtimes.trials import Examiner
 from twinfer_harness.search.symptom import Symptom
@@ -22,15 +24,26 @@ def runtime_campaign(
 def _run(examiner: Examiner, seed: int) -> CaseResult:
     case = onnx_case(seed)
     try:
-        evidence = inquire(examiner, case).evidence
+        inquiry = inquire(examiner, case)
     except UnsupportedError as error:
         return CaseResult(seed, len(case.steps), None, Symptom.of_error(error))
-    if evidence.verdict is Verdict.AGREE:
-        return CaseResult(seed, len(case.steps), Verdict.AGREE)
-    fault = evidence.fault
-    kinds = "+".join(sorted({node.kind for node in case.steps if node.name in fault.nodes}))
-    message = f"it fits {fault.fits}" if fault.fits else fault.message
-    if evidence.verdict is Verdict.INCONCLUSIVE or fault.fits:
-        kinds = ""
-    symptom = Symptom(fault.kind.value, message, fault.nodes, kinds)
-    return CaseResult(seed, len(case.steps), evidence.verdict, symptom)
+    verdict = inquiry.evidence.verdict
+    symptom = None if verdict is Verdict.AGREE else _symptom(examiner, inquiry)
+    return CaseResult(seed, len(case.steps), verdict, symptom)
+
+
+def _symptom(examiner: Examiner, inquiry: Inquiry) -> Symptom:
+    """Faults are taken to have one cause if they have one optimiser, or else the same operators."""
+    evidence, fault = inquiry.evidence, inquiry.evidence.fault
+    kind = fault.kind.value
+    if fault.fits:
+        return Symptom(kind, f"it fits {fault.fits}")
+    if evidence.verdict is Verdict.INCONCLUSIVE:
+        return Symptom(kind, fault.message)
+    message = "wrong results" if fault.worst else fault.message
+    if inquiry.is_confirmed:
+        message += f", as {STANDARD.name} confirms"
+    if inquiry.piece and (cures := optimiser_cures(examiner, inquiry.piece)):
+        return Symptom(kind, f"{message}; {' or '.join(cures)} cures it")
+    operators = {node.kind for node in evidence.case.steps if node.name in fault.nodes}
+    return Symptom(kind, message, fault.nodes, "+".join(sorted(operators)))

@@ -120,6 +120,15 @@ class FileReducer:
 
 
 def _worst_ratio(trial: Trial) -> float:
+    """An integer that is off by one may be mere rounding, though its bound is zero."""
+    worst, got = trial.fault.worst, trial.run.outputs.get(trial.fault.tensor)
+    if (
+        worst
+        and got is not None
+        and got.dtype.kind in "iu"
+        and abs(worst.got - worst.expected) <= 1
+    ):
+        return 1
     return max((judgement.worst_ratio for judgement in trial.result.judgements), default=0)
 
 
