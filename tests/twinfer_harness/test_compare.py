@@ -1,18 +1,16 @@
-"""`twinfer compare`, on dumps made by the recipes of docs/compare.md."""
+"""`twinfer compare`, on dumps of ONNX Runtime and LiteRT."""
 
 import itertools
 import json
-import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
-from ai_edge_litert.interpreter import OpResolverType
 from onnx.helper import make_node
 
 from support.command_line import save_model
+from support.dumps import dump_of
 from support.models import FLOAT_MODELS, QUANTIZED_MODELS, model_source
 from support.onnx_models import make_model
 from support.operands import Input
@@ -34,21 +32,13 @@ REAL_MODELS |= {"ch_PP-OCRv4_det_infer.onnx": {"x": (1, 3, 96, 96)}}
 REAL_MODELS |= dict.fromkeys(QUANTIZED_MODELS)
 
 
-@pytest.fixture(scope="module")
-def recipes():
-    page, names = Path(__file__).parents[2] / "docs/compare.md", {}
-    for block in re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S):
-        exec(block, names)
-    return SimpleNamespace(**names)
-
-
 @pytest.fixture
-def dumped(recipes, tmp_path):
+def dumped(tmp_path):
     """Saves a model of one input `x`, and gives its path and ONNX Runtime's dump."""
 
     def run(nodes, x, outputs=("y",), **constants):
         onnx.save(make_model(nodes, {"x": x}, outputs, constants), tmp_path / "model.onnx")
-        return tmp_path / "model.onnx", recipes.dump_onnxruntime(tmp_path / "model.onnx", {"x": x})
+        return tmp_path / "model.onnx", dump_of(tmp_path / "model.onnx", {"x": x})
 
     return run
 
@@ -63,29 +53,28 @@ def command(twinfer_command, tmp_path):
 
 
 @pytest.fixture
-def dump(recipes, model_file):
-    return recipes.dump_onnxruntime(model_file, {"x": noise(1, 3, 6, 5)})
+def dump(model_file):
+    return dump_of(model_file, {"x": noise(1, 3, 6, 5)})
 
 
 def noise(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
-def real_dump(recipes, name):
+def real_dump(name):
     path = model_source(name)
     network = read_model(path, REAL_MODELS[name])
     inputs = generate_inputs(network, 0)
-    recipe = recipes.dump_onnxruntime if name.endswith(".onnx") else recipes.dump_litert
-    return path, network, inputs, recipe(path, inputs)
+    return path, network, inputs, dump_of(path, inputs)
 
 
 def only(dump, *names):
     return {name: dump[name] for name in names}
 
 
-def test_a_dump_settles_open_dimensions(recipes, command, tmp_path):
+def test_a_dump_settles_open_dimensions(command, tmp_path):
     path = save_model(tmp_path / "open.onnx", batch="N")
-    dump = recipes.dump_onnxruntime(path, {"x": noise(3, 3, 6, 5)})
+    dump = dump_of(path, {"x": noise(3, 3, 6, 5)})
     status, out, _ = command(path, dump)
     assert status == 0
     assert out.startswith("agree: ")
@@ -412,8 +401,8 @@ def test_saturation_is_named_in_a_convolution(dumped):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", REAL_MODELS)
-def test_no_false_alarm_on_real_models(recipes, name):
-    path, network, _, dump = real_dump(recipes, name)
+def test_no_false_alarm_on_real_models(name):
+    path, network, _, dump = real_dump(name)
     result = compare(path, dump)
     assert result.findings == []
     assert len(result.judgements) >= sum(tensor in network.producers for tensor in dump) >= 10
@@ -421,8 +410,8 @@ def test_no_false_alarm_on_real_models(recipes, name):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["hand_recrop.tflite", "ch_ppocr_mobile_v2.0_cls_infer.onnx"])
-def test_the_outputs_settle_a_real_model(recipes, name):
-    path, network, inputs, dump = real_dump(recipes, name)
+def test_the_outputs_settle_a_real_model(name):
+    path, network, inputs, dump = real_dump(name)
     sparse, (output,) = only(dump, *inputs, *network.outputs), network.outputs
     assert compare(path, sparse).verdict is Verdict.AGREE
     faulty = compare(path, sparse | {output: dump[output] * np.float32(1.001)})
@@ -433,12 +422,12 @@ def test_the_outputs_settle_a_real_model(recipes, name):
 @pytest.mark.full
 @pytest.mark.parametrize("name", [name for name in REAL_MODELS if name.endswith(".tflite")])
 @pytest.mark.filterwarnings("ignore:.*experimental_preserve_all_tensors")
-def test_litert_with_its_constants_and_with_its_default_kernels(recipes, command, name):
+def test_litert_with_its_constants_and_with_its_default_kernels(command, name):
     path = model_source(name)
     inputs = generate_inputs(read_model(path), 0)
     everything = run_litert(Path(path).read_bytes(), inputs, every_tensor=True)
     assert command(path, everything).status == 0
-    dump = recipes.dump_litert(path, inputs, OpResolverType.AUTO)
+    dump = dump_of(path, inputs, kernels="xnnpack")
     assert command(path, dump, "--rounding", "any").status == 0
     if name in QUANTIZED_MODELS and name != "ad01_int8.tflite":
         status, out, _ = command(path, dump)

@@ -82,7 +82,16 @@ def check(
     """Diff a backend or another runtime against the reference: values, map states and plans."""
     reports = {JSON_REPORT: json_file, JUNIT_REPORT: junit, HTML_REPORT: html}
     backends = options.backend_names(backend)
-    template = Job(trivial_network(), backends, device, None, seed, precision, with_code=bool(html))
+    template = Job(
+        trivial_network(),
+        backends,
+        device,
+        None,
+        seed,
+        precision,
+        with_code=bool(html),
+        arithmetic=arithmetic,
+    )
     choice = runtime_options.chosen_runtime(
         backends, device, precision, settings, arithmetic, rounding
     )
@@ -114,7 +123,7 @@ def check(
             case = Case(open_file(model, signature), given)
             result = with_second_opinion(result, Driver(checker), case)
         shapes = {name: job.network.types[name].shape for name in job.network.inputs}
-        return result, Setting(shapes, seed, precision)
+        return result, Setting(shapes, seed, arithmetic or precision)
 
     def examine(model: str) -> Result:
         with progress(f"Checking {model}") as update:

@@ -56,7 +56,7 @@ def fuzz(
     if jobs > 1:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     backends = options.backend_names(backend)
-    template = Job(trivial_network(), backends, device, precision=precision)
+    template = Job(trivial_network(), backends, device, precision=precision, arithmetic=arithmetic)
     choice = runtime_options.chosen_runtime(
         backends, device, precision, settings, arithmetic, rounding
     )

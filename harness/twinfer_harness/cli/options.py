@@ -209,4 +209,6 @@ def as_flags(job: Job) -> list[str]:
         flags += ["--device", job.device]
     if job.precision != Precision.FLOAT32:
         flags += ["--precision", job.precision]
+    if job.arithmetic:
+        flags += ["--arithmetic", job.arithmetic]
     return flags

@@ -68,7 +68,9 @@ def reduce(
         raise ArgumentError(f"--output is a file for pytest to run, which {output} is not")
     paths = {REDUCED_TEST: output, NPZ: output.with_suffix(ARRAYS_SUFFIX)}
     require_destinations(paths, [model], input_files)
-    template = Job(trivial_network(), backends, device, None, seed, precision)
+    template = Job(
+        trivial_network(), backends, device, None, seed, precision, arithmetic=arithmetic
+    )
     with InProcess() if in_process else Checker(timeout) as checker:
         with progress(f"Checking {model}"):
             job = options.job_for(template, checker, model, shape, input_files, image, signature)

@@ -46,7 +46,7 @@ ArithmeticOption = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help=f"How another runtime computes: {', '.join(ARITHMETICS)}; +winograd may follow.",
+        help=f"How the backend computes: {', '.join(ARITHMETICS)}; +winograd may follow.",
         show_default="what it reports, else the model's types",
     ),
 ]
@@ -93,11 +93,10 @@ def chosen_runtime(
     if arithmetic is not None:
         arithmetic_named(arithmetic)
     if not any(map(is_runtime, backends)):
-        if settings or rounding or arithmetic not in (None, precision):
+        if settings or rounding:
             raise ArgumentError(
-                f"--option, --arithmetic and --rounding are for {', '.join(runtime_names())} or a "
-                f"function; the backend {backends[0]} declares its own arithmetic, and takes "
-                "--precision"
+                f"--option and --rounding are for {', '.join(runtime_names())} or a function, "
+                f"and not for the backend {backends[0]}"
             )
         return None
     if backends[1:]:

@@ -94,6 +94,7 @@ def check(
         judgements=trace.judgements,
         calls=trace.calls,
         runs=tuple(runs.names),
+        arithmetic=arithmetic or planned.arithmetic,
         blank_outputs=[
             name for name, x in trace.outputs.items() if x.size and not np.isfinite(x).any()
         ],

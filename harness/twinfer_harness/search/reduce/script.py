@@ -20,7 +20,7 @@ _DOCSTRING = '"""Written by `twinfer reduce`. Fails for as long as the backend h
 
 
 def write_test(path: Path, case: Case, job: Job, symptom: Symptom) -> list[Path]:
-    """The files written. Of `job`, the test takes the backend, device, seed and precision."""
+    """The files written. Of `job`, the test takes the backend and all its settings."""
     builder = _Builder(case)
     build = list(builder.lines())
     test = list(_test(job, symptom))
@@ -55,6 +55,7 @@ def _imports(case: Case, symptom: Symptom, has_file: bool) -> Iterator[str]:
 def _test(job: Job, symptom: Symptom) -> Iterator[str]:
     precision = None if job.precision == "float32" else str(job.precision)
     settings = {"device": job.device, "seed": job.seed or None, "precision": precision}
+    settings["arithmetic"] = job.arithmetic
     backend = job.backends if len(job.backends) > 1 else job.backends[0]
     made = call("Job", "network", "inputs=inputs", backend=backend, **settings)
     yield "def test_the_backend_agrees_with_the_reference():"

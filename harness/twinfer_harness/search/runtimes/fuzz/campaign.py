@@ -7,8 +7,8 @@ from twinfer_harness.isolation import Checker, in_parallel
 from twinfer_harness.search.fuzz.campaign import CaseResult
 from twinfer_harness.search.runtimes.check import Inquiry, inquire
 from twinfer_harness.search.runtimes.cures import optimiser_cures
-from twinfer_harness.search.runtimes.opinions import STANDARD
 from twinfer_harness.search.runtimes.fuzz.generator import onnx_case
+from twinfer_harness.search.runtimes.opinions import STANDARD
 from twinfer_harness.search.runtimes.trials import Examiner
 from twinfer_harness.search.symptom import Symptom
 from twinfer_harness.verdict import Verdict
