@@ -118,7 +118,7 @@ def meet(a, b):
 
 
 def address(handle):
-    """No tensor here is padded or a window, so its first byte says all."""
+    """This backend asks for no padding and takes no concat, so each of its tensors is dense."""
     memory = handle.get_tensor().kernel_access()
     return c_void_p(memory.buffer.address + memory.offset)
 
@@ -146,7 +146,6 @@ class NoFusion(twinfer.FusionPolicy):
 class CBackend(twinfer.Backend):
     name = "c"
     device_name = "a C library"
-    supports_sub_tensors = False
     clamp = device.clamp
 
     def __init__(self, device=None):

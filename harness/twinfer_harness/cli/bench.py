@@ -15,6 +15,11 @@ from twinfer_harness.diffs.check import distance
 from twinfer_harness.runtimes.registry import runtime_named
 
 _HEADER = ("model", "ms", "reference ms", "speed-up", "peer ms", "speed-up", "drift", "peer")
+_TITLES: dict[str | None, str] = {
+    "onnxruntime": "ONNX Runtime",
+    "litert": "XNNPACK",
+    "openvino": "OpenVINO",
+}
 
 
 class Peer(enum.StrEnum):
@@ -83,7 +88,7 @@ def bench(
             ratio = other and other.seconds / ours.seconds
             cells += [_ms(other.seconds), f"{ratio:.2f}×"] if other else ["-", "-"]
         drift = max(map(distance, ours.outputs, reference.outputs))
-        rows.append([*cells, f"{drift:.0e}", rival or "not installed"])
+        rows.append([*cells, f"{drift:.0e}", _TITLES.get(rival, "not installed")])
         speedups += [timings[rival].seconds / ours.seconds] if rival else []
     subject = ", then ".join([str(twin), *backends[1:]])
     say(f"{subject}, {threads} threads; medians of {rounds} alternating rounds", "bold")

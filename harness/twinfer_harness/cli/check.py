@@ -113,14 +113,16 @@ def check(
         return result, Setting(shapes, seed, result.arithmetic, choice.runtime.options)
 
     def on_backend(model: str, update: Callable[[int, int], None]) -> tuple[Result, Setting]:
-        read = partial(options.job_for, template, checker, model, shape, input_files, image, signature)
+        read = partial(
+            options.job_for, template, checker, model, shape, input_files, image, signature
+        )
         has_shapes = bool(shape or input_files)
         job = job_with_origin(template, read, model, signature, follow_lengths, has_shapes)
         run = partial(checker.run, progress=update)
         result = _diagnosed(job, run) if bisect else run(job)
-        has_file = not model.startswith("fuzz:")
-        if second_opinion and has_file and result.verdict is not Verdict.DISAGREE:
-            case = Case(open_file(model, signature), given)
+        if second_opinion and job.origin and result.verdict is not Verdict.DISAGREE:
+            script = job.origin.script
+            case = Case(open_file(model, signature), script.first if script else job.inputs or {})
             result = with_second_opinion(result, Driver(checker), case)
         shapes = {name: job.network.types[name].shape for name in job.network.inputs}
         return result, Setting(shapes, seed, arithmetic or precision)

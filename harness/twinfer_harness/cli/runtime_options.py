@@ -11,7 +11,9 @@ import typer
 
 from twinfer.errors import ArgumentError, UnsupportedError
 from twinfer.graph.types import Array
+from twinfer.importers.shapes import OpenDimensionError
 from twinfer_harness.cli import options
+from twinfer_harness.inputs.language.calls import drawn_prompt
 from twinfer_harness.isolation import Checker
 from twinfer_harness.results.arithmetic import ARITHMETICS, arithmetic_named
 from twinfer_harness.runtimes.base import ONNX, Runtime
@@ -139,6 +141,11 @@ def case_for(
     file = open_file(model, signature)
     try:
         _, inputs = options.model_and_inputs(model, shape, files, seed, image, signature)
+    except OpenDimensionError:
+        prompt = None if shape or files else drawn_prompt(model, signature, seed)
+        if prompt is None:
+            raise
+        inputs = dict(prompt)
     except UnsupportedError as error:
         if not error.refused_results or file.suffix != ONNX:
             raise

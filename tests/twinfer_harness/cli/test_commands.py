@@ -43,7 +43,7 @@ def test_check_reports_agreement(twinfer_command, model_file, tmp_path, device):
     )
     assert (status, err) == (0, "")
     labels = [line.split()[0] for line in out.splitlines()]
-    assert labels == ["agree:", "values", "states", "plans", "runs"]
+    assert labels == ["agree:", "values", "states", "plans", "runs", "second"]
     report = json.loads((tmp_path / "r").read_text())
     assert (report["format_version"], report["verdict"], report["findings"]) == (1, "agree", [])
     assert [t["tensor"] for t in report["tensors"]] == [

@@ -123,6 +123,15 @@ def test_unoptimised_kernels_raise_no_false_alarm(twinfer_command):
 
 
 @pytest.mark.full
+def test_rewrites_that_only_round_differently_raise_no_false_alarm(twinfer_command):
+    """OpenVINO has other forms for hard-swish, and for dequantising."""
+    if not importlib.util.find_spec("openvino"):
+        pytest.skip("needs openvino")
+    models = [f"fuzz:{seed}" for seed in (115, 208, 453, 655, 1060, 1130)]
+    assert twinfer_command("check", *models, "--backend", "openvino").status == 0
+
+
+@pytest.mark.full
 def test_fuzz_finds_a_fusion_that_ignores_a_detail(mlp, twinfer_command):
     Path("careless.py").write_text(
         "import onnx\n"

@@ -16,8 +16,7 @@ from twinfer_harness.diffs.values import bounds
 from twinfer_harness.diffs.values.addends import Addends
 from twinfer_harness.diffs.values.approximation import (
     approximated,
-    in_sixths,
-    is_hard_swish,
+    rewritten,
     without_infinities,
 )
 from twinfer_harness.diffs.values.bounds import winograd
@@ -106,6 +105,7 @@ class Piece:
             for name in self.sources
         }
         reads = Counter([self.target, *(name for node in self.nodes for name in node.inputs)])
+        inside = reads.keys() - self.sources - {self.target}
         draws, addends, blind = math.inf, Addends(), ""
         computing = [node for node in self.nodes if not only_moves(node.op, self._dtype(node))]
         for node in self.nodes:
@@ -121,8 +121,7 @@ class Piece:
                 results = [
                     approximated(node.op, y, context, node in computing[-1:]) for y in results
                 ]
-                if is_hard_swish(self.network, node):
-                    results = [in_sixths(results[0])]
+                results[0] = rewritten(self.network, node, inside, operands, results[0])
             if self.clamps and self._dtype(node) == np.float32:
                 results = [without_infinities(node.op, y, context) for y in results]
             if self._rounds_to_half(node):

@@ -1,9 +1,10 @@
 """Model files in their own operators, and the edits that cut parts out of them."""
 
+from functools import partial
 from pathlib import Path
 
 from twinfer.errors import ModelError
-from twinfer.importers.files import read_content
+from twinfer.importers.files import read_content, read_external
 from twinfer.importers.limits import default_limits
 from twinfer.importers.sources import ModelSource, is_tflite, is_zoo_name
 from twinfer_harness.runtimes.files.base import ModelFile
@@ -27,6 +28,7 @@ def open_file(source: ModelSource, signature: str | None = None) -> ModelFile:
         return OnnxModel(zoo.generate(str(source).removeprefix("zoo:")))
     path, limits = Path(str(source)), default_limits()
     try:
-        return OnnxModel(parse_onnx(read_content(path, limits), path, limits), path)
+        content = read_content(path, limits)
+        return OnnxModel(parse_onnx(content, partial(read_external, path), limits), path)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None

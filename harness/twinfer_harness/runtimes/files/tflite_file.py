@@ -13,9 +13,9 @@ from twinfer.errors import ModelError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array, TensorType
 from twinfer.importers.arguments import Arguments
-from twinfer.importers.files import read_content, read_external
+from twinfer.importers.files import Fetch, read_content, read_external
 from twinfer.importers.from_tflite import control_flow
-from twinfer.importers.from_tflite.flatbuffer import Fetch, TfliteFile
+from twinfer.importers.from_tflite.flatbuffer import TfliteFile
 from twinfer.importers.from_tflite.reader import read_tflite
 from twinfer.importers.limits import default_limits
 from twinfer.importers.translation import blaming

@@ -49,6 +49,8 @@ def _drawn(g: Graph, pattern: int) -> Case:
         outputs.append(g("Neg", inner) if g.maybe(0.7) else inner)
     inputs = {tensor.name: array for tensor, array in g.inputs.items()}
     whole = Case(OnnxModel(g.model(outputs)), inputs)
+    if any(x.name in whole.types and whole.types[x.name].shape != x.shape for x in g.results):
+        raise InferenceError("the standard's text and its shape inference differ")
     return whole.piece(whole.steps)
 
 
