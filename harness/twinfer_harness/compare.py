@@ -154,12 +154,18 @@ def _fits(reading: Reading, judgements: Sequence[Judgement]) -> dict[int, Fit | 
     steps = [step for step, each in enumerate(judgements) if each.verdict is Verdict.DISAGREE]
     fits: dict[int, Fit | None] = dict.fromkeys(steps)
     established: list[Arithmetic] = []
-    for step in sorted(steps, key=lambda step: -judgements[step].elements):
-        if judgements[step].elements:
-            tensor = reading.network.outputs[judgements[step].tensor]
-            fit = fits[step] = reading.judge.fit(tensor, established)
-            if fit and fit.has_marks and fit.arithmetic not in established:
-                established.append(fit.arithmetic)
+    largest_first = sorted(steps, key=lambda step: -judgements[step].elements)
+    waiting = [step for step in largest_first if judgements[step].elements]
+    unmarked: list[int] = []
+    while waiting:
+        step = waiting.pop(0)
+        tensor = reading.network.outputs[judgements[step].tensor]
+        fit = fits[step] = reading.judge.fit(tensor, established)
+        if fit and not fit.has_marks:
+            unmarked.append(step)
+        elif fit and fit.arithmetic not in established:
+            established.append(fit.arithmetic)
+            waiting, unmarked = waiting + unmarked, []
     return fits
 
 

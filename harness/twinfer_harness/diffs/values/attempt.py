@@ -8,6 +8,7 @@ import numpy as np
 
 from twinfer.graph import ops
 from twinfer.graph.types import Array
+from twinfer_harness.diffs.values.approximation import APPROXIMATED
 from twinfer_harness.diffs.values.estimate import Context, Estimate, NoBoundError
 from twinfer_harness.diffs.values.evidence import NO_EVIDENCE
 from twinfer_harness.diffs.values.float32 import SMALL, finite_part, peak
@@ -37,10 +38,33 @@ def attempt(piece: Piece, sampler: Sampler, got: Array) -> tuple[Judgement, Esti
         if is_sharp or not can_sample(piece):
             return bounded, None
     trial = sample(sampler, piece, got)
-    judgement = replace(trial.judgement(), arithmetic=piece.declarations)
+    judgement = trial.judgement()
+    if judgement.verdict is not Verdict.DISAGREE and trial.is_swamped and _approximates(piece):
+        judgement = _with_accurate_functions(judgement, piece, sampler, got)
+    judgement = replace(judgement, arithmetic=piece.declarations)
     if bounded and bounded.verdict is Verdict.AGREE and judgement.verdict is not Verdict.DISAGREE:
         return bounded, None
     return judgement, trial.estimate
+
+
+def _approximates(piece: Piece) -> bool:
+    functions = (node.op.function for node in piece.nodes if isinstance(node.op, ops.Elementwise))
+    return piece.arithmetic.approximates and not APPROXIMATED.isdisjoint(functions)
+
+
+def _with_accurate_functions(
+    loose: Judgement, piece: Piece, sampler: Sampler, got: Array
+) -> Judgement:
+    """A function's absolute error may swamp a result, so it agrees only if it needs none."""
+    accurate = Sampler(sampler.known, replace(sampler.arithmetic, approximates=False))
+    judgement = sample(accurate, piece, got).judgement()
+    if judgement.verdict is not Verdict.DISAGREE:
+        return judgement
+    reason = (
+        "the result is so small that the absolute error of an approximated function could hide "
+        "a fault; try inputs that do not saturate it"
+    )
+    return replace(loose, verdict=Verdict.INCONCLUSIVE, reason=reason)
 
 
 def _has_use_for_bounds(piece: Piece) -> bool:

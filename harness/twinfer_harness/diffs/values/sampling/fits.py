@@ -4,9 +4,10 @@ An error of the right size is not enough, since a fault can have any size. The a
 have left a mark: results that its format holds, or the error that its rounded weights give.
 """
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,22 +19,21 @@ from twinfer_harness.diffs.values.float32 import finite_part
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling.deviations import suits_winograd
 from twinfer_harness.diffs.values.sampling.ensemble import scaling_reader, store_format
-from twinfer_harness.diffs.values.sampling.machines import BATCH, holds, nearest, truncated
-from twinfer_harness.diffs.values.sampling.replicas import replica
+from twinfer_harness.diffs.values.sampling.machines import BATCH, holds, truncated
+from twinfer_harness.diffs.values.sampling.replicas import Habit, replica
 from twinfer_harness.diffs.values.sampling.spread import WHOLE
 from twinfer_harness.diffs.values.sampling.verdict import Trial
 from twinfer_harness.results.arithmetic import ARITHMETICS, SINGLE, TENSOR_FLOAT, Arithmetic
 from twinfer_harness.verdict import Verdict
 
 _BITS_OF_PROOF = 12
-"""So many low bits of distinct results are not all zero by chance."""
-_LEAST_LIKENESS = 0.15
-_SIGNIFICANCE = 4.0
-"""A likeness must be so many times that which unrelated errors have by chance."""
-_NEARLY_EQUAL = 0.3
-"""An error that a replica gives but for this share needs no more proof."""
-_LEAST_SHARE = 0.25
-"""An error that contains a replica's cannot be much smaller than that."""
+"""A mark is one that chance would leave less than once in two to the power of this."""
+_LEAST_LEFT, _MOST_LEFT = 0.001, 0.98
+"""The range of shares of an error that a replica may leave, and be taken to explain the rest."""
+_TRACKED = 9
+"""After so many products, tipped roundings have parted a replica's errors from the runtime's."""
+_CLEARLY_LESS = 0.96
+"""A coarser arithmetic is preferred if it leaves at most this share of what a finer one leaves."""
 _SIZES = (0.05, 2.0)
 """The range of honest errors, over the samples'. A runtime that fuses and blocks rounds less."""
 _EVEN = 0.7
@@ -57,23 +57,33 @@ def fitting(
     trial_under: Callable[[Arithmetic], Trial],
 ) -> Fit | None:
     """The finest arithmetic that fits. Those `established` by other tensors need leave no mark."""
-    by_size = None
+    agreeing: list[Trial] = []
     for candidate in dict.fromkeys([*established, *_candidates(piece, got, declared)]):
+        if any(candidate.factors.bits < x.arithmetic.factors.bits < SINGLE.bits for x in agreeing):
+            break
         trial = trial_under(candidate)
         if trial.judgement().verdict is not Verdict.AGREE:
             continue
-        if candidate.winograd != declared.winograd or candidate.sums != declared.sums:
+        if candidate in established:
+            return Fit(candidate, has_marks=True)
+        if _sums_otherwise(candidate, declared):
             has_marks = _is_like_the_samples(trial) and _is_plain_noise(trial)
         else:
-            is_likely = trial.centre is not None or _is_like_the_samples(trial)
-            has_marks = _is_stored_in(piece, got, candidate, declared) or (
-                is_likely and _has_fingerprint(trial, known)
-            )
-        if has_marks or candidate in established:
+            has_marks = _is_stored_in(piece, got, candidate, declared)
+        if has_marks:
             return Fit(candidate, has_marks=True)
-        if trial.spread.scores(trial.error)[WHOLE] > _SIZES[0]:
-            by_size = by_size or Fit(candidate, has_marks=False)
-    return by_size
+        agreeing.append(trial)
+    rounding = [trial for trial in agreeing if not _sums_otherwise(trial.arithmetic, declared)]
+    if rounding and got.dtype.kind == "f":
+        fingerprint = _Fingerprint(rounding[0], known)
+        if marked := fingerprint.likest([trial.arithmetic for trial in rounding]):
+            return Fit(marked, has_marks=True)
+    large = (trial for trial in agreeing if trial.spread.scores(trial.error)[WHOLE] > _SIZES[0])
+    return next((Fit(trial.arithmetic, has_marks=False) for trial in large), None)
+
+
+def _sums_otherwise(candidate: Arithmetic, declared: Arithmetic) -> bool:
+    return candidate.winograd != declared.winograd or candidate.sums != declared.sums
 
 
 def _candidates(piece: Piece, got: Array, declared: Arithmetic) -> Iterator[Arithmetic]:
@@ -103,24 +113,65 @@ def _is_stored_in(piece: Piece, got: Array, candidate: Arithmetic, declared: Ari
     return distinct * (format_.bits - candidate.stores.bits) >= _BITS_OF_PROOF
 
 
-def _has_fingerprint(trial: Trial, known: Mapping[str, Array]) -> bool:
-    piece, arithmetic, scale = trial.piece, trial.arithmetic, trial.spread.deviation
-    if trial.got.dtype.kind != "f":
-        return False
-    readers = (scaling_reader(piece.network, node) for node in piece.nodes)
-    may_fold = any(reader and isinstance(reader.op, ops.BatchNorm) for reader in readers)
-    error, chance = finite_part(np.asarray((trial.got - trial.exact) / scale)), _chance(trial)
-    for factor in [nearest, truncated] if arithmetic.factors == TENSOR_FLOAT else [nearest]:
-        for folds in [True, False] if may_fold else [False]:
-            copy = replica(piece, known, arithmetic, factor, folds)
-            mark = finite_part(np.asarray((copy - trial.exact) / scale))
-            if np.linalg.norm(error - mark) < _NEARLY_EQUAL * np.linalg.norm(error):
-                return True
-            if np.linalg.norm(error) < _LEAST_SHARE * np.linalg.norm(mark):
-                continue
-            if _likeness(error, mark) > max(_LEAST_LIKENESS, _SIGNIFICANCE * chance):
-                return True
-    return False
+class _Fingerprint:
+    """Sets the error of a trial beside those of replicas.
+
+    Any two errors that are large along the samples' main direction would be alike, so that
+    direction is left out.
+    """
+
+    def __init__(self, trial: Trial, known: Mapping[str, Array]) -> None:
+        self._trial, self._known = trial, known
+        samples = [np.ravel(error / trial.spread.deviation) for error in trial.spread.errors]
+        self._main = np.linalg.svd(finite_part(np.array(samples)), full_matrices=False).Vh[0]
+        self._freedom = _chance(samples) ** -2 - 1
+        self._error = self._aside(trial.got)
+
+    def likest(self, candidates: Sequence[Arithmetic]) -> Arithmetic | None:
+        """The one whose replica leaves the least of the error's variance, unless chance may do so.
+
+        With d degrees of freedom, chance leaves a share s about once in s^((1 − d) / 2).
+        """
+        best, least = None, math.inf
+        for arithmetic in candidates:
+            left = functools.cache(functools.partial(self._left, arithmetic))
+            by_weights = min(_ways_with_weights(self._trial.piece, arithmetic), key=left)
+            share = min(map(left, [by_weights, *_ways_with_tensors(by_weights, arithmetic)]))
+            if share < _CLEARLY_LESS * least:
+                best, least = arithmetic, share
+        is_beyond_chance = least ** ((self._freedom - 1) / 2) < 2.0**-_BITS_OF_PROOF
+        return best if is_beyond_chance and least < _MOST_LEFT else None
+
+    def _left(self, arithmetic: Arithmetic, habit: Habit) -> float:
+        mark = self._aside(replica(self._trial.piece, self._known, arithmetic, habit))
+        if np.linalg.norm(mark) > 2 * np.linalg.norm(self._error):
+            return 1.0  # An error that contains a replica's cannot be much smaller than that.
+        return max(1 - max(_likeness(self._error, mark), 0) ** 2, _LEAST_LEFT)
+
+    def _aside(self, result: Array) -> Array:
+        error = finite_part(np.ravel((result - self._trial.exact) / self._trial.spread.deviation))
+        return np.asarray(error - (error @ self._main) * self._main)
+
+
+def _ways_with_weights(piece: Piece, arithmetic: Arithmetic) -> list[Habit]:
+    habits, network = [Habit()], piece.network
+    if arithmetic.factors == TENSOR_FLOAT:
+        habits.append(Habit(truncated))
+        if any(isinstance(x.op, ops.Filter) and x.op.groups > 1 for x in piece.nodes):
+            habits += [replace(habit, rounds_depthwise=False) for habit in habits]
+    readers = (scaling_reader(network, node) for node in piece.nodes)
+    if any(reader and isinstance(reader.op, ops.BatchNorm) for reader in readers):
+        habits += [replace(habit, folds=True) for habit in habits]
+    return habits
+
+
+def _ways_with_tensors(by_weights: Habit, arithmetic: Arithmetic) -> list[Habit]:
+    habit = replace(by_weights, depth=_TRACKED)
+    unrounded = replace(habit, rounds_inputs=False)
+    if arithmetic.stores != SINGLE:
+        return [habit, unrounded, replace(unrounded, stores_depthwise=False)]
+    dense = [replace(each, rounds_depthwise=False) for each in (habit, unrounded)]
+    return [habit, replace(habit, depth=math.inf), *dense]
 
 
 def _likeness(a: Array, b: Array) -> float:
@@ -129,11 +180,11 @@ def _likeness(a: Array, b: Array) -> float:
     return float(np.vdot(a, b) / lengths) if lengths else 0.0
 
 
-def _chance(trial: Trial) -> float:
+def _chance(errors: Sequence[Array]) -> float:
     """The RMS likeness of errors that are unrelated."""
-    errors = [error / trial.spread.deviation for error in trial.spread.errors[:BATCH]]
-    likenesses = [_likeness(a, b) for a, b in itertools.combinations(errors, 2)]
-    return math.sqrt(max(float(np.mean(np.square(likenesses))), 1 / trial.got.size))
+    pairs = itertools.combinations(errors[: 2 * BATCH], 2)
+    mean_square = np.mean([_likeness(a, b) ** 2 for a, b in pairs])
+    return math.sqrt(max(float(mean_square), 1 / errors[0].size))
 
 
 def _is_like_the_samples(trial: Trial) -> bool:
@@ -154,5 +205,6 @@ def _is_plain_noise(trial: Trial) -> bool:
         others = [finite_part(trial.exact), *(np.roll(scaled, 1, axis) for axis in axes)]
         return [abs(_likeness(scaled, other)) for other in others]
 
-    chance, most = _chance(trial), np.max([forms(error) for error in trial.spread.errors], axis=0)
+    chance = _chance([error / trial.spread.deviation for error in trial.spread.errors])
+    most = np.max([forms(error) for error in trial.spread.errors], axis=0)
     return chance < _MOST_CHANCE and bool(np.all(forms(trial.error) < most + 2 * chance))

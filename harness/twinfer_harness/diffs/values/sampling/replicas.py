@@ -1,6 +1,7 @@
 """Runs a piece with the very roundings of an arithmetic, whose errors a real run then shares."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,31 +12,61 @@ from twinfer.numpy_backend.operators import exact
 from twinfer.numpy_backend.operators.elementwise import with_stored_parameters
 from twinfer_harness.diffs.values.float32 import peak
 from twinfer_harness.diffs.values.pieces import Piece
-from twinfer_harness.diffs.values.sampling.ensemble import scaling_reader, store_format
+from twinfer_harness.diffs.values.sampling.ensemble import scaling_reader
 from twinfer_harness.diffs.values.sampling.machines import nearest
-from twinfer_harness.results.arithmetic import FORMATS, HALF, Arithmetic, Format
+from twinfer_harness.results.arithmetic import FORMATS, HALF, SINGLE, Arithmetic, Format
+
+_STEP_STARTS = (ops.Filter, ops.MatMul, ops.Pool, ops.Softmax, ops.Normalize, ops.Reduce, ops.Pad)
+"""A runtime that fuses still stores what these read."""
+
+
+@dataclass(frozen=True)
+class Habit:
+    """One of the usual ways to put an arithmetic into practice."""
+
+    factor: Callable[[Array, Format], Array] = nearest
+    folds: bool = False
+    """Weights are scaled by a batch norm before they are rounded."""
+    depth: float = 0
+    """So many products in a row have their operands rounded too, and not only their weights."""
+    rounds_inputs: bool = True
+    rounds_depthwise: bool = True
+    """Tensor cores take no depthwise convolution, so TF32 may leave those alone."""
+    stores_depthwise: bool = True
+    """If not, a depthwise convolution is fused into the next one."""
 
 
 def replica(
-    piece: Piece,
-    known: Mapping[str, Array],
-    arithmetic: Arithmetic,
-    factor: Callable[[Array, Format], Array] = nearest,
-    folds: bool = False,
+    piece: Piece, known: Mapping[str, Array], arithmetic: Arithmetic, habit: Habit
 ) -> Array:
-    """The target, if `factor` rounds the factors. With `folds`, weights are scaled before that."""
-    network = piece.network
+    """The target, with the roundings of `habit` and no others."""
+    network, stores = piece.network, arithmetic.stores != SINGLE
+    depths: dict[str, int] = {}
+    from_depthwise: set[str] = set()
+
+    def factor(node: Node, at: int, x: Array) -> Array:
+        name = node.inputs[at]
+        if name in network.constants:
+            gain = _folded_gain(network, node) if habit.folds and at else np.ones(())
+            return np.asarray(habit.factor(x * gain, arithmetic.factors) / gain)
+        depth = depths.get(name, 0)
+        rounds = not stores if depth else habit.rounds_inputs
+        return habit.factor(x, arithmetic.factors) if rounds and depth < habit.depth else x
 
     def compute(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
-        read = [
-            nearest(x, format_) if (format_ := store_format(network, name, arithmetic)) else x
-            for name, x in zip(node.inputs, operands)
-        ]
-        if isinstance(node.op, ops.Filter | ops.MatMul) and read[0].dtype.kind == "f":
-            gain = _folded_gain(network, node) if folds else np.ones(())
-            read[0] = factor(read[0], arithmetic.factors)
-            read[1] = factor(operands[1] * gain, arithmetic.factors) / gain
-        return _exact(network, node, read)
+        is_product = isinstance(node.op, ops.Filter | ops.MatMul) and operands[0].dtype.kind == "f"
+        is_depthwise = isinstance(node.op, ops.Filter) and node.op.groups > 1
+        if is_product and (habit.rounds_depthwise or not is_depthwise):
+            operands = [factor(node, 0, operands[0]), factor(node, 1, operands[1]), *operands[2:]]
+        (y,), name = _exact(network, node, operands), node.output
+        depths[name] = is_product + max(depths.get(x, 0) for x in node.inputs)
+        if is_depthwise or (not is_product and node.inputs[0] in from_depthwise):
+            from_depthwise.add(name)
+        ends_a_step = any(isinstance(x.op, _STEP_STARTS) for x in network.readers[name])
+        is_stored = ends_a_step and (habit.stores_depthwise or name not in from_depthwise)
+        if stores and is_stored and 0 < depths[name] <= habit.depth and y.dtype.kind == "f":
+            y = nearest(y, arithmetic.stores)
+        return [y]
 
     return piece.run(known, compute)
 

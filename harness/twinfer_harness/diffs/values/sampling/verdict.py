@@ -19,7 +19,7 @@ from twinfer_harness.diffs.values.sampling import decisions
 from twinfer_harness.diffs.values.sampling.deviations import ROUNDING_RMS
 from twinfer_harness.diffs.values.sampling.ensemble import Sampler, selects, store_format
 from twinfer_harness.diffs.values.sampling.machines import overflowed, truncated
-from twinfer_harness.diffs.values.sampling.replicas import replica
+from twinfer_harness.diffs.values.sampling.replicas import Habit, replica
 from twinfer_harness.diffs.values.sampling.spread import ELEMENT, SLICE, WHOLE, Spread
 from twinfer_harness.results.arithmetic import FORMATS, TENSOR_FLOAT, Arithmetic
 from twinfer_harness.results.judgement import Element, Judgement, Sampled
@@ -90,6 +90,11 @@ class Trial:
         if smallest_fault > _LARGEST_UNSEEN and drift < _NEGLIGIBLE:
             smallest_fault = _NEGLIGIBLE
         return Sampled(len(self.spread.errors), drift, expected, smallest_fault)
+
+    @property
+    def is_swamped(self) -> bool:
+        """Whether the samples allow an error of half the signal."""
+        return float(self.spread.limits[WHOLE]) * self.sizes.expected > _LARGEST_UNSEEN
 
     def judgement(self) -> Judgement:
         ratios = np.where(self.error != 0, np.abs(self.error) / self.estimate.bound, 0)
@@ -193,7 +198,7 @@ def sample(sampler: Sampler, piece: Piece, got: Array) -> Trial:
 
 def _allowing_truncation(trial: Trial, known: Mapping[str, Array]) -> Trial:
     """Tensor cores may truncate their factors, which shrinks every product the same way."""
-    centre = replica(trial.piece, known, trial.arithmetic, truncated)
+    centre = replica(trial.piece, known, trial.arithmetic, Habit(truncated, depth=math.inf))
     biased = replace(trial, centre=np.where(np.isfinite(centre), centre, trial.exact))
     return biased if biased.excess <= 1 else trial
 
