@@ -62,6 +62,8 @@ def test_every_operator_with_its_dimensions_open():
         "y = ArgMin <axis = 1, select_last_index = 1> (x)",
         "i = Constant <value_ints = [-1, 1]> () y = Gather <axis = 1> (x, i)",
         'p = Constant <value_ints = [0, 2, 0, 0, 1, 0]> () y = Pad <mode = "reflect"> (x, p)',
+        """a = Constant <value_ints = [-1]> () b = Constant <value_ints = [-9]> ()
+           y = Slice(x, a, b, a, a)""",
         "r = Constant <value_ints = [1, 2, 1]> () y = Tile(x, r)",
         "s = Shape(z) c = Cast <to = 1> (s) y = Div(x, c)",
         """a = Constant <value_ints = [1]> () n = Shape <start = 1, end = 2> (z)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 
 import twinfer
@@ -74,6 +75,36 @@ def test_a_padded_decoder_agrees(spelling, held, count, name, require_device):
     assert_agrees(network, require_device(name), inputs)
 
 
+@pytest.mark.parametrize("spelling", ["pytorch", "onnxruntime"])
+def test_a_rotary_embedding_is_one_step(spelling, require_device):
+    network, inputs = padded_case(decoder(spelling), tokens(9, 5) | cache(9))
+    steps = assert_agrees(network, require_device("cpu"), inputs).plan.steps
+    assert not any("Neg" in step.label for step in steps)
+    assert sum("Slice+Mul" in step.label for step in steps) == 2
+
+
+@pytest.mark.parametrize("length", [3, 7, 128])
+def test_spare_rows_skip_their_norm_and_activation(length, require_device):
+    proto = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 20]>
+        graph (float[2, T, 20] x) => (float[2, T, 20] y) {
+            first = MatMul(x, w)
+            normed = LayerNormalization(first, gain, gain)
+            wide = MatMul(normed, w)
+            active = Gelu(wide)
+            y = MatMul(active, w)
+        }
+    """)
+    random = np.random.default_rng(0)
+    for name, shape in ("gain", 20), ("w", (20, 20)):
+        values = random.standard_normal(shape, np.float32)
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    network, inputs = padded_case(proto, {"x": random.standard_normal((2, length, 20), np.float32)})
+    steps = assert_agrees(network, require_device("cpu"), inputs).plan.steps
+    masked = [step.label for step in steps if step.label.endswith("Where")]
+    assert [("Normalize" in label, "Erf" in label) for label in masked][:2] == [(1, 0), (0, 1)]
+
+
 def one_key_too_few(monkeypatch):
     find = attention._Writer._find_live_keys
 
@@ -94,8 +125,21 @@ def tile_left_out_for_its_last_row(monkeypatch):
     monkeypatch.setattr(gemm, "wanted_rows", lambda kernel, rows: wanted(kernel, rows[-1:]))
 
 
+def activation_left_out_for_its_last_row(monkeypatch):
+    any_row = gemm.any_row
+    monkeypatch.setattr(
+        gemm, "any_row", lambda kernel, mask, rows: any_row(kernel, mask, rows[-1:])
+    )
+
+
 @pytest.mark.parametrize(
-    "plant", [one_key_too_few, first_blocks_scale, tile_left_out_for_its_last_row]
+    "plant",
+    [
+        one_key_too_few,
+        first_blocks_scale,
+        tile_left_out_for_its_last_row,
+        activation_left_out_for_its_last_row,
+    ],
 )
 def test_a_planted_fault_is_found(plant, require_device, monkeypatch):
     network, inputs = padded_case(decoder("onnxruntime", four_bit=True), tokens(0, 11) | cache(0))

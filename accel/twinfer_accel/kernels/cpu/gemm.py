@@ -11,7 +11,7 @@ from twinfer.graph import ops
 from twinfer_accel.kernels.code import Address, Code
 from twinfer_accel.kernels.contraction import Contraction, MatrixProduct
 from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
-from twinfer_accel.kernels.cpu.masks import wanted_rows
+from twinfer_accel.kernels.cpu.masks import any_row, fill, last_mask, wanted_rows
 from twinfer_accel.kernels.cpu.panels import Panel
 from twinfer_accel.kernels.cpu.tiles import (
     Sums,
@@ -210,6 +210,21 @@ class TileWriter:
         self.ahead = self.panel.constant + start + share
 
     def finish(self) -> None:
+        product, kernel, code = self.product, self.kernel, self.code
+        if not (isinstance(product, MatrixProduct) and (masked := last_mask(kernel))):
+            self._run_epilogue()
+            return
+        mask, filling = masked
+        rows = [product.row_coords(self.batch, row) for row in self.rows]
+        with code.when([any_row(kernel, mask, rows)]):
+            self._run_epilogue()
+        with code.block("else"), code.loop("r", self.tile.rows, unroll=1) as r:
+            row = product.row_coords(self.batch, self.rows[0] + r)
+            for start, width in vector_pieces(self.panel.columns, self.tile.lanes):
+                column = self.panel.column(start)
+                fill(kernel, Point((*row, Index.of(column)), column, width), filling)
+
+    def _run_epilogue(self) -> None:
         product, code, sums = self.product, self.code, self.sums
         with code.loop("r", self.tile.rows, unroll=self.tile.rows) as r:
             for total, (start, width) in zip(sums.names, sums.vectors):

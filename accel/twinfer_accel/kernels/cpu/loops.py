@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from twinfer.graph import ops
 from twinfer.graph.types import Shape
 from twinfer_accel.kernels.code import Address, Code
+from twinfer_accel.kernels.cpu.masks import any_row, fill, last_mask
 from twinfer_accel.kernels.cpu.tiles import on_stack
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
@@ -145,6 +147,17 @@ def rows(kernel: Fused) -> None:
     along = space.is_innermost and space.length >= lanes and not space.is_sequential
     sweep = VectorSweep if along else SerialSweep
     widest = 1 if along or space.is_sequential else lanes if space.is_innermost else 16
-    pointwise(
-        kernel, space.kept, lambda k, row: write_row(sweep(k, space, row)), widest, space.length
-    )
+    is_norm = isinstance(kernel.anchor.op, ops.Normalize) and space.axes == [len(space.kept) - 1]
+    masked = last_mask(kernel) if along and is_norm else None
+
+    def body(k: Fused, row: Point) -> None:
+        if masked is None:
+            write_row(sweep(k, space, row))
+            return
+        mask, filling = masked
+        with k.code.when([any_row(k, mask, [row.coords[:-1]])]):
+            write_row(sweep(k, space, row))
+        with k.code.block("else"):
+            sweep(k, space, row).each(lambda point: fill(k, point, filling))
+
+    pointwise(kernel, space.kept, body, widest, space.length)

@@ -27,8 +27,40 @@ def wanted_rows(kernel: Fused, rows: Sequence[Coords]) -> list[str]:
     mask, _, otherwise = readers[0].sources
     if result in (mask, otherwise) or kernel.shape(mask)[-1:] not in ((), (1,)):
         return []
+    return [any_row(kernel, mask, rows)]
+
+
+def last_mask(kernel: Fused) -> tuple[int, float] | None:
+    """A mask of rows and its filling, if the kernel stores only what that selects.
+
+    A row that it discards then needs none of the epilogue.
+    """
+    components, (result,) = kernel.group.components, kernel.anchor.destinations
+    epilogue = components[components.index(kernel.anchor) + 1 :]
+    last = kernel.maker(kernel.group.outputs[0])
+    if len(kernel.group.outputs) > 1 or last is None or last.op != WHERE or not epilogue[1:]:
+        return None
+    if not all(isinstance(c.op, ops.Elementwise) and not kernel.may_fail(c) for c in epilogue):
+        return None
+    mask, _, otherwise = last.sources
+    filling = kernel.constant(otherwise)
+    is_of_rows = kernel.maker(mask) is None and kernel.shape(mask)[-1:] in ((), (1,))
+    is_plain = kernel.shape(last.destinations[0]) == kernel.shape(result)
+    if filling is None or filling.size != 1 or not (is_of_rows and is_plain):
+        return None
+    return mask, filling.item()
+
+
+def fill(kernel: Fused, point: Point, filling: float) -> None:
+    """Store the filling that `last_mask` found."""
+    (stored,), m = kernel.group.outputs, kernel.math(kernel.group.outputs[0], point)
+    kernel.store(stored, point, m.let(m.number(filling)))
+
+
+def any_row(kernel: Fused, mask: int, rows: Sequence[Coords]) -> str:
+    """The condition that a mask of rows holds for one of these."""
     places = dict.fromkeys(broadcast_to(kernel, mask, (*row, Index())) for row in rows)
-    return [" | ".join(kernel.value(mask, Point(place)) for place in places)]
+    return " | ".join(kernel.value(mask, Point(place)) for place in places)
 
 
 def filling_mask(

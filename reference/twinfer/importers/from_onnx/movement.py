@@ -9,6 +9,7 @@ from twinfer.graph.types import DataLayout
 from twinfer.importers.from_onnx.node import OnnxNode
 from twinfer.importers.recipes import indexing, movement
 from twinfer.importers.recipes.elementwise import floor_mod
+from twinfer.importers.recipes.rotation import quarter_turn
 from twinfer.importers.translation import Lowering
 from twinfer.importers.value import Value
 
@@ -166,8 +167,12 @@ def space_to_depth(node: OnnxNode, x: Value) -> Value:
     return cells.transpose((0, 1, 3, 5, 2, 4)).reshape(shape)
 
 
+def concat(node: OnnxNode, *parts: Value) -> Value:
+    return quarter_turn(parts, node.get("axis")) or movement.concat(parts, node.get("axis"))
+
+
 LOWERINGS: dict[str, Lowering] = {
-    "Concat": lambda node, *parts: movement.concat(parts, node.get("axis")),
+    "Concat": concat,
     "DepthToSpace": depth_to_space,
     "Expand": expand,
     "Flatten": flatten,

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from twinfer.errors import TwinferError
 from twinfer.graph import ops
-from twinfer.graph.lengths import Product, SettledError, Sum, has_length, product_of
+from twinfer.graph.lengths import Product, SettledError, Sum, has_length, is_length, product_of
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Shape
 from twinfer.importers.lengths.capacities import Demands
@@ -145,9 +145,24 @@ def _padded_values(room: Room, network: Network) -> dict[str, Value]:
             results = operands[0].apply_many(node.op, *operands[1:])
         else:
             results = as_list(RULES[type(node.op)](room, node.op, shapes, *operands))
+        if _feeds_weights(network, node):
+            results = [room.masked(results[0], shapes[-1], [len(shapes[-1]) - 2], 0)]
         names = builder.claim([y.name for y in results], node.outputs)
         values.update(zip(node.outputs, (Value(builder, name) for name in names)))
     return values
+
+
+def _feeds_weights(network: Network, node: Node) -> bool:
+    """Whether `node` ends an activation or a norm, whose rows then meet a matrix of weights.
+
+    Masking the dead rows here lets a backend leave out all that work for them.
+    """
+    if not isinstance(node.op, ops.Elementwise):
+        return False
+    shape, readers = network.types[node.output].shape, network.readers[node.output]
+    rights = (reader.inputs[1] for reader in readers if isinstance(reader.op, ops.MatMul))
+    has_weights = any(not has_length(network.types[right].shape) for right in rights)
+    return has_weights and len(shape) > 1 and is_length(shape[-2])
 
 
 def _needed(network: Network) -> Network:

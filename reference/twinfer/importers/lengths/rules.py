@@ -77,10 +77,11 @@ def _in_rows(shape: Shape, width: int) -> Shape:
 def _slice(room: Room, op: ops.Slice, shapes: _Shapes, x: Value) -> Value:
     plain = {}
     for axis, (start, step, size) in enumerate(zip(op.starts, op.steps, op.sizes)):
-        if is_length(start) or step < 0:
+        if is_length(start) or (step < 0 and is_length(size)):
             x = room.picked(x, axis, room.positions((size,), 0) * step + room.number(start))
         else:
-            plain[axis] = slice(start, start + room.capacity([size])[0] * step, step)
+            stop = start + room.capacity([size])[0] * step
+            plain[axis] = slice(start, stop if stop >= 0 else None, step)
     return room.fitted(cut(x, plain), op.sizes)
 
 
