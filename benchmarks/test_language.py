@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +14,11 @@ import pytest
 
 import twinfer
 from support.more_models import minilm
+from twinfer.compiler.pipeline import make_plan
 from twinfer_harness.bench.entrants import available_threads
 from twinfer_harness.diffs.check import distance
-from twinfer_harness.inputs.language.decoders import Sizes, decoder
+from twinfer_harness.inputs.language.decoders import SPELLINGS, Sizes, cache, decoder, tokens
+from twinfer_harness.inputs.lengths import padded_case
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc"),
@@ -69,3 +72,41 @@ def test_sentences_of_fifty_lengths(bench):
     peer = partial(session.run, None)
     ours, theirs = bench.alternate(partial(seconds, model.run), partial(seconds, peer))
     bench.row("MiniLM, 8 to 57 tokens", "ms", ours, theirs, theirs / ours)
+
+
+def test_memory_over_two_thousand_tokens(bench):
+    """The cache lies in buffers of its capacity, so anything else that grows is a leak."""
+    sizes = replace(SMOL, vocabulary=4096, layers=4, positions=4096)
+    model = twinfer.load(decoder("pytorch", sizes=sizes), device="cpu")
+
+    def generate():
+        sequence, mib = model.sequence(), []
+        sequence.run(tokens(0, 2, sizes=sizes))
+        for held in range(2, 2002):
+            sequence.run(tokens(held, 1, sizes=sizes))
+            mib.append(anonymous_mib())
+        return mib
+
+    generate()  # It compiles each capacity.
+    mib = generate()
+    cache_mib = len(sizes.caches) * sizes.groups * 2048 * sizes.channels * 4 / 2**20
+    bench.row("growth over 2,000 tokens, and the cache", "MiB", mib[-1] - mib[9], cache_mib)
+    assert mib[-1] - mib[9] < cache_mib + 2
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_memory_of_attention(spelling, bench):
+    def arena_mib(length):
+        sizes = replace(SMOL, vocabulary=576, layers=1, positions=length)
+        inputs = tokens(0, length, sizes=sizes) | cache(0, sizes=sizes)
+        network, _ = padded_case(decoder(spelling, sizes=sizes), inputs)
+        optimized = twinfer.optimize(network, [twinfer.backend("opencl", "cpu")])
+        return make_plan(optimized, builds=False).arena_size / 2**20
+
+    short, long = arena_mib(409), arena_mib(4090)
+    bench.row(f"{spelling}, arena for 4,090 and 409 tokens", "MiB", long, short, long / short)
+
+
+def anonymous_mib():
+    with open("/proc/self/status") as status:
+        return next(int(x.split()[1]) for x in status if x.startswith("RssAnon")) / 1024

@@ -9,7 +9,8 @@ from twinfer.api.lengths.padded import padded_inputs
 from twinfer.errors import ArgumentError
 from twinfer.graph.network import Network, Signature
 from twinfer.graph.types import Array, Shape
-from twinfer.importers.lengths.padding import Padding, read_padded
+from twinfer.importers.lengths.padding import read_padded
+from twinfer.importers.lengths.served import Padding
 from twinfer.importers.limits import default_limits
 from twinfer.importers.shapes import DeclaredShape, Shapes
 from twinfer.importers.sources import ModelSource, Reader, open_model

@@ -26,7 +26,6 @@ from twinfer.graph.network import Network, Signature
 from twinfer.graph.types import Array, Shape
 from twinfer.importers import Limits, ModelSource
 from twinfer.importers.arguments import NeedsInputsError
-from twinfer.importers.lengths.padding import read_padded
 from twinfer.importers.limits import default_limits
 from twinfer.importers.shapes import DeclaredShape, OpenDimensionError, Shapes, resolve_shapes
 from twinfer.importers.sources import Reader, is_zoo_name, open_model
@@ -322,6 +321,9 @@ class Model:
         return self._shapes.find_padded(shapes)
 
     def _compile_padded(self, shapes: Mapping[str, Shape]) -> PaddedCall | None:
+        # A start from the cache has no time for this import.
+        from twinfer.importers.lengths.padding import read_padded
+
         assert self._read is not None
         try:
             with collection_paused():

@@ -14,7 +14,7 @@ from twinfer.api.stored.models import Restored, StoredModel
 from twinfer.backends.weights import Weights, bytes_held
 from twinfer.compiler.assignment import OptimizedNetwork
 from twinfer.graph.types import Shape
-from twinfer.importers.lengths.padding import Padding
+from twinfer.importers.lengths.served import Padding
 
 _Key: TypeAlias = frozenset[tuple[str, Shape]] | Padding
 

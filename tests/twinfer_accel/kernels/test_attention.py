@@ -102,7 +102,8 @@ def test_spare_rows_skip_their_norm_and_activation(length, require_device):
     network, inputs = padded_case(proto, {"x": random.standard_normal((2, length, 20), np.float32)})
     steps = assert_agrees(network, require_device("cpu"), inputs).plan.steps
     masked = [step.label for step in steps if step.label.endswith("Where")]
-    assert [("Normalize" in label, "Erf" in label) for label in masked][:2] == [(1, 0), (0, 1)]
+    assert [("Normalize" in label, "Erf" in label) for label in masked][1:3] == [(1, 0), (0, 1)]
+    assert masked[0] == "MatMul+Where"
 
 
 def one_key_too_few(monkeypatch):

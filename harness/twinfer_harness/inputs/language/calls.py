@@ -9,7 +9,7 @@ import numpy as np
 
 from twinfer.errors import ArgumentError
 from twinfer.graph.types import Array
-from twinfer.importers.lengths.padding import PAST
+from twinfer.importers.lengths.served import PAST
 from twinfer.importers.shapes import DeclaredShape, Open
 from twinfer.importers.sources import ModelSource, open_model
 from twinfer_harness.inputs.generated import generate_inputs

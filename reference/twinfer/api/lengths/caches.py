@@ -12,7 +12,7 @@ from twinfer.api.lengths.padded import PaddedCall
 from twinfer.backends.base import Backend
 from twinfer.backends.plan import Home
 from twinfer.graph.types import Array, Shape, TensorType
-from twinfer.importers.lengths.padding import Cache
+from twinfer.importers.lengths.served import Cache
 
 
 class _Layout(NamedTuple):

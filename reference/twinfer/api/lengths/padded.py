@@ -9,7 +9,7 @@ import numpy as np
 from twinfer.api.arrays import as_array, as_input
 from twinfer.api.compiled import CompiledModel
 from twinfer.graph.types import Array, Shape, TensorType
-from twinfer.importers.lengths.padding import Cache, Formulas, Padding
+from twinfer.importers.lengths.served import Cache, Formulas, Padding
 from twinfer.tensors.info import TensorInfo
 
 

@@ -14,7 +14,7 @@ from twinfer.api.lengths.padded import PaddedCall
 from twinfer.errors import ArgumentError, BindingError
 from twinfer.graph.network import updated
 from twinfer.graph.types import Array, Shape
-from twinfer.importers.lengths.padding import PAST
+from twinfer.importers.lengths.served import PAST
 from twinfer.importers.shapes import DeclaredShape, Open
 
 _Run: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Array]]

@@ -1,10 +1,11 @@
 """Plain values as JSON: numbers, text, containers, and twinfer's own records and enumerations.
 
-Reading builds nothing else, and imports nothing.
+Reading builds nothing else, and imports no module that the data names.
 """
 
 import dataclasses
 import enum
+import functools
 import json
 import operator
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from twinfer.errors import TwinferError
+from twinfer.graph.types import DTYPE_NAMES, DType
 
 _PACKAGES = ("twinfer", "twinfer_accel")
 _COMPARISONS = {"lt": operator.lt, "ge": operator.ge, "ne": operator.ne}
@@ -31,7 +33,7 @@ def encode(value: Any) -> bytes:
 def decode(data: bytes) -> Any:
     """Raises `ValueError` if `encode` did not make this."""
     first, _, second = data.partition(b"\n")
-    builders = _CONTAINERS | {"text": json.loads(first).__getitem__, "dtype": np.dtype}
+    builders = _CONTAINERS | {"text": json.loads(first).__getitem__, "dtype": _dtype}
     builders["comparison"] = _COMPARISONS.__getitem__
 
     def build(entry: dict[str, Any]) -> Any:
@@ -79,6 +81,12 @@ def _arguments(value: Any) -> list[Any]:
     return [getattr(value, field.name) for field in dataclasses.fields(value)]
 
 
+def _dtype(name: str) -> DType:
+    if name not in DTYPE_NAMES:
+        import ml_dtypes  # noqa: F401 (It teaches NumPy the names of its types.)
+    return np.dtype(name)
+
+
 def _is_record(kind: Any) -> bool:
     is_ours = isinstance(kind, type) and kind.__module__.partition(".")[0] in _PACKAGES
     return is_ours and (
@@ -86,6 +94,7 @@ def _is_record(kind: Any) -> bool:
     )
 
 
+@functools.cache
 def _record_class(spelling: str) -> Any:
     module, _, name = spelling.partition(":")
     kind = vars(sys.modules[module])[name]

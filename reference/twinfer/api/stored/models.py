@@ -30,7 +30,7 @@ from twinfer.graph.network import Network, Signature
 from twinfer.graph.types import Shape
 from twinfer.importers.arguments import Arguments
 from twinfer.importers.files import Part, read_external, regular_size
-from twinfer.importers.lengths.padding import Padding
+from twinfer.importers.lengths.served import Padding
 from twinfer.importers.limits import Limits
 from twinfer.importers.shapes import DeclaredShape, Shapes, ShapeSource
 from twinfer.importers.sources import ParsedFile, Reader, file_reader, parse_file

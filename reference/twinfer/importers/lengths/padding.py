@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from dataclasses import replace
 
 from twinfer.errors import TwinferError
 from twinfer.graph import ops
-from twinfer.graph.lengths import Product, SettledError, Sum, has_length, is_length, product_of
+from twinfer.graph.lengths import SettledError, Sum, has_length, is_length, product_of
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Shape
 from twinfer.importers.lengths.capacities import Demands
@@ -15,58 +14,12 @@ from twinfer.importers.lengths.following import Pattern, follow_lengths
 from twinfer.importers.lengths.formulas import Append, lengths_in
 from twinfer.importers.lengths.room import Room
 from twinfer.importers.lengths.rules import RULES
+from twinfer.importers.lengths.served import PAST, Cache, Formulas, Padding
 from twinfer.importers.limits import Limits, admit_network
 from twinfer.importers.recipes.movement import concat
 from twinfer.importers.shapes import DeclaredShape, Shapes
 from twinfer.importers.translation import as_list, blaming
 from twinfer.importers.value import Value
-
-Formulas: TypeAlias = tuple[Product, ...]
-
-PAST = "past"
-"""How the name of an input begins that is carried from call to call."""
-
-
-@dataclass(frozen=True)
-class Cache:
-    """An input to which the model appends rows along `axis`, to give an output.
-
-    The padded network gives only the new rows, so a run never copies the cache's spare room.
-    """
-
-    input: str
-    axis: int
-    rows: Formulas
-    """The live shape of the new rows."""
-    starts: int | None
-    """If each batch entry has a length of its own: where `Padding.starts` says where they go."""
-
-
-@dataclass(frozen=True, eq=False)
-class Padding:
-    """Which calls a padded network serves, and how its tensors stand for theirs."""
-
-    origin: Mapping[str, Shape]
-    """The shapes of the call for which the network was read."""
-    pattern: Pattern
-    demands: Demands
-    capacities: Mapping[Sum, int]
-    lengths: str
-    """The added input, which takes the values of `numbers`."""
-    numbers: Formulas
-    outputs: Mapping[str, Formulas]
-    """The live shape of each of the model's outputs."""
-    caches: Mapping[str, Cache]
-    """By the output's name."""
-    starts: str
-    """The added output that holds the first new row of each batch entry, if a cache needs it."""
-
-    def match(self, shapes: Mapping[str, Shape]) -> list[int] | None:
-        """The variables' values in a call with these shapes, if this network serves it."""
-        values = self.pattern.match(shapes)
-        if values is None or self.demands.capacities(values) != self.capacities:
-            return None
-        return values
 
 
 def read_padded(

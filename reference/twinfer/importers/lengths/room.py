@@ -1,6 +1,7 @@
 """Tensors at their capacities, and the few things that padding does with them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -45,7 +46,14 @@ class Room:
     def build(self) -> Network:
         types, name = self.builder.types, self.lengths.name
         types[name] = types[name].with_shape((len(self.numbers),))
-        return NetworkBuilder.build(self.builder)
+        network = NetworkBuilder.build(self.builder)
+        # A mask that is ready before a product can join that product's step.
+        early = {name, *network.constants}
+        for node in network.nodes:
+            if early.issuperset(node.inputs):
+                early.update(node.outputs)
+        nodes = sorted(network.nodes, key=lambda node: node.outputs[0] not in early)
+        return replace(network, nodes=tuple(nodes))
 
     def capacity(self, shape: Sequence[int]) -> Shape:
         return tuple(product_of(extent).capacity(self._capacities) for extent in shape)
