@@ -23,6 +23,7 @@ def target_of(entry: DeviceEntry, context: cl.Context, way: Way) -> Target:
         max_group=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
         local_bytes=handle.local_mem_size,
         has_double="cl_khr_fp64" in handle.extensions,
+        has_fma=bool(handle.single_fp_config & cl.device_fp_config.FMA),
         argument_bytes=min(handle.max_parameter_size, FULL_PROFILE_ARGUMENT_BYTES),
     )
     if entry.is_pocl_cpu:

@@ -398,7 +398,7 @@ class Code:
         return f"convert_{vector}({value})"
 
     def accumulate(self, total: str, a: str, b: str, dtype: DType) -> None:
-        if dtype.kind == "f" and not self.target.is_cpu:
+        if dtype.kind == "f" and self.target.has_fma and not self.target.is_cpu:
             self.line(f"{total} = fma({a}, {b}, {total});")
         else:
             self.line(f"{total} += {a} * {b};")

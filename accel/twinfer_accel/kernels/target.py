@@ -22,6 +22,8 @@ class Target:
     max_group: int
     local_bytes: int
     has_double: bool = False
+    has_fma: bool = True
+    """Without it, a driver spells `fma` out in integers, which takes minutes to compile."""
     registers: int = 0
     """A CPU core's vector registers."""
     cache_bytes: int = 0

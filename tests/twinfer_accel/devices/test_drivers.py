@@ -15,6 +15,7 @@ from twinfer import DeviceError, ops
 from twinfer_accel.devices import device as devices
 from twinfer_accel.devices import discovery, identity, targets, trials, variables
 from twinfer_accel.devices.discovery import DeviceEntry
+from twinfer_accel.kernels.code import Code
 from twinfer_accel.kernels.cpu import team
 from twinfer_accel.kernels.scalars import literal
 from twinfer_harness.diffs.check import check
@@ -130,6 +131,13 @@ print({float(model.run({"x": np.zeros((512, 64), "float32")})["y"].min()) for _ 
     environment = os.environ | planted | {"TWINFER_CACHE_DIR": str(tmp_path)}
     ended = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
     assert ended.stdout.strip() == b"{0.015625}", ended.stderr
+
+
+@pytest.mark.parametrize("flag", [0, FP.FMA])
+def test_only_a_device_that_has_fma_is_asked_for_it(flag):
+    code = Code(target_of(described("a GPU", single_fp_config=FP.INF_NAN | flag)))
+    code.accumulate("total", "a", "b", np.dtype(np.float32))
+    assert ("fma(" in code.finish("")[0].signature_and_body) == bool(flag)
 
 
 def test_the_limits_of_a_device_are_read():
