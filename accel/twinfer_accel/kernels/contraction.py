@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from twinfer.graph import ops
-from twinfer.graph.types import Array, Shape
+from twinfer.graph.types import Array, DataLayout, Shape
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Coords, Index, Point, Variable, ceil_div, flatten, unflatten
@@ -91,6 +91,10 @@ class Contraction(ABC):
         """Conditions, the same for all rows, without which a whole tap is zero."""
         return []
 
+    def row_coords(self, batch: Index, row: Index) -> Coords | None:
+        """A row's coordinates in the result, if it surely lies there along the last axis."""
+        return None
+
 
 class MatrixProduct(Contraction):
     """With one right-hand matrix, the leading axes become more rows."""
@@ -151,6 +155,11 @@ class Convolution(Contraction):
 
     def _destination(self, batch: Index, pixel: Coords) -> tuple[Coords, list[str]]:
         return pixel, []
+
+    def row_coords(self, batch: Index, row: Index) -> Coords | None:
+        image, *pixel = unflatten(row, self._pixels)
+        spatial, conditions = self._destination(batch, tuple(pixel))
+        return (image, *spatial) if self.op.layout is DataLayout.NHWC and not conditions else None
 
     def left(self, batch: Index, row: Index, tap: Coords, k: Index) -> tuple[Coords, list[str]]:
         image, *pixel = unflatten(row, self._pixels)

@@ -56,7 +56,7 @@ def poisoned_inputs(
 ) -> dict[str, Array]:
     shapes = {name: x.shape for name, x in inputs.items()}
     copies = {name: np.array(x) for name, x in inputs.items()}
-    padded = padded_inputs(padding, network.types, copies, padding.match(shapes) or ())
+    padded = padded_inputs(padding, network.types, copies, padding.pattern.given(shapes))
     for name in network.signature.kept & inputs.keys():
         live = np.array(padded[name][corner(shapes[name])])
         padded[name] = poison(network.types[name].shape, live)

@@ -65,6 +65,10 @@ def shape_advice(given: Shape, expected: Shape) -> str:
     return ""
 
 
+def as_inputs(given: Mapping[str, Any], types: Mapping[str, TensorType]) -> dict[str, Array]:
+    return {name: as_input(name, given[name], expected) for name, expected in types.items()}
+
+
 def _type_refusal(array: Array, expected: TensorType, is_typed: bool) -> str:
     """The end of a message, unless the array can be cast. Lists of numbers are not typed."""
     given, wanted = array.dtype, expected.dtype

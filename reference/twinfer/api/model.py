@@ -5,10 +5,12 @@ import copy
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, TypeGuard
 
-from twinfer.api.arrays import as_array, require_input_names, shape_advice
+from twinfer.api.arrays import as_array, as_inputs, require_input_names, shape_advice
 from twinfer.api.compiled import CompiledModel, out_of_memory
+from twinfer.api.lengths.counted import Counted, CountedNetworks
 from twinfer.api.lengths.padded import PaddedCall
 from twinfer.api.lengths.sequence import SequenceRun
 from twinfer.api.resident import ResidentRun
@@ -98,6 +100,8 @@ class Model:
     def compiled(self) -> CompiledModel:
         """The model compiled for just the shapes last used."""
         latest = self._used_last()
+        if self._specialisations and isinstance(latest, PaddedCall):
+            return latest.model
         if isinstance(latest, CompiledModel) and not latest.is_restored:
             return latest
         shapes = {name: info.shape for name, info in latest.inputs.items()}
@@ -155,7 +159,7 @@ class Model:
         outputs: Mapping[str, TensorHandle] | None = None,
     ) -> ResidentRun:
         """A run, at the shapes last used, whose inputs and outputs stay on the device."""
-        if self.compiled.optimized.signature.assumptions:
+        if self._specialisations or self.compiled.optimized.signature.assumptions:
             raise UnsupportedError("the model's graph depends on its inputs, so it needs `run`")
         return self.compiled.on_device(inputs, outputs)
 
@@ -169,8 +173,8 @@ class Model:
         return None
 
     def _used_last(self) -> CompiledModel | PaddedCall:
-        if self._specialisations and self._specialisations.recent:
-            return self._specialisations.recent[0]
+        if self._specialisations and self._specialisations.latest:
+            return self._specialisations.latest
         if isinstance(latest := self._latest, OpenDimensionError | NeedsInputsError):
             raise ArgumentError(f"{latest}, or run the model first")
         return latest
@@ -219,9 +223,21 @@ class Model:
                 )
         with self._compiling:
             self._specialisations = self._specialisations or Specialisations(
-                self._read, lambda network: CompiledModel(self._optimized(network))
+                self._read,
+                lambda network: CompiledModel(self._optimized(network)),
+                CountedNetworks(self._compile_counted),
             )
         return self._specialisations.run(arrays)
+
+    def _compile_counted(self, arrays: Mapping[str, Array]) -> Counted | None:
+        assert self._read is not None
+        shapes = {name: x.shape for name, x in arrays.items()}
+        fixed = {name: DeclaredShape(shape) for name, shape in shapes.items()}
+        declared = fixed if self._is_fixed else self._declared
+        with collection_paused():
+            inputs = partial(as_inputs, arrays)
+            found = read_padded(self._read, declared, shapes, self._limits, inputs)
+            return found and Counted(CompiledModel(self._optimized(found[0])), found[1])
 
     def _open(
         self, source: ModelSource, limits: Limits | None, signature: str | None

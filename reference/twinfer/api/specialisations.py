@@ -2,35 +2,42 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
-from twinfer.api.arrays import as_input
+from twinfer.api.arrays import as_inputs
 from twinfer.api.compiled import AssumptionError, CompiledModel
+from twinfer.api.lengths.counted import KEPT, CountedNetworks
+from twinfer.api.lengths.padded import PaddedCall
 from twinfer.errors import OperandError
 from twinfer.graph.network import Network
-from twinfer.graph.types import Array, TensorType
+from twinfer.graph.types import Array
 from twinfer.importers.arguments import Arguments
 from twinfer.importers.shapes import Shapes
-
-KEPT = 8
 
 
 class Specialisations:
     """Runs the network that held last, and looks for another if its assumptions fail.
 
-    `read` imports the model for a call, and `compile_` makes the result ready to run.
+    `read` imports the model for a call, and `compile_` makes the result ready to run. The
+    `counted` networks, which serve many calls each, come first.
     """
 
     def __init__(
         self,
         read: Callable[[Shapes, Arguments], Network],
         compile_: Callable[[Network], CompiledModel],
+        counted: CountedNetworks | None = None,
     ) -> None:
-        self._read, self._compile = read, compile_
+        self._read, self._compile, self._counted = read, compile_, counted
+        self.latest: CompiledModel | PaddedCall | None = None
         self._lock = threading.Lock()
         self.recent: list[CompiledModel] = []
         """The one that was used last comes first."""
 
     def run(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        if served := self._counted and self._counted.run(arrays):
+            self.latest, outputs = served
+            return outputs
         found: Sequence[bytes] = ()
         model = self.likeliest(arrays)
         while True:
@@ -59,12 +66,10 @@ class Specialisations:
         return self._specialised(arrays, found)
 
     def _specialised(self, arrays: Mapping[str, Array], found: Sequence[bytes]) -> CompiledModel:
-        def converted(types: Mapping[str, TensorType]) -> dict[str, Array]:
-            return {name: as_input(name, arrays[name], kind) for name, kind in types.items()}
-
         with self._lock:
             network = self._read(
-                {x: a.shape for x, a in arrays.items()}, Arguments(converted, found)
+                {x: a.shape for x, a in arrays.items()},
+                Arguments(partial(as_inputs, arrays), found),
             )
             for model in self.recent:
                 if model.optimized.signature == network.signature and model.suits(arrays):
@@ -73,4 +78,5 @@ class Specialisations:
 
     def _used(self, model: CompiledModel) -> CompiledModel:
         self.recent = [model, *(other for other in self.recent if other is not model)][:KEPT]
+        self.latest = model
         return model

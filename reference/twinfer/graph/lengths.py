@@ -9,9 +9,12 @@ raises `SettledError`, and the import starts again with that dimension fixed.
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn, SupportsInt, cast
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, NamedTuple, NoReturn, SupportsInt, TypeVar, cast
 
 import numpy as np
+
+_T = TypeVar("_T")
 
 
 class Sum(NamedTuple):
@@ -117,6 +120,15 @@ def as_extent(number: Any) -> int:
     return cast(int, number) if isinstance(number, Length) else int(number)
 
 
+def present(value: _T) -> _T:
+    """A shape, a type or an operator, with the present value in place of each length."""
+    if isinstance(value, Length):
+        return cast(_T, value.value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{x.name: present(getattr(value, x.name)) for x in fields(value)})
+    return cast(_T, tuple(map(present, value))) if isinstance(value, tuple) else value
+
+
 def is_length(extent: object) -> bool:
     return isinstance(extent, Length)
 
@@ -158,8 +170,24 @@ class Length:
         if ours is not None and theirs is not None:
             return self.variables.extent(ours.plus(theirs, times))
         if other.scale and own.factors != other.factors:
-            self.variables.fix(own, other)
+            return self._factored(own, Product(other.scale * times, other.factors))
         return self._of(own.scale + other.scale * times, own.factors)
+
+    def _factored(self, *addends: Product) -> "int | Length":
+        """A sum of products as one, such as 2n × n + n − 1, if it is a quadratic that has roots."""
+        numbers = {n for addend in addends for factor in addend.factors for n, _ in factor.terms}
+        if len(numbers) > 1 or any(len(addend.factors) > 2 for addend in addends):
+            self.variables.fix(*addends)
+        (number,) = numbers
+        low, c, high = (sum(x.value([at] * (number + 1)) for x in addends) for at in (-1, 0, 1))
+        a, b = (high + low) // 2 - c, (high - low) // 2
+        if not a:
+            return self.variables.extent(Sum(c).plus(Sum.variable(number), b))
+        root = math.isqrt(max(b * b - 4 * a * c, 0))
+        if root * root != b * b - 4 * a * c:
+            self.variables.fix(*addends)
+        first, second = (Sum(b + sign * root, ((number, 2 * a),)) for sign in (-1, 1))
+        return self.variables.extent(first) * self.variables.extent(second) // (4 * a)
 
     def _multiply(self, other: Product) -> "int | Length":
         return self._of(self.product.scale * other.scale, self.product.factors + other.factors)

@@ -12,9 +12,9 @@ import numpy as np
 
 from twinfer.errors import BindingError, OperandError, UnsupportedError
 from twinfer.graph.network import Node
+from twinfer.graph.ops import Op
 from twinfer.graph.small_types import as_held
 from twinfer.graph.types import Array, TensorType
-from twinfer.numpy_backend.operators import evaluate
 
 InputSource: TypeAlias = (
     Mapping[str, Array] | Callable[[Mapping[str, TensorType]], Mapping[str, Array]]
@@ -40,11 +40,19 @@ class Arguments:
 
     `found` holds the bytes that a backend computed for the first of the import's assumptions. The
     others are predicted with the reference's operators, and the backend confirms them as it runs.
+
+    With `counted`, whole numbers are not assumed but followed, as lengths. It takes the name of
+    the output that will hold some, and their present values.
     """
 
-    def __init__(self, inputs: InputSource, found: Sequence[bytes] = ()) -> None:
+    def __init__(
+        self,
+        inputs: InputSource,
+        found: Sequence[bytes] = (),
+        counted: Callable[[str, Sequence[int]], Sequence[int]] | None = None,
+    ) -> None:
         self._inputs = inputs
-        self.found = found
+        self.found, self.counted = found, counted
         self._values: dict[str, Array] = {}
 
     @property
@@ -78,6 +86,7 @@ class Arguments:
         nodes: Sequence[Node],
         positions: Mapping[str, int],
         known: MutableMapping[str, Array],
+        evaluate: Callable[[Op, Sequence[Array]], Sequence[Array]],
     ) -> Array:
         """The elements of `tensor`, which `nodes` compute from the `known` tensors.
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from twinfer.errors import GraphError, OperandError
 from twinfer.graph import ops
 from twinfer.graph.builder import NetworkBuilder
+from twinfer.graph.lengths import present
 from twinfer.graph.network import Network, Node
 from twinfer.graph.ops.elementwise import TRANSCENDENTALS
-from twinfer.graph.types import Array, DType, Quantization, TensorType
+from twinfer.graph.types import Array, DType, Quantization, Shape, TensorType
 from twinfer.importers.arguments import LONGEST_ATTRIBUTE, Arguments, NeedsInputsError
 from twinfer.importers.limits import Limits, admit_memory, admit_op, admit_tensor, enforce
 from twinfer.numpy_backend.operators import evaluate
@@ -116,17 +117,14 @@ class FoldingBuilder(NetworkBuilder):
             return self.constants.get(tensor)
         if self.arguments is None:
             raise NeedsInputsError
-        inputs = self.arguments.inputs({name: self.types[name] for name in self._inputs})
-        known = ChainMap(self.constants, inputs)
-        if attributes := [tensor] if tensor in inputs else self._attributes.get(tensor):
-            self.assumptions |= {name: inputs[name].tobytes() for name in sorted(attributes)}
-            return self.arguments.predict(tensor, self._nodes, self._producers, known)
+        if attributes := [tensor] if tensor in self._inputs else self._attributes.get(tensor):
+            self.assumptions |= {x: self._predicted(x).tobytes() for x in sorted(attributes)}
+            return self._predicted(tensor)
         if len(self._assumed) < len(self.arguments.found):
             assumed = self.arguments.found[len(self._assumed)]
         else:
-            assumed = self.arguments.predict(tensor, self._nodes, self._producers, known).tobytes()
-        output = self.fresh_name(f"{self.origin}: assumed")
-        self._assumed[output], self.assumptions[output] = tensor, assumed
+            assumed = self._predicted(tensor).tobytes()
+        self.assumptions[self._confirmed(tensor, "assumed")] = assumed
         self.constants[tensor] = self.types[tensor].read(assumed)
         return self.constants[tensor]
 
@@ -156,6 +154,10 @@ class FoldingBuilder(NetworkBuilder):
         """0, 1, 2 and so on below `extent`, as int64."""
         self.admit([extent], np.dtype(np.int64))
         return self.constant(np.arange(extent, dtype=np.int64))
+
+    def corner(self, shape: Shape, dtype: DType, make: Callable[[Shape], Array]) -> str:
+        """A constant whose elements follow from their coordinates, whatever its `shape` is."""
+        return self.constant(make(shape))
 
     def fresh_name(self, stem: str) -> str:
         while (name := super().fresh_name(stem[:_LONGEST_STEM])) in self._model_names:
@@ -187,8 +189,26 @@ class FoldingBuilder(NetworkBuilder):
         for name in self._producers:
             self.constants.pop(name, None)
         network = super().build()
-        admit_memory(self.limits, network)
+        self._admit_whole(network)
         return network
+
+    def _admit_whole(self, network: Network) -> None:
+        admit_memory(self.limits, network)
+
+    def _predicted(self, tensor: str) -> Array:
+        """Its elements in the call that the import is for."""
+        assert self.arguments
+        inputs = self.arguments.inputs({name: present(self.types[name]) for name in self._inputs})
+        known = ChainMap(self.constants, inputs)
+        return self.arguments.predict(tensor, self._nodes, self._producers, known, self._results)
+
+    def _results(self, op: ops.Op, operands: Sequence[Array]) -> Sequence[Array]:
+        return evaluate(op, operands)
+
+    def _confirmed(self, tensor: str, role: str) -> str:
+        """The name of a new output, by which a run shows what `tensor` holds."""
+        self._assumed[output := self.fresh_name(f"{self.origin}: {role}")] = tensor
+        return output
 
     def _declare(self, names: Sequence[str], types: Sequence[TensorType]) -> None:
         for name, declared in zip(names, types):

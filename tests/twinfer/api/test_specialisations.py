@@ -11,7 +11,7 @@ from support.control_flow_cases import ONNX_CALLS, onnx_model
 from support.onnx_models import run_onnxruntime
 from support.operands import assert_same_outputs, floats
 from twinfer.api import specialisations
-from twinfer.importers import arguments
+from twinfer.importers import folding
 from twinfer.numpy_backend.operators import evaluate
 from twinfer_harness.compare import compare
 from twinfer_harness.verdict import Verdict
@@ -53,7 +53,7 @@ def test_only_the_networks_used_last_are_kept(monkeypatch):
 
 
 def test_the_backend_overrules_a_prediction(monkeypatch):
-    monkeypatch.setattr(arguments, "evaluate", lambda op, xs: [y * 2 for y in evaluate(op, xs)])
+    monkeypatch.setattr(folding, "evaluate", lambda op, xs: [y * 2 for y in evaluate(op, xs)])
     y = twinfer.load(onnx_model("a range"), "reference").run({"x": floats(1, 1, 1)})["y"]
     assert y.tolist() == [0, 3, 6]
 

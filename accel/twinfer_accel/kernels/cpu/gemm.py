@@ -9,7 +9,7 @@ import numpy as np
 
 from twinfer.graph import ops
 from twinfer_accel.kernels.code import Address, Code
-from twinfer_accel.kernels.contraction import Contraction, MatrixProduct
+from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
 from twinfer_accel.kernels.cpu.masks import any_row, fill, last_mask, wanted_rows
 from twinfer_accel.kernels.cpu.panels import Panel
@@ -238,11 +238,9 @@ class TileWriter:
 
     def multiply_if_wanted(self) -> None:
         """Leave the sums at zero if the epilogue discards them all."""
-        product, conditions = self.product, []
-        if isinstance(product, MatrixProduct):
-            rows = [product.row_coords(self.batch, row) for row in self.rows]
-            conditions = wanted_rows(self.kernel, rows)
-        with self.code.when(conditions):
+        places = (self.product.row_coords(self.batch, row) for row in self.rows)
+        rows = [coords for coords in places if coords is not None]
+        with self.code.when(wanted_rows(self.kernel, rows) if len(rows) == len(self.rows) else []):
             self._multiply()
 
     def _multiply(self) -> None:

@@ -12,6 +12,7 @@ from twinfer.graph.types import Array
 from twinfer.importers.shapes import Shapes
 from twinfer.importers.sources import ModelSource, is_zoo_name, open_model
 from twinfer_harness.diffs.loaded.cached import with_cached_run
+from twinfer_harness.diffs.loaded.counts import with_counted_run
 from twinfer_harness.diffs.loaded.judged import Check
 from twinfer_harness.diffs.loaded.sequences import Script, check_sequence
 from twinfer_harness.results.result import Result
@@ -41,9 +42,11 @@ def check_loaded(
         read = open_model(origin.source, signature=origin.signature)
         return check_sequence(load(None), read, origin.script, check)
     judged = check(network, inputs)
+    if network.signature.assumptions and inputs is not None and judged.is_sound:
+        read = open_model(origin.source, signature=origin.signature)
+        return with_counted_run(judged.result, load(None), read, inputs, check)
     is_cached = len(backends) == 1 and ModelCache().limit and backends[0].cache_identity()
-    is_plain_file = not (is_zoo_name(origin.source) or network.signature.assumptions)
-    if inputs is None or not (is_cached and is_plain_file and judged.is_sound):
+    if inputs is None or is_zoo_name(origin.source) or not (is_cached and judged.is_sound):
         return judged.result
     shapes = {name: network.types[name].shape for name in network.inputs}
     return with_cached_run(judged, lambda: load(shapes), inputs)

@@ -109,7 +109,7 @@ def read_onnx(
         }
     signature = Signature(optional_inputs=optional)
     settled = resolve_shapes(declared, shapes, signature)
-    has_lengths = any(map(has_length, settled.values()))
+    has_lengths = any(map(has_length, settled.values())) or bool(arguments and arguments.counted)
     translation = Translation(nodes, [*inputs, *weights], outputs, limits, arguments, has_lengths)
     translation.builder.keeps_inexact = every_tensor
     fed = {name: kind for name, kind in inputs.items() if name in settled or name not in optional}

@@ -122,7 +122,7 @@ def _scattered(mode: str, x: Value, places: Value, updates: Value) -> Value:
     aimed = find_updates(places, extent)
     if reduction is None:
         aimed = reduce(aimed, [2], Reduction.MAX).reshape((batch, extent))
-        own = aimed.constant(np.arange(batch * extent).reshape(batch, extent))
+        own = indexing.counting(x, (batch * extent,), 0).reshape((batch, extent))
         both = concat([x.reshape((own.size, width)), rows], 0)
         return both.apply(ops.Gather(0), (aimed < 0).where(own, aimed + own.size))
     # The last row, which `_NONE` picks, changes no result.
@@ -150,7 +150,9 @@ def _sought_updates(places: Value, extent: int) -> Value:
     batch, count = places.shape
     shape = (batch, extent, count)
     hits = unsqueeze(places, [1]).map(Function.EQUAL, indexing.counting(places, shape, 1))
-    return hits.where(places.constant(np.arange(places.size).reshape(batch, 1, count)), _NONE)
+    return hits.where(
+        indexing.counting(places, (places.size,), 0).reshape((batch, 1, count)), _NONE
+    )
 
 
 def _known_updates(places: Value, extent: int) -> Value:

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from twinfer.errors import UnsupportedError
 from twinfer.graph import ops
 from twinfer.graph.builder import NetworkBuilder
-from twinfer.graph.lengths import Length, has_length, product_of
+from twinfer.graph.lengths import Length, has_length, present, product_of
 from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Function
 from twinfer.graph.ops.base import require_one_dtype
-from twinfer.graph.types import Array, DType, TensorType
+from twinfer.graph.types import Array, DType, Shape, TensorType
 from twinfer.importers.folding import FoldingBuilder
 from twinfer.numpy_backend.operators import OPERATORS
 
@@ -63,6 +64,19 @@ class Count(ops.Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Corner(ops.Op):
+    """What `FoldingBuilder.corner` gives. Only an import holds this primitive."""
+
+    shape: Shape
+    dtype: DType
+    make: Callable[[Shape], Array]
+    arity = (0, 0)
+
+    def _infer(self) -> TensorType:
+        return TensorType(self.shape, self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
 class Append(ops.Op):
     """What `recipes.caches.appended` gives. Only an import holds this primitive."""
 
@@ -78,10 +92,13 @@ class Append(ops.Op):
 FOLLOWED = (
     *_MOVES,
     Append,
+    Corner,
     Count,
     Formula,
     ops.BatchNorm,
     ops.Cast,
+    ops.Conv,
+    ops.ConvTranspose,
     ops.CumSum,
     ops.Elementwise,
     ops.GatherElements,
@@ -130,7 +147,24 @@ class FormulaBuilder(FoldingBuilder):
             return self.add(Count(extent), node=self.origin)
         return super().count(extent)
 
+    def corner(self, shape: Shape, dtype: DType, make: Callable[[Shape], Array]) -> str:
+        if has_length(shape):
+            return self.add(Corner(shape, dtype, make), node=self.origin)
+        return super().corner(shape, dtype, make)
+
     def formula(self, tensor: str) -> Array | None:
+        """If the call allows, whole numbers that are computed at run time are new lengths."""
+        declared, counted = self.types[tensor], self.arguments and self.arguments.counted
+        if (known := self._known_formula(tensor)) is not None or not counted:
+            return known
+        if tensor in self.constants or declared.dtype.kind != "i" or has_length(declared.shape):
+            return None
+        if declared.size > _LONGEST_FORMULA:
+            return None
+        numbers = self._predicted(tensor).ravel().tolist()
+        return np.array(counted(self._confirmed(tensor, "counted"), numbers), object)
+
+    def _known_formula(self, tensor: str) -> Array | None:
         node = self.producer(tensor)
         return node.op.numbers if node and isinstance(node.op, Formula) else None
 
@@ -145,12 +179,25 @@ class FormulaBuilder(FoldingBuilder):
                 pending += set(node.inputs) - seen
                 seen.update(node.inputs)
             elif name not in self.constants:
-                return None
+                fix(self.types[tensor].shape if self.arguments else ())
+                return super().elements(tensor) if self.arguments else None
         fix(tuple(found))
         return self.constants.get(tensor)
 
-    def build(self) -> Network:
-        return NetworkBuilder.build(self)
+    def _admit_whole(self, network: Network) -> None:
+        """That waits for its capacities."""
+
+    def _results(self, op: ops.Op, operands: Sequence[Array]) -> Sequence[Array]:
+        match op:
+            case Formula(numbers, dtype):
+                return [np.array(present(tuple(numbers.flat)), dtype).reshape(numbers.shape)]
+            case Count(extent):
+                return [np.arange(present(extent), dtype=np.int64)]
+            case Corner(shape, _, make):
+                return [make(present(shape))]
+            case Append():
+                raise UnsupportedError("after a cache")
+        return super()._results(present(op), operands)
 
     def _declare(self, names: Sequence[str], types: Sequence[TensorType]) -> None:
         if any(has_length(declared.shape) for declared in types):
@@ -166,8 +213,12 @@ class FormulaBuilder(FoldingBuilder):
             return
         if type(node.op) not in FOLLOWED:
             fix((node.op, shapes))
-        if isinstance(node.op, ops.Elementwise | ops.TopIndices):
+        if isinstance(node.op, ops.Elementwise | ops.Filter | ops.TopIndices):
             fix(node.op)
+        if isinstance(node.op, ops.Filter):
+            # An image would have spare room on both its axes, which costs too much.
+            x, *weights, _ = shapes
+            fix((x[:2] if len(x) == 3 else x, *weights))
         self._keep(node)
 
     def _fold_formulas(self, node: Node) -> bool:
@@ -175,7 +226,7 @@ class FormulaBuilder(FoldingBuilder):
         types = [self.types[name] for name in (*node.inputs, *node.outputs)]
         if any(x.size > _LONGEST_FORMULA or x.dtype.name not in _WHOLE for x in types):
             return False
-        operands = [self.constants.get(name, self.formula(name)) for name in node.inputs]
+        operands = [self.constants.get(name, self._known_formula(name)) for name in node.inputs]
         known = [x for x in operands if x is not None]
         if len(known) < len(operands) or all(x.dtype != object for x in known):
             return False

@@ -1,14 +1,17 @@
 """Turns a network with lengths into an ordinary one, in which each length has a capacity."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from twinfer.errors import TwinferError
+import numpy as np
+
+from twinfer.errors import BindingError, OperandError, TwinferError
 from twinfer.graph import ops
 from twinfer.graph.lengths import SettledError, Sum, has_length, is_length, product_of
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Shape
+from twinfer.importers.arguments import Arguments, InputSource
 from twinfer.importers.lengths.capacities import Demands
 from twinfer.importers.lengths.following import Pattern, follow_lengths
 from twinfer.importers.lengths.formulas import Append, lengths_in
@@ -16,41 +19,51 @@ from twinfer.importers.lengths.room import Room
 from twinfer.importers.lengths.rules import RULES
 from twinfer.importers.lengths.served import PAST, Cache, Formulas, Padding
 from twinfer.importers.limits import Limits, admit_network
-from twinfer.importers.recipes.movement import concat
+from twinfer.importers.recipes.movement import concat, part_of
 from twinfer.importers.shapes import DeclaredShape, Shapes
 from twinfer.importers.translation import as_list, blaming
 from twinfer.importers.value import Value
 
 
 def read_padded(
-    read: Callable[[Shapes], Network],
+    read: Callable[[Shapes, Arguments | None], Network],
     declared: Mapping[str, DeclaredShape],
     shapes: Mapping[str, Shape],
     limits: Limits,
+    inputs: InputSource | None = None,
 ) -> tuple[Network, Padding] | None:
     """A network that serves these shapes and many like them, if the import can follow a length.
 
-    Any fault gives None: the import for just these shapes then succeeds, or says what is wrong.
+    With `inputs`, lengths may depend on them. Only a run then shows whether it serves a call.
+
+    Any fault but those of `inputs` gives None: the import for just these shapes then succeeds, or
+    says what is wrong.
     """
     try:
-        followed = follow_lengths(read, declared, shapes)
+        followed = follow_lengths(read, declared, shapes, inputs)
         with blaming("the model cannot be padded"):
             return followed and _padded(*followed, shapes, limits)
+    except (BindingError, OperandError):
+        raise
     except (TwinferError, SettledError):
         return None
 
 
 def _padded(
-    network: Network, pattern: Pattern, shapes: Mapping[str, Shape], limits: Limits
+    network: Network,
+    pattern: Pattern,
+    variables: Sequence[int],
+    shapes: Mapping[str, Shape],
+    limits: Limits,
 ) -> tuple[Network, Padding] | None:
-    network, variables = _needed(network), pattern.match(shapes)
-    if variables is None:
+    if not (variables or pattern.counts):
         return None
-    appends = dict(_appends(network))
+    network = _needed(network)
+    appends = {} if pattern.counts else dict(_appends(network))
     demands = Demands.of(network.types.values(), (_growth(network, x) for x in appends.values()))
     capacities = demands.capacities(variables)
     room = Room(network, capacities, limits)
-    values, caches = _padded_values(room, network), {}
+    values, caches = _padded_values(room, network, pattern), {}
     for name, tensor in network.outputs.items():
         node = appends.get(name)
         room.builder.output(values[node.inputs[1] if node else tensor].name, name)
@@ -68,7 +81,8 @@ def _padded(
     kept.update(name for name in network.inputs if caches and name.startswith(PAST))
     padded = replace(room.build(), signature=replace(network.signature, kept=frozenset(kept)))
     admit_network(limits, padded)
-    outputs = {name: _formulas(network, tensor) for name, tensor in network.outputs.items()}
+    own = [name for name in network.model_outputs if name not in pattern.counts]
+    outputs = {name: _formulas(network, network.outputs[name]) for name in own}
     numbers = tuple(room.numbers)
     return padded, Padding(
         dict(shapes),
@@ -83,14 +97,23 @@ def _padded(
     )
 
 
-def _padded_values(room: Room, network: Network) -> dict[str, Value]:
+def _padded_values(room: Room, network: Network, pattern: Pattern) -> dict[str, Value]:
     """Each tensor at its capacity, under its own name unless a rule handed on another."""
     builder = room.builder
     for name, array in network.constants.items():
         builder.constant(array, name)
         builder.types[name] = network.types[name]
     values = {name: Value(builder, name) for name in (*network.inputs, *network.constants)}
+    counts = {
+        number: (network.outputs[name], at)
+        for number, (name, at) in enumerate(pattern.sources)
+        if name in pattern.counts
+    }
     for node in network.nodes:
+        for number, (tensor, at) in counts.items():
+            if tensor in values and number not in room.counts:
+                listed = values[tensor].reshape((values[tensor].size,))
+                room.counts[number] = part_of(listed, at).cast(np.int64)
         builder.begin(node.origin[0])
         operands = [values[name] for name in node.inputs]
         shapes = [network.types[name].shape for name in (*node.inputs, *node.outputs)]

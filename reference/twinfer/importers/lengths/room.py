@@ -1,7 +1,9 @@
 """Tensors at their capacities, and the few things that padding does with them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
+from operator import add, mul
 
 import numpy as np
 
@@ -35,6 +37,8 @@ class Room:
         self._capacities = capacities
         self.numbers: dict[Product, int] = {}
         """The position of each in the input of lengths."""
+        self.counts: dict[int, Value] = {}
+        """Each variable that the network has computed so far, as an int64 scalar."""
         self._shared: dict[object, Value] = {}
         for name in network.inputs:
             declared = network.types[name]
@@ -65,10 +69,32 @@ class Room:
         """An int64 scalar that holds `extent` at run time."""
         if not is_length(extent):
             return self.lengths.constant(extent)
-        if (key := product_of(extent)) not in self._shared:
-            slot = self.slot(extent)
-            self._shared[key] = self.lengths.apply(ops.Slice((slot,), (1,), (1,))).reshape(())
+        make, key = self._computed if self.is_counted(extent) else self._given, product_of(extent)
+        return self.shared(key, lambda: make(key))
+
+    def shared(self, key: object, make: Callable[[], Value]) -> Value:
+        """A tensor that follows from the lengths alone is made once."""
+        if key not in self._shared:
+            self._shared[key] = make()
         return self._shared[key]
+
+    def is_counted(self, extent: int) -> bool:
+        """Whether it depends on what the network computes, so that the caller cannot give it."""
+        return any(n in self.counts for x in product_of(extent).factors for n, _ in x.terms)
+
+    def _given(self, number: Product) -> Value:
+        slot = self.numbers.setdefault(number, len(self.numbers))
+        return self.lengths.apply(ops.Slice((slot,), (1,), (1,))).reshape(())
+
+    def _computed(self, number: Product) -> Value:
+        factors = []
+        for constant, terms in number.factors:
+            multiples = (
+                (self.counts.get(n) or self._given(Product(1, (Sum.variable(n),)))) * times
+                for n, times in terms
+            )
+            factors.append(reduce(add, multiples) + constant)
+        return reduce(mul, factors) * number.scale
 
     def divisor(self, extent: int) -> Value:
         """`number`, but 1 for an empty axis, where no live element is divided."""
@@ -81,9 +107,7 @@ class Room:
     def is_before(self, shape: Shape, axis: int, end: int) -> Value:
         """Whether each element's coordinate along `axis` is below `end`."""
         key = self.capacity(shape)[axis], axis, len(shape), product_of(end)
-        if key not in self._shared:
-            self._shared[key] = self.positions(shape, axis) < self.number(end)
-        return self._shared[key]
+        return self.shared(key, lambda: self.positions(shape, axis) < self.number(end))
 
     def masked(self, x: Value, shape: Shape, axes: Iterable[int], fill: float) -> Value:
         """`x`, whose live `shape` this is, with `fill` past the live length of each of `axes`."""

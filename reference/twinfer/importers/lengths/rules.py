@@ -16,10 +16,10 @@ from twinfer.graph import ops
 from twinfer.graph.lengths import Sum, has_length, is_length, product_of
 from twinfer.graph.ops import Function, PadMode, Reduction
 from twinfer.graph.types import DType, Shape
-from twinfer.importers.lengths.formulas import FOLLOWED, Append, Count, Formula
+from twinfer.importers.lengths.formulas import FOLLOWED, Append, Corner, Count, Formula
 from twinfer.importers.lengths.room import Room
 from twinfer.importers.recipes.caches import written
-from twinfer.importers.recipes.movement import concat, cut
+from twinfer.importers.recipes.movement import concat, cut, stack
 from twinfer.importers.value import Value
 
 _Shapes = Sequence[Shape]
@@ -30,6 +30,9 @@ def _unchanged(room: Room, op: ops.Op, shapes: _Shapes, x: Value, *others: Value
 
 
 def _formula(room: Room, op: Formula, shapes: _Shapes) -> Value:
+    if any(map(room.is_counted, op.numbers.flat)):
+        listed = stack([room.number(number) for number in op.numbers.flat])
+        return listed.reshape(op.numbers.shape).cast(op.dtype)
     slots = np.reshape([room.slot(number) for number in op.numbers.flat], op.numbers.shape)
     return room.lengths.apply(ops.Gather(0), room.lengths.constant(slots)).cast(op.dtype)
 
@@ -47,6 +50,14 @@ def _reshape(room: Room, op: ops.Reshape, shapes: _Shapes, x: Value) -> Value:
     # The dead elements lie elsewhere in the result, so each live row is fetched.
     width = math.gcd(_spacing(before)[-1][1], _spacing(after)[-1][1])
     source, target = _in_rows(before, width), _in_rows(after, width)
+    key = tuple(map(product_of, source)), tuple(map(product_of, target))
+    index = room.shared(key, lambda: _same_rows(room, source, target))
+    rows = x.reshape((math.prod(room.capacity(source)), width))
+    return room.picked(rows, 0, index).reshape(room.capacity(after))
+
+
+def _same_rows(room: Room, source: Shape, target: Shape) -> Value:
+    """For each row of `target`, the one of `source` that has as many live rows before it."""
     position = room.lengths.constant(0)
     for axis, extent in enumerate(target):
         position = position * room.number(extent) + room.positions(target, axis)
@@ -54,7 +65,7 @@ def _reshape(room: Room, op: ops.Reshape, shapes: _Shapes, x: Value) -> Value:
     for extent, capacity in zip(reversed(source), reversed(room.capacity(source))):
         index = index + position.map(Function.FMOD, room.divisor(extent)) * stride
         position, stride = position / room.divisor(extent), stride * capacity
-    return room.picked(x.reshape((stride, width)), 0, index).reshape(room.capacity(after))
+    return index
 
 
 def _spacing(shape: Shape) -> list[tuple[tuple[Sum, ...], int]]:
@@ -135,7 +146,7 @@ def _pad(room: Room, op: ops.Pad, shapes: _Shapes, x: Value) -> Value:
 def _padded_from(room: Room, mode: PadMode, at: Value, extent: int) -> Value:
     """The source of each coordinate, which may lie outside the live `extent`."""
     if mode in (PadMode.CONSTANT, PadMode.EDGE):
-        return at.map(Function.MIN, room.number(extent - 1))
+        return at.map(Function.MIN, room.number(extent) - 1)
     periods = {PadMode.WRAP: extent, PadMode.REFLECT: 2 * extent - 2}
     period = room.divisor(periods.get(mode, 2 * extent))
     phase = (at.map(Function.FMOD, period) + period).map(Function.FMOD, period)
@@ -162,6 +173,12 @@ def _matmul(room: Room, op: ops.MatMul, shapes: _Shapes, a: Value, b: Value) -> 
     y = a.apply(op, room.masked(b, shapes[1], [b.rank - 2], 0))
     are_scores = is_length(shapes[2][-1])
     return y if are_scores else room.masked(y, shapes[2], [y.rank - 2], 0)
+
+
+def _filter(room: Room, op: ops.Filter, shapes: _Shapes, x: Value, *weights: Value) -> Value:
+    """Past its live length, a signal must read as padding. The result is masked like a product."""
+    y = room.masked(x, shapes[0], [2], op.zero_point).apply(op, *weights)
+    return room.fitted(room.is_before(y.shape, 2, shapes[-1][2]).where(y, 0), shapes[-1])
 
 
 def _softmax(room: Room, op: ops.Softmax, shapes: _Shapes, x: Value) -> Value:
@@ -194,10 +211,13 @@ def _ends(dtype: DType) -> tuple[float, float]:
 RULES: dict[type[ops.Op], Callable[..., Any]] = {
     **dict.fromkeys(FOLLOWED, _unchanged),
     Append: _append,
+    Corner: lambda room, op, shapes: Value.of(room.builder, op.make(room.capacity(op.shape))),
     Count: lambda room, op, shapes: room.positions((op.extent,), 0),
     Formula: _formula,
     ops.Broadcast: lambda room, op, shapes, x: x.broadcast(room.capacity(op.shape)),
     ops.Concat: _concat,
+    ops.Conv: _filter,
+    ops.ConvTranspose: _filter,
     ops.Elementwise: _elementwise,
     ops.Gather: _gather,
     ops.GatherElements: _gather,

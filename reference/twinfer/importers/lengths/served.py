@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from twinfer.graph.lengths import Product, Sum
-from twinfer.graph.types import Shape
+from twinfer.graph.types import Array, Shape
 from twinfer.importers.lengths.capacities import Demands
 from twinfer.importers.lengths.following import Pattern
 
@@ -53,5 +53,15 @@ class Padding:
         """The variables' values in a call with these shapes, if this network serves it."""
         values = self.pattern.match(shapes)
         if values is None or self.demands.capacities(values) != self.capacities:
+            return None
+        return values
+
+    def counts(self, results: Mapping[str, Array]) -> dict[str, Shape]:
+        return {name: tuple(results[name].ravel().tolist()) for name in self.pattern.counts}
+
+    def holds(self, shapes: Mapping[str, Shape]) -> list[int] | None:
+        """As `match`, given the counts of a run too. Any capacity that is large enough serves."""
+        values = self.pattern.match(shapes)
+        if values is None or any(not 0 <= x.value(values) <= n for x, n in self.capacities.items()):
             return None
         return values

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from twinfer.graph import ops
-from twinfer.graph.lengths import as_extent, has_length
+from twinfer.graph.lengths import as_extent, has_length, is_same
 from twinfer.graph.ops.base import require
 from twinfer.graph.types import Shape
 from twinfer.importers.recipes.movement import concat, part_of, split, unsqueeze
@@ -59,11 +60,11 @@ def places_of_truth(x: Value) -> Value:
     totals = x.reshape((x.size,)).cast(np.int32).apply(ops.CumSum(0))
     count = part_of(totals, x.size - 1).integer("a count") if x.size else 0
     require(0 <= count <= x.size, f"{count} of {x.size} elements cannot be true")
-    if count in (0, x.size):
+    if is_same([count], [0]) or is_same([count], [x.size]):
         return counting(x, (count,), 0)
     # A binary search for how many totals come before each true element.
-    ranks, places = totals.constant(np.arange(count)), totals.constant(np.zeros(count))
-    for bit in reversed(range((x.size - 1).bit_length())):
+    ranks, places = counting(x, (count,), 0).cast(np.int32), totals.constant(0).broadcast((count,))
+    for bit in reversed(range(int(x.size - 1).bit_length())):
         last = (places + (2**bit - 1)).clamp(0, x.size - 1)
         places = (totals.apply(ops.Gather(0), last) <= ranks).where(places + 2**bit, places)
     return places.clamp(0, x.size - 1).cast(np.int64)
@@ -102,21 +103,35 @@ def counting(beside: Value, shape: Shape, axis: int) -> Value:
 
 def progression(start: Value, limit: Value, delta: Value) -> Value:
     """The numbers from `start` in steps of `delta`, short of `limit`."""
-    read = Value.integer if start.dtype.kind in "iu" else Value.scalar
-    first, end, step = (read(x, "bounds") for x in (start, limit, delta))
+    first, end, step = map(_bound, (start, limit, delta))
     require(start.dtype == limit.dtype == delta.dtype != bool, "the bounds differ in type")
     require(step != 0, "delta is 0")
-    steps = (end - first) / step if start.dtype.kind == "f" else -((first - end) // step)
+    are_whole = not any(isinstance(x, float) for x in (first, end, step))
+    steps = -((first - end) // step) if are_whole else (end - first) / step
     if has_length((first, steps, step)):
         counted = Value(start.builder, start.builder.count(as_extent(max(steps, 0))))
-        return (counted * step + first).cast(start.dtype)
+        moved: Value = counted * step + first
+        return moved.cast(start.dtype)
     require(math.isfinite(steps), "the range has no end")
     count = max(math.ceil(steps), 0)
     start.builder.admit([count], np.dtype(np.int64))
     if start.dtype.kind == "f":
-        return start.constant(first + np.arange(count) * step)
+        return start.constant(first + np.arange(count) * float(step))
     offsets = np.arange(count, dtype=start.dtype) * delta.array("delta").ravel()
     return start.constant(offsets + first)
+
+
+def _bound(x: Value) -> Any:
+    """A float that is a whole number is read as one, so that it may be a length."""
+    if x.dtype.kind in "iu":
+        return x.integer("bounds")
+    op, operands = x.producer or (None, [])
+    if isinstance(op, ops.Cast) and operands[0].dtype.kind == "i":
+        number = operands[0].integer("bounds")
+        if abs(number) <= 2 ** np.finfo(x.dtype).nmant:
+            return number
+    number = x.scalar("bounds")
+    return int(number) if number % 1 == 0 and abs(number) < 2**24 else number
 
 
 def _require_within(indices: Value, extent: int) -> None:
