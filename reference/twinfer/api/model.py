@@ -230,6 +230,8 @@ class Model:
         return self._specialisations.run(arrays)
 
     def _compile_counted(self, arrays: Mapping[str, Array]) -> Counted | None:
+        from twinfer.importers.lengths.padding import read_padded
+
         assert self._read is not None
         shapes = {name: x.shape for name, x in arrays.items()}
         fixed = {name: DeclaredShape(shape) for name, shape in shapes.items()}

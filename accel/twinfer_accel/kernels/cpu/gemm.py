@@ -9,7 +9,7 @@ import numpy as np
 
 from twinfer.graph import ops
 from twinfer_accel.kernels.code import Address, Code
-from twinfer_accel.kernels.contraction import Contraction
+from twinfer_accel.kernels.contraction import Contraction, MatrixProduct
 from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
 from twinfer_accel.kernels.cpu.masks import any_row, fill, last_mask, wanted_rows
 from twinfer_accel.kernels.cpu.panels import Panel
