@@ -20,7 +20,7 @@ enum { VALUE_NAME = 1, VALUE_TYPE = 2, TYPE_TENSOR = 1, TYPE_SHAPE = 2, SHAPE_DI
 typedef struct { const unsigned char *bytes; size_t size; } Field;
 
 /* Every tensor counts as a matrix, whose columns are its last axis. */
-typedef struct { Field name; size_t size, columns; float *data; } Tensor;
+typedef struct { Field name; size_t rank, size, columns; float *data; } Tensor;
 
 static Tensor tensors[MOST_TENSORS];
 static int tensor_count;
@@ -29,6 +29,13 @@ static void require(int holds, const char *complaint) {
     if (holds) return;
     fprintf(stderr, "runner: %s\n", complaint);
     exit(1);
+}
+
+/* This status tells twinfer that the model is refused, and that nothing went wrong. */
+static void support(int holds, const char *limit) {
+    if (holds) return;
+    fprintf(stderr, "runner: %s\n", limit);
+    exit(77);
 }
 
 static uint64_t varint(const unsigned char **at, const unsigned char *end) {
@@ -67,9 +74,9 @@ static Tensor *named(Field name) {
     return NULL;
 }
 
-static Tensor *create(Field name, size_t size, size_t columns) {
-    require(tensor_count < MOST_TENSORS && size, "there are too many tensors, or an empty one");
-    tensors[tensor_count] = (Tensor){name, size, columns, calloc(size, sizeof(float))};
+static Tensor *create(Field name, size_t rank, size_t size, size_t columns) {
+    support(tensor_count < MOST_TENSORS && size, "there are too many tensors, or an empty one");
+    tensors[tensor_count] = (Tensor){name, rank, size, columns, calloc(size, sizeof(float))};
     require(tensors[tensor_count].data != NULL, "out of memory");
     return &tensors[tensor_count++];
 }
@@ -86,14 +93,14 @@ static Field read_file(const char *path) {
 }
 
 static void fill(Tensor *tensor, Field content) {
-    require(content.size == tensor->size * sizeof(float), "a tensor is not raw float32");
+    support(content.size == tensor->size * sizeof(float), "a tensor is not raw float32");
     memcpy(tensor->data, content.bytes, content.size);
 }
 
 static void matmul(const Tensor *a, const Tensor *b, Field name) {
     size_t terms = a->columns, rows = a->size / terms, columns = b->columns;
-    require(b->size == terms * columns, "MatMul takes only a matrix on its right");
-    Tensor *y = create(name, rows * columns, columns);
+    support(b->rank == 2, "MatMul takes only a matrix on its right");
+    Tensor *y = create(name, a->rank, rows * columns, columns);
     for (size_t i = 0; i < y->size; i++) {
         size_t row = i / columns, column = i % columns, count = terms;
 #ifdef FAULTY /* The columns after the last whole vector lose their last term. */
@@ -111,13 +118,13 @@ static void run(Field node) {
         matmul(a, named(field(node, NODE_INPUT, 1)), name);
     } else if (says(kind, "Add", 3)) {
         const Tensor *b = named(field(node, NODE_INPUT, 1));
-        require(b->columns == a->columns && (b->size == a->size || b->size == b->columns),
-                "Add takes only a row or an equal shape on its right");
-        Tensor *y = create(name, a->size, a->columns);
+        support(b->rank <= a->rank && b->columns == a->columns && b->size == b->columns,
+                "Add takes only a row on its right");
+        Tensor *y = create(name, a->rank, a->size, a->columns);
         for (size_t i = 0; i < y->size; i++) y->data[i] = a->data[i] + b->data[i % b->size];
     } else {
-        require(says(kind, "Relu", 4), "the model has an operator other than MatMul, Add and Relu");
-        Tensor *y = create(name, a->size, a->columns);
+        support(says(kind, "Relu", 4), "the model has an operator other than MatMul, Add and Relu");
+        Tensor *y = create(name, a->rank, a->size, a->columns);
         for (size_t i = 0; i < y->size; i++) y->data[i] = a->data[i] < 0 ? 0 : a->data[i];
     }
 }
@@ -127,18 +134,18 @@ int main(int argc, char **argv) {
     require(argc == 4, "usage: runner MODEL INPUTS OUTPUTS");
     Field graph = field(read_file(argv[1]), MODEL_GRAPH, 0);
     EACH(weights, graph, GRAPH_INITIALIZER) {
-        size_t size = 1, columns = 1;
-        require(field(weights.is, TENSOR_TYPE, 0).size == FLOAT, "a constant is not float32");
-        EACH(extent, weights.is, TENSOR_DIMS) size *= columns = extent.is.size;
-        Tensor *tensor = create(field(weights.is, TENSOR_NAME, 0), size, columns);
+        size_t rank = 0, size = 1, columns = 1;
+        support(field(weights.is, TENSOR_TYPE, 0).size == FLOAT, "a constant is not float32");
+        EACH(extent, weights.is, TENSOR_DIMS) rank++, size *= columns = extent.is.size;
+        Tensor *tensor = create(field(weights.is, TENSOR_NAME, 0), rank, size, columns);
         fill(tensor, field(weights.is, TENSOR_RAW_DATA, 0));
     }
     EACH(input, graph, GRAPH_INPUT) {
-        size_t size = 1, columns = 1;
+        size_t rank = 0, size = 1, columns = 1;
         Field shape = field(field(field(input.is, VALUE_TYPE, 0), TYPE_TENSOR, 0), TYPE_SHAPE, 0);
-        EACH(extent, shape, SHAPE_DIM) size *= columns = field(extent.is, DIM_VALUE, 0).size;
+        EACH(extent, shape, SHAPE_DIM) rank++, size *= columns = field(extent.is, DIM_VALUE, 0).size;
         snprintf(path, sizeof path, "%s/%d.bin", argv[2], input.at);
-        fill(create(field(input.is, VALUE_NAME, 0), size, columns), read_file(path));
+        fill(create(field(input.is, VALUE_NAME, 0), rank, size, columns), read_file(path));
     }
     EACH(node, graph, GRAPH_NODE) run(node.is);
     EACH(output, graph, GRAPH_OUTPUT) {

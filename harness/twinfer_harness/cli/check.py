@@ -26,7 +26,6 @@ from twinfer_harness.reports import report
 from twinfer_harness.reports.baseline import Baseline, Setting
 from twinfer_harness.reports.junit import as_junit
 from twinfer_harness.results.result import Result
-from twinfer_harness.runtimes.case import Case
 from twinfer_harness.runtimes.driver import Driver
 from twinfer_harness.runtimes.files import open_file
 from twinfer_harness.search.cures import find_cures
@@ -122,8 +121,10 @@ def check(
         result = _diagnosed(job, run) if bisect else run(job)
         if second_opinion and job.origin and result.verdict is not Verdict.DISAGREE:
             script = job.origin.script
-            case = Case(open_file(model, signature), script.first if script else job.inputs or {})
-            result = with_second_opinion(result, Driver(checker), case)
+            inputs = script.first if script else job.inputs or {}
+            result = with_second_opinion(
+                result, Driver(checker), open_file(model, signature), inputs
+            )
         shapes = {name: job.network.types[name].shape for name in job.network.inputs}
         return result, Setting(shapes, seed, arithmetic or precision)
 

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from twinfer.errors import ArgumentError
+from twinfer.errors import ArgumentError, UnsupportedError
 from twinfer_harness.cli import options, runtime_options
 from twinfer_harness.cli.outputs import require_destinations
 from twinfer_harness.cli.terminal import Exit, progress, say
@@ -90,6 +90,8 @@ def _reduce_file(
     output: Path,
     seconds: float,
 ) -> NoReturn:
+    if case.network is None:
+        raise UnsupportedError(f"{model} has operators that twinfer lacks, so it cannot be reduced")
     examiner = choice.examiner(checker)
     with progress(f"Checking {model}"):
         inquiry = inquire(examiner, case)

@@ -9,6 +9,7 @@ from typing import ClassVar, Self
 
 from twinfer.errors import ArgumentError, DeviceError
 from twinfer.graph.types import Array, TensorType
+from twinfer_harness.results.coverage import Coverage
 
 ONNX, TFLITE = ".onnx", ".tflite"
 
@@ -25,6 +26,8 @@ class Request:
     inputs: Mapping[str, Array]
     outputs: Mapping[str, TensorType | None]
     """A type is None for the result of an operator that twinfer lacks."""
+    has_variables: bool = False
+    """Its second run rightly differs from its first."""
     seconds: float | None = None
     """After this long a run counts as hung."""
 
@@ -39,6 +42,8 @@ class Session:
     version: str = ""
     arithmetic: str | None = None
     """As `--arithmetic` spells it, if the runtime reports one."""
+    coverage: Coverage = field(default_factory=Coverage)
+    """How much of the model runs on the device, if the runtime may keep the rest to itself."""
 
 
 @dataclass(frozen=True)

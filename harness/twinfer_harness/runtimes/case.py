@@ -11,8 +11,9 @@ from twinfer.graph.network import Network
 from twinfer.graph.types import Array, TensorType
 from twinfer.importers.wiring import SourceNode
 from twinfer.numpy_backend.operators import evaluate_network
-from twinfer_harness.runtimes.base import Request, Runtime
+from twinfer_harness.runtimes.base import TFLITE, Request, Runtime
 from twinfer_harness.runtimes.files.base import ModelFile
+from twinfer_harness.system.text import listed
 
 
 class Case:
@@ -25,6 +26,10 @@ class Case:
         types: Mapping[str, TensorType] | None = None,
     ) -> None:
         """`types` saves an import, where those of a larger case hold."""
+        if file.suffix == TFLITE and (variables := set(inputs).difference(file.inputs)):
+            raise UnsupportedError(
+                f"another runtime cannot be given the variables {listed(variables)}"
+            )
         self.file, self._types = file, types
         self.inputs = {name: inputs[name] for name in [*file.inputs, *inputs]}
 
@@ -68,6 +73,12 @@ class Case:
         results = (name for node in self.steps for name in node.outputs)
         return [name for name in results if name in read and name in self._varying]
 
+    @property
+    def has_pieces(self) -> bool:
+        """Whether the reference knows what to feed a part of it with."""
+        network = self.network
+        return not (network is None or network.signature.random_tensors or self.file.has_variables)
+
     def exposing(self, names: Sequence[str]) -> "Case":
         """The same model with more outputs."""
         outputs = list(dict.fromkeys([*self.file.outputs, *names]))
@@ -104,12 +115,12 @@ class Case:
             file = self.fixed().file
         outputs = {name: self.types.get(name) for name in file.outputs}
         if file.path:
-            yield Request(file.path, self.inputs, outputs)
+            yield Request(file.path, self.inputs, outputs, file.has_variables)
             return
         with tempfile.TemporaryDirectory(prefix="twinfer-") as folder:
             path = Path(folder, f"model{file.suffix}")
             file.save(path)
-            yield Request(path, self.inputs, outputs)
+            yield Request(path, self.inputs, outputs, file.has_variables)
 
     @cached_property
     def _downstream(self) -> set[str]:

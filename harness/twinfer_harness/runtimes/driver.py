@@ -13,6 +13,7 @@ from twinfer.errors import ArgumentError, DeviceError
 from twinfer.graph.small_types import as_held
 from twinfer.graph.types import Array
 from twinfer_harness.isolation import LONG_WORK, Checker, InProcess
+from twinfer_harness.results.coverage import Coverage
 from twinfer_harness.runtimes.base import Request, RunError, Runtime
 from twinfer_harness.system.capture import output_into, with_last_words
 from twinfer_harness.system.children import ChildDiedError
@@ -35,6 +36,7 @@ class Run:
     device: str = ""
     version: str = ""
     arithmetic: str | None = None
+    coverage: Coverage = field(default_factory=Coverage)
 
     @property
     def ending(self) -> str:
@@ -49,7 +51,9 @@ class Run:
     def is_like(self, other: "Run") -> bool:
         """Whether it would get the same verdict."""
         is_steady = self.second_outputs is None and self.arithmetic == other.arithmetic
-        return is_steady and same_bits(self.outputs, other.outputs)
+        return (
+            is_steady and self.coverage == other.coverage and same_bits(self.outputs, other.outputs)
+        )
 
 
 class Driver:
@@ -105,10 +109,15 @@ def _run(runtime: Runtime, request: Request, on_run: Callable[[], None]) -> Run:
     run, is_loaded = Run(), False
     try:
         session = runtime.load(request)
-        run = Run(device=session.device, version=session.version, arithmetic=session.arithmetic)
+        run = Run(
+            device=session.device,
+            version=session.version,
+            arithmetic=session.arithmetic,
+            coverage=session.coverage,
+        )
         is_loaded = True
         first = outputs()
-        second = outputs() if runtime.keeps_state else first
+        second = outputs() if runtime.keeps_state and not request.has_variables else first
     except (ArgumentError, DeviceError):
         raise
     except RunError as error:

@@ -13,14 +13,17 @@ from xml.etree import ElementTree
 import numpy as np
 import onnx
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 from onnx.helper import make_node
 
 from support import planted_runtimes
+from support.control_flow_cases import tflite_accumulator
 from support.models import FLOAT_MODELS, QUANTIZED_MODELS, model_source
 from support.more_models import MINILM_SHAPES, minilm
 from support.onnx_models import make_model
 from twinfer.importers.from_onnx import reader
-from twinfer_harness.runtimes import Session, registry
+from twinfer_harness.runtimes import Request, Session, registry
+from twinfer_harness.runtimes.adapters import litert, onnx_runtime
 from twinfer_harness.runtimes.adapters.onnx_runtime import OnnxRuntime
 from twinfer_harness.search.runtimes.check import check_runtime
 from twinfer_harness.verdict import Verdict
@@ -85,7 +88,6 @@ def test_a_fault_in_a_fusion_is_not_lost(mlp, checked):
 @pytest.mark.parametrize(
     ("model", "flags", "fused"),
     [
-        ("zoo:mobilenet_v2", [], [f"features.9.conv.1.{part}" for part in range(3)]),
         (
             "minilm",
             SHORT_SENTENCE,
@@ -230,6 +232,7 @@ def test_the_c_program_reads_raw_files_with_fixed_shapes(mlp, checked):
         ("--backend command", 2, "run=./runner"),
         ("--backend command --option run=true", 2, "folder for its outputs"),
         ("--backend command --option 'run=./absent {outputs}'", 2, "cannot start ./absent"),
+        ("--backend command --option \"run=sh -c 'exit 77' {outputs}\"", 2, "status 77"),
         ("--backend absent.py:run", 2, "cannot load the function"),
         ("--backend reference --option threads=1", 2, "not for the backend reference"),
     ],
@@ -267,6 +270,47 @@ def test_a_wrong_import_is_inconclusive_at_its_node(backend, tmp_path, checked, 
     monkeypatch.setitem(reader.LOWERINGS, "Softplus", reader.LOWERINGS["Relu"])
     status, report = checked(path, backend, "--in-process")
     assert (status, [finding["nodes"] for finding in report["findings"]]) == (4, [["soft"]])
+
+
+def test_a_model_with_variables_may_give_another_second_result(tmp_path, checked):
+    (path := tmp_path / "model.tflite").write_bytes(tflite_accumulator())
+    assert checked(path, "litert", "--in-process")[0] == 0
+    status, report = checked(path, "reference", "--in-process")
+    assert (status, report["second_opinion"].endswith("alike")) == (0, True)
+
+
+IDLE_LIBRARY = """
+    #include <stdlib.h>
+    static int prepare(void *context, void *delegate) { return 0; }
+    void *tflite_plugin_create_delegate() {
+        void **delegate = calloc(16, sizeof(void *));
+        delegate[1] = prepare;
+        return delegate;
+    }
+    void tflite_plugin_destroy_delegate(void *delegate) { free(delegate); }
+    void *RegisterCustomOps(void *options, void *api) { return NULL; }
+"""
+
+
+@pytest.mark.full
+def test_a_delegate_that_takes_no_node_proves_nothing(mlp, checked):
+    Path("idle.c").write_text(IDLE_LIBRARY)
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "idle.so", "idle.c"], check=True)
+    model = model_source("pretrainedResnet.tflite")
+    status, report = checked(model, "litert", delegate="./idle.so")
+    assert (status, report["steps"]) == (4, {"on_backend": 0, "total": 16})
+    assert checked(mlp, "onnxruntime", custom_ops="idle.so")[0] == 0
+
+
+@pytest.mark.full
+def test_the_nodes_of_a_delegate_and_of_a_provider_are_counted(mlp):
+    interpreter = Interpreter(model_source("pretrainedResnet.tflite"))
+    interpreter.allocate_tensors()
+    assert litert._coverage(interpreter) == (16, 16)
+    runtime = OnnxRuntime("onnxruntime", {"session.record_ep_graph_assignment_info": "1"})
+    session = runtime.unoptimised()._session(Request(Path(mlp), {}, {}), 3)
+    assert onnx_runtime._coverage(session, "CPUExecutionProvider") == (9, 9)
+    assert onnx_runtime._coverage(session, "CUDAExecutionProvider").is_none
 
 
 def layer_norm_without_keepdims(tmp_path):

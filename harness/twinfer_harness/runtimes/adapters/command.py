@@ -21,6 +21,8 @@ from twinfer_harness.system.capture import with_last_words
 from twinfer_harness.system.children import cause_of_death
 
 _PLACES = re.compile(r"\{(model|inputs|outputs)\}")
+_REFUSAL = 77
+"""The exit status for a model that a program does not support. Test drivers take it as a skip."""
 _EXAMPLE = '--option "run=./runner {model} {inputs} {outputs}"'
 
 
@@ -79,6 +81,8 @@ class Command(Runtime):
             try:
                 _execute(words, log, request.seconds)
                 return [_output(taken, *entry) for entry in enumerate(request.outputs.values())]
+            except NotImplementedError as error:
+                raise NotImplementedError(with_last_words(str(error), log)) from None
             except RunError as error:
                 raise RunError(with_last_words(str(error), log)) from None
 
@@ -102,6 +106,8 @@ def _execute(words: list[str], log: Path, seconds: float | None) -> None:
         process.wait()
     if status < 0:
         raise RunError(f"crashed: {cause_of_death(status)}")
+    if status == _REFUSAL:
+        raise NotImplementedError(f"it ended with status {status}")
     if status:
         raise RunError(f"failed: it ended with status {status}")
 

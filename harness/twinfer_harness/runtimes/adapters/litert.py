@@ -3,10 +3,11 @@
 import importlib.metadata
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from twinfer.errors import ArgumentError, DeviceError
 from twinfer.graph.types import Array
+from twinfer_harness.results.coverage import Coverage
 from twinfer_harness.runtimes.base import TFLITE, Request, Runtime, Session
 
 _RESOLVERS = {
@@ -46,7 +47,8 @@ class LiteRt(Runtime):
             return [interpreter.get_tensor(index) for index in results]
 
         device = self.options.get("delegate") or f"{self._kernels} kernels"
-        return Session(run, device, importlib.metadata.version("ai-edge-litert"))
+        coverage = _coverage(interpreter) if "delegate" in self.options else Coverage()
+        return Session(run, device, importlib.metadata.version("ai-edge-litert"), None, coverage)
 
     @property
     def any_rounding(self) -> bool:
@@ -83,6 +85,9 @@ class LiteRt(Runtime):
 
     @property
     def _kernels(self) -> str:
+        """XNNPACK is a delegate too, and its share would pass for that of an external one."""
+        if "delegate" in self.options:
+            return self.choice("kernels", ("builtin", "reference"), "builtin")
         return self.choice("kernels", _RESOLVERS, "xnnpack")
 
     def _delegates(self) -> list[object]:
@@ -102,3 +107,18 @@ class LiteRt(Runtime):
             if key not in _OWN_OPTIONS and not key.startswith("delegate."):
                 known = ", ".join(_OWN_OPTIONS)
                 raise ArgumentError(f"litert has no option {key!r}; it takes {known}, delegate.KEY")
+
+
+def _coverage(interpreter: Any) -> Coverage:
+    """The operators that a delegate has replaced stay in the list, before its own."""
+    operators = interpreter._get_ops_details()
+    parts = [each for each in operators if each["op_name"] == "DELEGATE"]
+    own = [each for each in operators if each["op_name"] != "DELEGATE"]
+    taken = 0
+    for part in parts:
+        wanted = set(part["outputs"])
+        for operator in reversed(own):
+            if not wanted.isdisjoint(operator["outputs"]):
+                taken += 1
+                wanted.update(set(operator["inputs"]).difference(part["inputs"]))
+    return Coverage(min(taken, len(own)), len(own))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from twinfer.errors import ArgumentError, DeviceError
+from twinfer_harness.results.coverage import Coverage
 from twinfer_harness.runtimes.base import ONNX, Request, Runtime, Session
 from twinfer_harness.system.capture import captured_output
 
@@ -45,6 +46,7 @@ class OnnxRuntime(Runtime):
             provider,
             library.__version__,
             _arithmetic(session.get_provider_options().get(provider, {})),
+            Coverage() if provider == _CPU else _coverage(session, provider),
         )
 
     @property
@@ -109,6 +111,8 @@ class OnnxRuntime(Runtime):
             except Exception as error:
                 raise ArgumentError(f"--option custom_ops: {error}") from None
         provider = self._provider(library)
+        if provider != _CPU:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         session = library.InferenceSession(
             str(request.path),
             options,
@@ -173,6 +177,12 @@ def _library() -> Any:
 
     onnxruntime.disable_telemetry_events()
     return onnxruntime
+
+
+def _coverage(session: Any, provider: str) -> Coverage:
+    parts = session.get_provider_graph_assignment_info()
+    own = (part for part in parts if part.ep_name == provider)
+    return Coverage(*(sum(len(part.get_nodes()) for part in some) for some in (own, parts)))
 
 
 def _source(value: Any) -> str:

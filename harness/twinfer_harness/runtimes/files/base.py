@@ -17,6 +17,7 @@ class ModelFile(ABC):
     path: Path | None = None
     """Where it lies, if it has not been edited."""
     has_other_signatures = False
+    has_variables = False
     nodes: Sequence[SourceNode]
     """In a topological order."""
     inputs: Sequence[str]

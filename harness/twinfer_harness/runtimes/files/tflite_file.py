@@ -14,7 +14,7 @@ from twinfer.graph.network import Network
 from twinfer.graph.types import Array, TensorType
 from twinfer.importers.arguments import Arguments
 from twinfer.importers.files import Fetch, read_content, read_external
-from twinfer.importers.from_tflite import control_flow
+from twinfer.importers.from_tflite import control_flow, variables
 from twinfer.importers.from_tflite.flatbuffer import TfliteFile
 from twinfer.importers.from_tflite.reader import read_tflite
 from twinfer.importers.limits import default_limits
@@ -38,6 +38,9 @@ class TfliteModel(ModelFile):
             self._graph = TfliteFile(content, fetch, default_limits()).main(signature)
         self.nodes = in_order(self._graph.nodes)
         self.inputs, self.outputs = self._graph.inputs, self._graph.outputs
+        self.has_variables = any(node.kind in variables.KINDS for node in self.nodes) or any(
+            tensor.obstacle == "variable" for tensor in self._graph.tensors.values()
+        )
 
     @classmethod
     def at(cls, path: Path, signature: str | None) -> Self:
@@ -83,8 +86,9 @@ class TfliteModel(ModelFile):
         source = old.subgraphs[next((x.subgraphIndex for x in chosen), 0)]
         names = list(self._graph.tensors)
         operators = dict(zip(map(id, self._graph.nodes), source.operators))
-        nodes = self.needed({*inputs, *frozen}, outputs)
-        calls = any(node.kind in control_flow.LOWERINGS for node in nodes)
+        # An assignment has no result, so nothing would show that it is needed.
+        nodes = self.nodes if self.has_variables else self.needed({*inputs, *frozen}, outputs)
+        calls = any(node.kind in ("CALL_ONCE", *control_flow.LOWERINGS) for node in nodes)
 
         model, graph = schema.ModelT(), schema.SubGraphT()
         model.version, model.subgraphs = old.version, [graph, *(old.subgraphs[1:] if calls else ())]

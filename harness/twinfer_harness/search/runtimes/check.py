@@ -98,6 +98,7 @@ def check_case(examiner: Examiner, case: Case, bisect: bool = True) -> Result:
         has_hung=run.ending == "hung",
         cures=inquiry.cures,
         signature=case.network.signature if case.network else Signature(),
+        coverage=run.coverage,
         version=run.version,
         arithmetic=judged.arithmetic,
         fits=judged.fits,
@@ -114,7 +115,12 @@ def inquire(examiner: Examiner, case: Case, places: bool = True) -> Inquiry:
     if case.network and (random := case.network.signature.random_tensors):
         case = case.exposing(random)
     inquiry = _production(examiner, case)
-    if inquiry.evidence.verdict is Verdict.INCONCLUSIVE and not inquiry.evidence.run.failure:
+    run = inquiry.evidence.run
+    if run.coverage.total:
+        inquiry.notes.append(run.coverage.describe(run.device))
+    if inquiry.evidence.verdict is Verdict.INCONCLUSIVE and not (
+        run.failure or run.coverage.is_none
+    ):
         inquiry.evidence = _with_inner_tensors(examiner, inquiry.evidence)
     if places:
         _locate(examiner, inquiry)

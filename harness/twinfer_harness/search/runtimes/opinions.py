@@ -1,15 +1,17 @@
 """Asks others how they read a model, since an error of the import would fool both twins."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from twinfer.errors import TwinferError
+from twinfer.graph.types import Array
 from twinfer_harness.results.findings import Finding
 from twinfer_harness.results.result import Result
 from twinfer_harness.runtimes.adapters.onnx_reference import OnnxReference
 from twinfer_harness.runtimes.base import ONNX
 from twinfer_harness.runtimes.case import Case
 from twinfer_harness.runtimes.driver import Driver
+from twinfer_harness.runtimes.files.base import ModelFile
 from twinfer_harness.runtimes.registry import home_runtime
 from twinfer_harness.search.runtimes.trials import Examiner, Trial
 from twinfer_harness.verdict import Verdict
@@ -29,12 +31,14 @@ def standard_opinion(examiner: Examiner, case: Case) -> Trial | None:
     return None if trial.run.failure else trial
 
 
-def with_second_opinion(result: Result, driver: Driver, case: Case) -> Result:
+def with_second_opinion(
+    result: Result, driver: Driver, file: ModelFile, inputs: Mapping[str, Array]
+) -> Result:
     """A backend's result, with what the format's own runtime says of the import.
 
     A node that it reads differently says nothing about the backend, and is inconclusive.
     """
-    opinion, mismatches = _second_opinion(driver, case)
+    opinion, mismatches = _second_opinion(driver, file, inputs)
     positions = {node: at for at, step in enumerate(result.plan.steps) for node in step.nodes}
     findings = [
         replace(each, step=max((positions.get(node, 0) for node in each.nodes), default=0))
@@ -43,15 +47,18 @@ def with_second_opinion(result: Result, driver: Driver, case: Case) -> Result:
     return replace(result, second_opinion=opinion, findings=[*result.findings, *findings])
 
 
-def _second_opinion(driver: Driver, case: Case) -> tuple[str, list[Finding]]:
-    home = home_runtime(case.file.suffix)
+def _second_opinion(
+    driver: Driver, file: ModelFile, inputs: Mapping[str, Array]
+) -> tuple[str, list[Finding]]:
+    home = home_runtime(file.suffix)
     if not home.is_installed:
         return f"none; pip install 'twinfer[{home.name}]' to have one", []
     examiner = Examiner(driver, home.unoptimised() or home)
     try:
+        case = Case(file, inputs)
         trial = examiner.trial(case.exposing(_affordable(case)))
     except TwinferError as error:
-        return f"none, since {home.name} cannot be judged: {error}", []
+        return f"none, since {error}", []
     if trial.run.failure:
         return f"none, since {trial.fault.message}", []
     who = f"{home.name} {trial.run.version}"
@@ -81,7 +88,9 @@ def _unsettled(
         steps = [node for node in case.steps if node.name in mismatch.nodes]
         kinds = tuple(node.kind for node in steps)
         if kinds not in is_settled:
-            third = standard_opinion(examiner, case.piece(steps)) if steps else None
+            third = (
+                standard_opinion(examiner, case.piece(steps)) if steps and case.has_pieces else None
+            )
             is_settled[kinds] = third is not None and third.verdict is Verdict.AGREE
         if not is_settled[kinds]:
             what = " and ".join(dict.fromkeys(kinds)) or "this tensor"

@@ -37,7 +37,7 @@ def place(examiner: Examiner, failed: Trial) -> Placement:
     case = failed.case
     if len(case.steps) <= 1:
         return Placement(failed, failed)
-    if case.network is None or case.network.signature.random_tensors:
+    if not case.has_pieces:
         return Placement(failed)
     if failed.run.failure or not case.inner_tensors:
         return _by_parts(examiner, failed, "")

@@ -66,6 +66,9 @@ class Examiner:
             is_fault = not run.is_refusal or self._loads_unoptimised(request)
             verdict = Verdict.DISAGREE if is_fault else Verdict.INCONCLUSIVE
             return Trial(case, run, self._blamed(case, run, "", run.failure, verdict))
+        if run.coverage.is_none:
+            idle = f"ran no node on {run.device}, so nothing was tested"
+            return Trial(case, run, self._blamed(case, run, "", idle, Verdict.INCONCLUSIVE))
         result = self._compared(case, run, request, run.outputs)
         if run.second_outputs and result.verdict is not Verdict.DISAGREE:
             second = self._compared(case, run, request, run.second_outputs)

@@ -43,7 +43,7 @@ INPUTS = {inputs!r}
 OUTPUTS = {outputs!r}
 # Each operator's definition, evaluated in float64 and rounded once.
 EXPECTED = arrays({expected_file!r}, OUTPUTS)
-# Half of the error that was seen, or None for an output that was right.
+# Half of the error that was seen, or None for an output whose values were right.
 TOLERANCES = {tolerances!r}
 
 
@@ -52,6 +52,8 @@ TOLERANCES = {tolerances!r}
 def is_near(got, expected, tolerance):
     if (got.shape, got.dtype.kind) != (expected.shape, expected.dtype.kind):
         return False
+    if tolerance is None:
+        return True
     return np.allclose(got.astype(float), expected.astype(float), 0, tolerance, equal_nan=True)
 
 
@@ -59,7 +61,7 @@ inputs = dict(zip(INPUTS, arrays({inputs_file!r}, INPUTS)))
 results = list(map(np.asarray, run(beside({model_file!r}), inputs)))
 is_wrong = False
 for name, got, expected, tolerance in zip(OUTPUTS, results, EXPECTED, TOLERANCES, strict=True):
-    if tolerance is not None and not is_near(got, expected, tolerance):
+    if not is_near(got, expected, tolerance):
         is_wrong = True
         print(f"{{name!r}} is wrong.\\ngot:\\n{{got!r}}\\nexpected:\\n{{expected!r}}")
 if not is_wrong:

@@ -52,7 +52,7 @@ class FileReducer:
     def reduce(self, seconds: float, on_attempt: Callable[[bool], None]) -> bool:
         """Whether it ended in time."""
         self._deadline, self._on_attempt = time.monotonic() + seconds, on_attempt
-        if self.smallest.case.network is None:
+        if not self.smallest.case.has_pieces:
             return True
         try:
             while self._drop_nodes() or self._shorten_axes() or self._simplify():
