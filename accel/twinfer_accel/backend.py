@@ -18,6 +18,7 @@ from twinfer_accel.devices.targets import device_class
 from twinfer_accel.execution.cpu import stored
 from twinfer_accel.execution.staging import create_stream
 from twinfer_accel.execution.workload import build_workloads
+from twinfer_accel.kernels.cpu import x86
 from twinfer_accel.kernels.generate import generate, refusal
 from twinfer_accel.kernels.program import distinct, program_source
 from twinfer_accel.memory.buffer import Buffer
@@ -40,6 +41,7 @@ class OpenCLBackend(Backend):
         super().__init__()
         self.device = open_device(device)
         self.has_workspaces = not self.device.target.is_cpu
+        self.sums_in_integers = x86.is_available(self.device.target)
 
     @property
     def device_name(self) -> str:

@@ -23,6 +23,19 @@ from twinfer_accel.kernels.scalars import (
     swizzle,
 )
 
+_NEAREST = """\
+static inline __attribute__((always_inline)) {f} nearest_{f}({f} x)
+{{
+#if defined(__SSE4_1__) && __has_builtin(__builtin_elementwise_roundeven)
+    return __builtin_elementwise_roundeven(x);
+#else
+    const {f} size = as_{f}(as_{i}(x) & 0x7FFFFFFF);
+    const {f} whole = size < 0x1p23f ? size + 0x1p23f - 0x1p23f : size;
+    return as_{f}(as_{i}(whole) | (as_{i}(x) & ~0x7FFFFFFF));
+#endif
+}}"""
+"""Either way a CPU makes no call."""
+
 
 @dataclass(frozen=True)
 class Math:
@@ -133,13 +146,12 @@ class Math:
         return f"{x} < {self.number(0)} ? {self.negate(x)} : {x}"
 
     def nearest(self, x: str) -> str:
-        """Halves go to even. On a CPU, adding 2^23 does that without a call."""
+        """Halves go to even."""
         if not self.code.target.is_cpu or self.dtype != FLOAT:
             return f"rint({x})"
-        size, large = self.let(self.absolute(x)), self.number(2**23)
-        whole = self.let(f"{size} < {large} ? {size} + {large} - {large} : {size}")
-        as_ints, as_floats = (f"as_{c_type(dtype, self.width)}" for dtype in (INT, FLOAT))
-        return f"{as_floats}({as_ints}({whole}) | ({as_ints}({x}) & ~0x7FFFFFFF))"
+        floats, ints = (c_type(dtype, self.width) for dtype in (FLOAT, INT))
+        self.code.helper(_NEAREST.format(f=floats, i=ints))
+        return f"nearest_{floats}({x})"
 
     def round_float(self, x: str, bits: float, least_exponent: float) -> str:
         """Rounds the bit pattern. Where the steps stop shrinking, adding a large number rounds."""

@@ -31,6 +31,8 @@ class Backend(StorageBackend):
     """Whether a workload may ask for a workspace, so that even printing a plan must build it."""
     runs_loops = False
     """Whether it is offered `Recur`. Otherwise, or if it refuses one, it gets each trip's nodes."""
+    sums_in_integers = False
+    """Whether it gets integer sums for dequantised operands. It must fuse their scaling."""
     threads: int | None = None
     """The most CPU threads for one run. None leaves it to the backend."""
 

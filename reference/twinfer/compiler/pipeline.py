@@ -15,6 +15,7 @@ from twinfer.compiler.grouping import group
 from twinfer.compiler.options import Options
 from twinfer.compiler.passes import run_passes
 from twinfer.compiler.passes.half_weights import round_weights_to_half
+from twinfer.compiler.passes.integer_sums import sum_in_integers
 from twinfer.errors import ArgumentError
 from twinfer.graph.network import Network
 from twinfer.placement.blocks import MemoryStrategy
@@ -39,6 +40,8 @@ def optimize(
         options = replace(options, fusion=False, in_place=False)
 
     rewritten = with_loops_for(chosen[0], network)
+    if chosen[0].sums_in_integers and options.fusion and options.precision == "float32":
+        rewritten = sum_in_integers(rewritten)
     rewritten = run_passes(rewritten, options.passes)
     rewritten = chosen[0].lay_out(rewritten)
     half_weights: frozenset[str] = frozenset()

@@ -145,6 +145,10 @@ class Draft:
         self._derivations[name] = derivation
         return name
 
+    def inner(self, stem: str, declared: TensorType) -> str:
+        """Declare a tensor that stands for none of the model's, so no step may store it."""
+        return self._declare(f"{stem}#inner", _TENSOR_MARK, declared)
+
     def constant(self, stem: str, array: Array, quantization: Quantization | None = None) -> str:
         """Declare a new constant, which takes `array` over."""
         declared = TensorType(array.shape, array.dtype, quantization)
