@@ -14,6 +14,7 @@ from twinfer_accel.planning.attention import AttentionFusion
 _LONGEST_CHAIN = 10
 """Of operators on either side of the softmax, and of those that lead to the keys or values."""
 _SCALINGS = (ops.Elementwise(Function.MUL), ops.Elementwise(Function.DIV))
+_FORMULAS = (ops.Broadcast, ops.Cast, ops.Elementwise, ops.Reshape)
 
 
 class CpuAttentionFusion(AttentionFusion):
@@ -49,7 +50,10 @@ class CpuAttentionFusion(AttentionFusion):
             and all(member.stage is first.stage for member in chain)
             and attention.fits(scores[-1], depth, columns, self.target)
         )
-        return [*self._cheap_makers(keys), *self._cheap_makers(values), *chain] if suits else []
+        if not suits:
+            return []
+        masks = [maker for x in before for y in x.sources for maker in self._mask_makers(y, chain)]
+        return [*self._cheap_makers(keys), *self._cheap_makers(values), *masks, *chain]
 
     def _chain(self, head: KernelComponent) -> list[KernelComponent]:
         """The elementwise maps of what `head` gives, then their one reader of another kind."""
@@ -92,6 +96,22 @@ class CpuAttentionFusion(AttentionFusion):
             else:
                 continue
             makers.append(maker)
+        return makers
+
+    def _mask_makers(self, operand: int, chain: list[KernelComponent]) -> list[KernelComponent]:
+        """The formula of a mask of queries by keys that only this attention reads."""
+        makers: list[KernelComponent] = []
+        pending = [operand]
+        while pending and len(makers) < _LONGEST_CHAIN:
+            tensor = pending.pop()
+            maker = self.graph.producers.get(tensor)
+            is_matrix = len(shape := self._shape(tensor)) > 1 and min(shape[-2:]) > 1
+            is_own = self._is_virtual(tensor) and len(self.graph.readers[tensor]) == 1
+            if not (maker and maker not in chain and is_matrix and is_own):
+                continue
+            if isinstance(maker.op, _FORMULAS) and maker.stage is chain[0].stage:
+                makers.append(maker)
+                pending += dict.fromkeys(maker.sources)
         return makers
 
     def _is_plain_view(self, view: KernelComponent) -> bool:

@@ -10,10 +10,12 @@ import pytest
 import twinfer
 from support.checking import Sketch, assert_agrees
 from support.command_line import twinfer_command  # noqa: F401
+from support.onnx_models import run_onnxruntime
 from twinfer import ops
+from twinfer.importers.lengths import masks
 from twinfer_accel.kernels.cpu import attention, gemm, packed
 from twinfer_harness.diffs.check import check
-from twinfer_harness.inputs.language.decoders import cache, decoder, tokens
+from twinfer_harness.inputs.language.decoders import Sizes, cache, decoder, tokens
 from twinfer_harness.inputs.lengths import padded_case
 from twinfer_harness.inputs.noise import noise
 from twinfer_harness.verdict import Verdict
@@ -104,6 +106,22 @@ def test_spare_rows_skip_their_norm_and_activation(length, require_device):
     masked = [step.label for step in steps if step.label.endswith("Where")]
     assert [("Normalize" in label, "Erf" in label) for label in masked][1:3] == [(1, 0), (0, 1)]
     assert masked[0] == "MatMul+Where"
+
+
+@pytest.mark.parametrize("spelling", ["pytorch", "onnxruntime"])
+def test_no_step_stores_a_mask_of_queries_by_keys(spelling, require_device, monkeypatch):
+    monkeypatch.setattr(masks, "LEAST_ELEMENTS", 256 * 256)
+    sizes = Sizes(layers=2)
+    inputs = tokens(0, 130, sizes=sizes) | cache(0, sizes=sizes)
+    network, inputs = padded_case(decoder(spelling, sizes=sizes), inputs)
+    assert_agrees(network, require_device("cpu"), inputs)
+    plan = twinfer.load(network, device="cpu").compiled.plan
+    assert all(x.info.shape[-2:] != (256, 256) for x in plan.tensors.values())
+    live = twinfer.load(network, "reference").run(inputs)["logits"][:, :130]
+    expected = run_onnxruntime(
+        decoder(spelling, sizes=sizes), tokens(0, 130) | cache(0, sizes=sizes)
+    )
+    np.testing.assert_allclose(live, expected["logits"], atol=1e-4)
 
 
 def one_key_too_few(monkeypatch):

@@ -16,7 +16,7 @@ from twinfer_harness.inputs.generated import generate_inputs
 from twinfer_harness.inputs.lengths import declared_shapes
 
 _PROMPT = 5
-_MASK, _POSITIONS = "mask", "position"
+_MASK, _POSITIONS, _ENCODER = "mask", "position", "encoder"
 
 
 def drawn_prompt(model: ModelSource, signature: str | None, seed: int) -> dict[str, Array] | None:
@@ -27,7 +27,7 @@ def drawn_prompt(model: ModelSource, signature: str | None, seed: int) -> dict[s
         return None
     shapes = {}
     for name, shape in declared.items():
-        length = 0 if name.startswith(PAST) else _PROMPT
+        length = 0 if name.startswith(PAST) and _ENCODER not in name else _PROMPT
         dimensions = enumerate(shape.dimensions or ())
         shapes[name] = [(length if at else 1) if isinstance(x, Open) else x for at, x in dimensions]
     inputs = generate_inputs(read(shapes), seed)
@@ -50,7 +50,7 @@ class Calls:
     ) -> None:
         self._first = {name: x for name, x in first.items() if name not in carried}
         self._axes = {name: axes[-1] for name in self._first if (axes := _lengths(declared[name]))}
-        tokens = [name for name in self._axes if _MASK not in name]
+        tokens = [name for name in self._axes if _MASK not in name and _ENCODER not in name]
         if not tokens:
             raise ArgumentError("no input of the model has an open axis for its tokens")
         self._label = _label(declared[tokens[0]], self._axes[tokens[0]])
@@ -62,11 +62,11 @@ class Calls:
         inputs = dict(self._first)
         for name, axis in self._axes.items():
             x = np.moveaxis(inputs[name], axis, -1)
-            if _MASK in name and "encoder" not in name:
+            if _MASK in name and _ENCODER not in name:
                 x = np.concatenate([x, np.ones((*x.shape[:-1], added + count), x.dtype)], -1)
             elif _POSITIONS in name:
                 x = x[..., -1:] + np.arange(added + 1, added + count + 1, dtype=x.dtype)
-            elif self._labels[name] == self._label and x.shape[-1] == self._count:
+            elif (self._labels[name], x.shape[-1]) == (self._label, self._count):
                 x = x.take(range(added, added + count), -1, mode="wrap")
             inputs[name] = np.ascontiguousarray(np.moveaxis(x, -1, axis))
         return inputs

@@ -15,6 +15,7 @@ from twinfer.importers.arguments import Arguments, InputSource
 from twinfer.importers.lengths.capacities import Demands
 from twinfer.importers.lengths.following import Pattern, follow_lengths
 from twinfer.importers.lengths.formulas import Append, lengths_in
+from twinfer.importers.lengths.masks import with_masks_apart
 from twinfer.importers.lengths.room import Room
 from twinfer.importers.lengths.rules import RULES
 from twinfer.importers.lengths.served import PAST, Cache, Formulas, Padding
@@ -79,7 +80,8 @@ def _padded(
         room.builder.output(concat([values[name] for name in positions], 0).name, starts)
     kept = {*caches, *(cache.input for cache in caches.values())}
     kept.update(name for name in network.inputs if caches and name.startswith(PAST))
-    padded = replace(room.build(), signature=replace(network.signature, kept=frozenset(kept)))
+    padded = with_masks_apart(room.build(), room.builder.fresh_name)
+    padded = replace(padded, signature=replace(network.signature, kept=frozenset(kept)))
     admit_network(limits, padded)
     own = [name for name in network.model_outputs if name not in pattern.counts]
     outputs = {name: _formulas(network, network.outputs[name]) for name in own}
