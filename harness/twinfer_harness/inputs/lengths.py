@@ -57,9 +57,15 @@ def poisoned_inputs(
     shapes = {name: x.shape for name, x in inputs.items()}
     copies = {name: np.array(x) for name, x in inputs.items()}
     padded = padded_inputs(padding, network.types, copies, padding.pattern.given(shapes))
+    caches = {cache.input for cache in padding.caches.values()}
     for name in network.signature.kept & inputs.keys():
         live = np.array(padded[name][corner(shapes[name])])
-        padded[name] = poison(network.types[name].shape, live)
+        room = network.types[name].shape
+        # A step may read such an input before any mask, and one that sees only NaN shows nothing.
+        halfway = tuple((used + whole + 1) // 2 for used, whole in zip(live.shape, room))
+        poisoned = poison(room if name in caches else halfway, live)
+        padded[name] = np.zeros(room, live.dtype)
+        padded[name][corner(poisoned.shape)] = poisoned
     return padded
 
 

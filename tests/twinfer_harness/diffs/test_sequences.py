@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 
 from twinfer.api.lengths import caches
@@ -43,6 +44,26 @@ def test_rows_may_have_lengths_of_their_own(follow):
     first["attention_mask"][1, 4:] = 0
     origin = Origin(decoder("onnxruntime"), script=Script(first, counts=[1, 1]))
     assert Job(trivial_network(), "reference", origin=origin).run().verdict is Verdict.AGREE
+
+
+def test_cross_attention_is_followed(twinfer_command, tmp_path):
+    proto = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        graph (float[1, T, 4] x, float[1, P, 4] past, float[1, N, 4] past_encoder)
+            => (float[1, T, 4] y, float[1, S, 4] present) {
+            present = Concat <axis = 1> (past, x)
+            keys = Transpose <perm = [0, 2, 1]> (past_encoder)
+            scores = MatMul(x, keys)
+            weights = Softmax(scores)
+            mixed = MatMul(weights, past_encoder)
+            peak = ReduceMax <axes = [1]> (present)
+            y = Add(mixed, peak)
+        }
+    """)
+    onnx.save(proto, path := tmp_path / "decoder.onnx")
+    outcome = twinfer_command("check", path, "--backend", "reference", "--no-second-opinion")
+    assert outcome.status == 0, outcome
+    assert "7 calls across a capacity" in outcome.out
 
 
 def test_a_model_whose_positions_end_first_says_so(follow):
