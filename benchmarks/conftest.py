@@ -15,10 +15,12 @@ import twinfer
 from twinfer_harness.bench.entrants import available_threads
 
 TARGETS = {
-    "float": ("Float models, speed over the peer", "≥ 1.0, none < 0.6"),
-    "quantized": ("Quantised models, speed over XNNPACK", "≥ 0.5"),
-    "tiny": ("MLPerf Tiny models, speed over XNNPACK", "≥ 0.3"),
-    "dynamic": ("Dynamic quantisation, speed over ONNX Runtime", ""),
+    "float": ("Float models, speed over the fastest peer", "≥ 1.8, none < 1.15"),
+    "quantized": ("Quantised models, speed over the fastest peer", "≥ 1.8"),
+    "tiny": ("MLPerf Tiny models, speed over the fastest peer", "≥ 0.3"),
+    "dynamic": ("Dynamic quantisation, speed over the fastest peer", "≥ 1.3"),
+    "qdq": ("ONNX models in QDQ form, speed over the fastest peer", "≥ 1.3"),
+    "whole": ("Loops and sizes that depend on data, speed over ONNX Runtime", "≥ 1.0"),
     "language": ("Language models, speed over ONNX Runtime", "≥ 1.0"),
     "warm": ("New process, warm cache, speed over ONNX Runtime", "≥ 0.7"),
     "cold": ("New process, cold cache, speed over tinygrad", "≥ 2"),

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
 FLOAT_MODELS = {
@@ -41,3 +43,25 @@ def data_file(variable, name):
 
 def model_source(name):
     return name if name.startswith("zoo:") else str(data_file("TWINFER_MODELS", name))
+
+
+def detector_with_suppression(most, least_score=None):
+    """RFB-320, with the output `kept`: at most so many boxes of each of its two classes."""
+    model = onnx.load(model_source("version-RFB-320.onnx"))
+    model = onnx.version_converter.convert_version(model, 11)
+    limits = {"most": np.array([most]), "overlap": np.float32([0.3])}
+    if least_score is not None:
+        limits["least"] = np.float32([least_score])
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(x, name) for name, x in limits.items()
+    )
+    model.graph.node.extend(
+        [
+            onnx.helper.make_node("Transpose", ["scores"], ["by_class"], perm=[0, 2, 1]),
+            onnx.helper.make_node("NonMaxSuppression", ["boxes", "by_class", *limits], ["kept"]),
+        ]
+    )
+    model.graph.output.add(name="kept")
+    model.ir_version = 4
+    del model.graph.input[1:]  # The file lists its weights there too.
+    return model

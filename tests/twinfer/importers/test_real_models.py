@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from support.models import FLOAT_MODELS, model_source
+from support.models import FLOAT_MODELS, detector_with_suppression, model_source
 from support.onnx_models import run_onnxruntime
 from support.tflite_models import run_litert
 from twinfer import load
@@ -64,21 +64,7 @@ def test_every_tensor_matches_the_peer(name):
 
 
 def test_a_detector_with_its_suppression(backend):
-    model = onnx.version_converter.convert_version(
-        onnx.load(model_source("version-RFB-320.onnx")), 11
-    )
-    limits = {"most": np.array([20]), "overlap": np.float32([0.3])}
-    model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(x, name) for name, x in limits.items()
-    )
-    model.graph.node.extend(
-        [
-            onnx.helper.make_node("Transpose", ["scores"], ["by_class"], perm=[0, 2, 1]),
-            onnx.helper.make_node("NonMaxSuppression", ["boxes", "by_class", *limits], ["kept"]),
-        ]
-    )
-    model.graph.output.add(name="kept")
-    model.ir_version = 4
+    model = detector_with_suppression(20)
     blocks = np.random.default_rng(0).uniform(-1, 1, (1, 3, 30, 40)).astype(np.float32)
     inputs = {"input": blocks.repeat(8, axis=2).repeat(8, axis=3)}
     kept, expected = (
