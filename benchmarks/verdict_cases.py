@@ -6,9 +6,9 @@ from huggingface_hub import hf_hub_download
 from scipy import ndimage
 
 import twinfer
-from support import decoders
 from support.models import FLOAT_MODELS, QUANTIZED_MODELS, model_source
 from support.more_models import MINILM_FILES, MINILM_SHAPES, minilm, minilm_inputs
+from twinfer_harness.inputs.language import decoders
 
 SEEDS = range(5)
 VIT, VIT_LAYERS = "vit_b_16", 4
