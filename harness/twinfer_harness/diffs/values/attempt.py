@@ -8,7 +8,7 @@ import numpy as np
 
 from twinfer.graph import ops
 from twinfer.graph.types import Array
-from twinfer_harness.diffs.values.approximation import APPROXIMATED
+from twinfer_harness.diffs.values.approximation import ABSOLUTE_ERROR, APPROXIMATED
 from twinfer_harness.diffs.values.estimate import Context, Estimate, NoBoundError
 from twinfer_harness.diffs.values.evidence import NO_EVIDENCE
 from twinfer_harness.diffs.values.float32 import SMALL, finite_part, peak
@@ -28,6 +28,10 @@ _COARSE = HALF.unit / 4
 """An error that is a larger share of the signal could be that of half precision."""
 _LONG_SUM = 2048
 """The bound of a sum with fewer terms is too narrow to hide half precision."""
+_SATURATED = (
+    "the result is so small that rounding, or the absolute error of an approximated function, "
+    "could hide a fault; try inputs that do not saturate it"
+)
 
 
 def attempt(piece: Piece, sampler: Sampler, got: Array) -> tuple[Judgement, Estimate | None]:
@@ -37,34 +41,29 @@ def attempt(piece: Piece, sampler: Sampler, got: Array) -> tuple[Judgement, Esti
         bounded, is_sharp = _by_bounds(piece, sampler.known, got)
         if is_sharp or not can_sample(piece):
             return bounded, None
+    is_saturated = _is_saturated(piece, got)
+    if is_saturated:
+        accurate = Sampler(sampler.known, replace(sampler.arithmetic, approximates=False))
+        judgement = sample(accurate, piece, got).judgement()
+        if judgement.verdict is Verdict.AGREE:
+            return judgement, None
     trial = sample(sampler, piece, got)
     judgement = trial.judgement()
-    if judgement.verdict is not Verdict.DISAGREE and trial.is_swamped and _approximates(piece):
-        judgement = _with_accurate_functions(judgement, piece, sampler, got)
+    if is_saturated and judgement.verdict is not Verdict.DISAGREE:
+        judgement = replace(judgement, verdict=Verdict.INCONCLUSIVE, reason=_SATURATED)
     judgement = replace(judgement, arithmetic=piece.declarations)
     if bounded and bounded.verdict is Verdict.AGREE and judgement.verdict is not Verdict.DISAGREE:
         return bounded, None
     return judgement, trial.estimate
 
 
-def _approximates(piece: Piece) -> bool:
+def _is_saturated(piece: Piece, got: Array) -> bool:
+    """Whether a function's absolute error may swamp the result. It then must need none to agree."""
+    if not (piece.arithmetic.approximates and got.dtype in FORMATS and got.size):
+        return False
     functions = (node.op.function for node in piece.nodes if isinstance(node.op, ops.Elementwise))
-    return piece.arithmetic.approximates and not APPROXIMATED.isdisjoint(functions)
-
-
-def _with_accurate_functions(
-    loose: Judgement, piece: Piece, sampler: Sampler, got: Array
-) -> Judgement:
-    """A function's absolute error may swamp a result, so it agrees only if it needs none."""
-    accurate = Sampler(sampler.known, replace(sampler.arithmetic, approximates=False))
-    judgement = sample(accurate, piece, got).judgement()
-    if judgement.verdict is not Verdict.DISAGREE:
-        return judgement
-    reason = (
-        "the result is so small that the absolute error of an approximated function could hide "
-        "a fault; try inputs that do not saturate it"
-    )
-    return replace(loose, verdict=Verdict.INCONCLUSIVE, reason=reason)
+    size = np.linalg.norm(got.astype(np.float64)) / math.sqrt(got.size)
+    return bool(size < 4 * ABSOLUTE_ERROR) and not APPROXIMATED.isdisjoint(functions)
 
 
 def _has_use_for_bounds(piece: Piece) -> bool:

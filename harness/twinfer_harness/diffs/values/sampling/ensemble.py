@@ -1,5 +1,6 @@
 """Runs pieces exactly and on several imagined machines, in step with each other."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,17 +12,18 @@ from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Function, Reduction
 from twinfer.graph.types import Array
-from twinfer.numpy_backend.operators import exact
+from twinfer.numpy_backend.operators import OPERATORS, exact
 from twinfer.numpy_backend.operators.domains import require_defined
 from twinfer.numpy_backend.operators.elementwise import with_stored_parameters
-from twinfer_harness.diffs.values.bounds.movement import only_moves
+from twinfer_harness.diffs.values.bounds.movement import Rearrangement, only_moves
 from twinfer_harness.diffs.values.evidence import blindness
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling import decisions
 from twinfer_harness.diffs.values.sampling.deviations import disturbance
-from twinfer_harness.diffs.values.sampling.machines import BATCH, Machine, overflowed
+from twinfer_harness.diffs.values.sampling.machines import BATCH, Held, Machine, overflowed
 from twinfer_harness.results.arithmetic import FORMATS, HALF, Arithmetic, Format, coarsest
 
+_RELU = ops.Elementwise(Function.CLAMP, (0.0, math.inf))
 _SELECTIONS = {
     *(Function.MAX, Function.MIN, Function.CLAMP, Function.WHERE, Function.ABS, Function.NEG),
     *(Function.FLOOR, Function.ROUND),
@@ -33,13 +35,17 @@ class Ensemble:
     """One tensor: its exact value, and what each machine holds. Those may be one array."""
 
     exact: Array
-    samples: list[Array]
+    held: list[Held]
     blindness: str = ""
     """Why a fault in a node before it could not show, if that is so."""
 
     @property
+    def samples(self) -> list[Array]:
+        return [each.value for each in self.held]
+
+    @property
     def is_exact(self) -> bool:
-        return all(sample is self.exact for sample in self.samples)
+        return all(each.numbers is self.exact for each in self.held)
 
 
 def selects(network: Network, node: Node) -> bool:
@@ -50,6 +56,13 @@ def selects(network: Network, node: Node) -> bool:
     if isinstance(op, ops.Reduce):
         return op.reduction in (Reduction.MAX, Reduction.MIN)
     return isinstance(op, ops.MaxPool) or only_moves(op, network.types[node.inputs[0]].dtype)
+
+
+def _ignores_scale(op: ops.Op) -> bool:
+    """Whether operands that are all scaled alike give the result scaled so."""
+    if isinstance(op, ops.Pad):
+        return op.value == 0
+    return op == _RELU or isinstance(op, ops.MaxPool | ops.Concat | ops.Slice | Rearrangement)
 
 
 def store_format(network: Network, name: str, arithmetic: Arithmetic) -> Format | None:
@@ -137,13 +150,13 @@ class _Run:
         value = self._known[name]
         return Ensemble(value, [self._read(machine, name, value) for machine in self._machines])
 
-    def _read(self, machine: Machine, name: str, value: Array) -> Array:
+    def _read(self, machine: Machine, name: str, value: Array) -> Held:
         format_ = store_format(self._network, name, self._arithmetic)
         if format_ and name in self._unrounded:
             return machine.rounded(value, format_)
         if format_ and format_ != FORMATS[self._network.types[name].dtype]:
             return machine.stored(value, format_)
-        return value
+        return Held(value)
 
     def _step(
         self, node: Node, live: Sequence[Ensemble | None], spent: Sequence[Ensemble]
@@ -162,12 +175,12 @@ class _Run:
         disturb = disturbance(op, values, y, self._arithmetic) if rounds else None
         requantizes = self._arithmetic.any_rounding and decisions.requantizes(self._piece, node)
         reaches = self._doubts(node, live)
-        samples = []
-        for lane, machine in enumerate(self._machines):
-            operands = [x.samples[lane] if x else value for x, value in zip(live, values)]
-            for x in spent:
-                x.samples[lane] = x.exact
-            operands = self._as_read(machine, node, operands, live)
+
+        def run(machine: Machine, held: Sequence[Held]) -> Held:
+            if _ignores_scale(op) and all(x.stretch == machine.stretch for x in held):
+                numbers = OPERATORS[type(op)](op, *(x.numbers for x in held))
+                return Held(np.asarray(numbers), machine.stretch)
+            operands = self._as_read(machine, node, [x.value for x in held], live)
             operands = decisions.pushed(machine, op, operands, reaches)
             is_same = all(a is b for a, b in zip(operands, values))
             sample = y if is_same else exact(op, operands)[0]
@@ -175,11 +188,19 @@ class _Run:
                 sample = decisions.requantized(machine, node, operands, sample)
             if disturb:
                 sample = np.asarray(disturb(machine, sample))
-            if format_ and rounds:
-                sample = machine.stored(sample, format_)
-                if self._network.types[node.output].dtype == np.float16:
-                    sample = overflowed(sample, HALF)
-            samples.append(sample)
+            if not (format_ and rounds):
+                return Held(sample)
+            if self._network.types[node.output].dtype == np.float16:
+                return Held(overflowed(machine.stored(sample, format_).value, HALF))
+            return machine.stored(sample, format_)
+
+        samples = []
+        for lane, machine in enumerate(self._machines):
+            samples.append(
+                run(machine, [x.held[lane] if x else Held(v) for x, v in zip(live, values)])
+            )
+            for x in spent:
+                x.held[lane] = Held(x.exact)
         return Ensemble(y, samples, blind)
 
     def _as_read(
@@ -189,20 +210,20 @@ class _Run:
         if isinstance(node.op, ops.Gather):
             return operands  # It is cheaper to round the rows that it picks than a whole table.
         read = [
-            x if computed else self._read(machine, name, x)
+            x if computed else self._read(machine, name, x).value
             for name, x, computed in zip(node.inputs, operands, live)
         ]
         format_ = store_format(self._network, node.inputs[0], self._arithmetic)
         if not format_:
             return read
         if isinstance(node.op, ops.BatchNorm):
-            read[1:] = [machine.rounded(x, format_) for x in read[1:]]
+            read[1:] = [machine.rounded(x, format_).value for x in read[1:]]
         elif isinstance(node.op, ops.Filter | ops.MatMul):
             factors = coarsest(format_, self._arithmetic.factors)
             if scaling_reader(self._network, node):
-                read[1] = machine.rounded(read[1], factors)
+                read[1] = machine.rounded(read[1], factors).value
             if factors != format_:
-                read[:2] = [machine.stored(x, factors) for x in read[:2]]
+                read[:2] = [machine.stored(x, factors).value for x in read[:2]]
         return read
 
     def _doubts(self, node: Node, live: Sequence[Ensemble | None]) -> dict[int, Array]:

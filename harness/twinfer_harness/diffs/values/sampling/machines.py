@@ -19,6 +19,20 @@ LEANING_BATCHES = range(100, 104)
 
 
 @dataclass(frozen=True)
+class Held:
+    """A machine's tensor. Once rounded, it is kept as float32 numbers, in half the memory."""
+
+    numbers: Array
+    stretch: float = 1.0
+
+    @property
+    def value(self) -> Array:
+        if self.stretch == 1:
+            return self.numbers
+        return np.asarray(np.divide(self.numbers, self.stretch, dtype=np.float64))
+
+
+@dataclass(frozen=True)
 class Machine:
     """Its numbers are those of a format, divided by `stretch`.
 
@@ -41,13 +55,12 @@ class Machine:
         lean = leaning.index(number) / (len(leaning) - 1) if number in leaning else 0.5
         return cls(number, 0.5 ** ((number + 1) * _GOLDEN % 1), salt, multiplier | 1, lean)
 
-    def rounded(self, x: Array, format_: Format) -> Array:
-        stretched = np.multiply(x, self.stretch, dtype=np.float64)
-        return np.asarray(np.divide(nearest(stretched, format_), self.stretch, dtype=np.float64))
+    def rounded(self, x: Array, format_: Format) -> Held:
+        return Held(nearest(np.multiply(x, self.stretch, dtype=np.float64), format_), self.stretch)
 
-    def stored(self, x: Array, format_: Format) -> Array:
+    def stored(self, x: Array, format_: Format) -> Held:
         """As `rounded`, but a tensor that needs no rounding, such as a mask, stays as it is."""
-        return x if holds(format_, x) else self.rounded(x, format_)
+        return Held(x) if holds(format_, x) else self.rounded(x, format_)
 
     def noise(self, x: Array) -> Array:
         """Uniform with variance 1, and equal where `x` is equal."""

@@ -34,6 +34,11 @@ class Habit:
     """Tensor cores take no depthwise convolution, so TF32 may leave those alone."""
     stores_depthwise: bool = True
     """If not, a depthwise convolution is fused into the next one."""
+    splits_bias: bool = False
+    """A convolution's sums are stored before the bias is added, as PyTorch does.
+
+    The bias then loses the same bits to every sum of a size.
+    """
 
 
 def replica(
@@ -58,7 +63,11 @@ def replica(
         is_depthwise = isinstance(node.op, ops.Filter) and node.op.groups > 1
         if is_product and (habit.rounds_depthwise or not is_depthwise):
             operands = [factor(node, 0, operands[0]), factor(node, 1, operands[1]), *operands[2:]]
-        (y,), name = _exact(network, node, operands), node.output
+        if habit.splits_bias and is_product and operands[2:]:
+            y = _bias_added_apart(node.op, operands, arithmetic.stores)
+        else:
+            (y,) = _exact(network, node, operands)
+        name = node.output
         depths[name] = is_product + max(depths.get(x, 0) for x in node.inputs)
         if is_depthwise or (not is_product and node.inputs[0] in from_depthwise):
             from_depthwise.add(name)
@@ -69,6 +78,13 @@ def replica(
         return [y]
 
     return piece.run(known, compute)
+
+
+def _bias_added_apart(op: ops.Op, operands: Sequence[Array], format_: Format) -> Array:
+    assert isinstance(op, ops.Filter)
+    bias = operands[2].reshape(op.layout.pack(1, -1, (1,) * len(op.window.kernel)))
+    (sums,) = exact(op, operands[:2])
+    return nearest(nearest(sums, format_) + nearest(bias, format_), format_)
 
 
 def half_overflow(piece: Piece, known: Mapping[str, Array], got: Array) -> str:

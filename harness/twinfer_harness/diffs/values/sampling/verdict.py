@@ -1,7 +1,6 @@
 """The verdict of samples on one tensor."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,7 +20,7 @@ from twinfer_harness.diffs.values.sampling.ensemble import Sampler, selects, sto
 from twinfer_harness.diffs.values.sampling.machines import overflowed, truncated
 from twinfer_harness.diffs.values.sampling.replicas import Habit, replica
 from twinfer_harness.diffs.values.sampling.spread import ELEMENT, SLICE, WHOLE, Spread
-from twinfer_harness.results.arithmetic import FORMATS, TENSOR_FLOAT, Arithmetic
+from twinfer_harness.results.arithmetic import FORMATS, SINGLE, TENSOR_FLOAT, Arithmetic
 from twinfer_harness.results.judgement import Element, Judgement, Sampled
 from twinfer_harness.verdict import Verdict
 
@@ -51,7 +50,7 @@ class Trial:
     """Where rounding decides whether the result is finite. These elements are not judged."""
     blindness: str
     centre: Array | None = None
-    """The result of truncated factors, if `got` is nearer to that than to the exact one."""
+    """The result of a habit that leans one way, if only that explains `got`."""
 
     @cached_property
     def strays(self) -> Array:
@@ -90,11 +89,6 @@ class Trial:
         if smallest_fault > _LARGEST_UNSEEN and drift < _NEGLIGIBLE:
             smallest_fault = _NEGLIGIBLE
         return Sampled(len(self.spread.errors), drift, expected, smallest_fault)
-
-    @property
-    def is_swamped(self) -> bool:
-        """Whether the samples allow an error of half the signal."""
-        return float(self.spread.limits[WHOLE]) * self.sizes.expected > _LARGEST_UNSEEN
 
     def judgement(self) -> Judgement:
         ratios = np.where(self.error != 0, np.abs(self.error) / self.estimate.bound, 0)
@@ -176,8 +170,8 @@ def sample(sampler: Sampler, piece: Piece, got: Array) -> Trial:
     for batch in range(_MOST_BATCHES):
         drawn = sampler.draw(piece, batch)
         exact = drawn.exact.astype(np.float64) if got.dtype in FORMATS else drawn.exact
-        errors += [_error(piece, x, exact).astype(np.float32) for x in drawn.samples]
-        for x in drawn.samples:
+        for x in (held.value for held in drawn.held):
+            errors.append(_error(piece, x, exact).astype(np.float32))
             wild = wild | (np.isfinite(x) != np.isfinite(exact))
         # Under another rule, an integer may be off by one although no sample is.
         least_typical = float(
@@ -191,16 +185,20 @@ def sample(sampler: Sampler, piece: Piece, got: Array) -> Trial:
         is_inside = trial.excess < _CLEARLY_INSIDE and trial.sizes.smallest_fault <= _LARGEST_UNSEEN
         if is_inside or is_outside:
             break
-    if trial.excess > 1 and arithmetic.factors == TENSOR_FLOAT and got.dtype == np.float32:
-        return _allowing_truncation(trial, sampler.known)
-    return trial
-
-
-def _allowing_truncation(trial: Trial, known: Mapping[str, Array]) -> Trial:
-    """Tensor cores may truncate their factors, which shrinks every product the same way."""
-    centre = replica(trial.piece, known, trial.arithmetic, Habit(truncated, depth=math.inf))
+    habit = _biasing_habit(piece, arithmetic)
+    if trial.excess <= 1 or habit is None or got.dtype not in FORMATS:
+        return trial
+    centre = replica(piece, sampler.known, arithmetic, habit)
     biased = replace(trial, centre=np.where(np.isfinite(centre), centre, trial.exact))
     return biased if biased.excess <= 1 else trial
+
+
+def _biasing_habit(piece: Piece, arithmetic: Arithmetic) -> Habit | None:
+    """An honest way to round whose errors lean one way, so that they do not average out."""
+    if arithmetic.factors == TENSOR_FLOAT:
+        return Habit(truncated, depth=math.inf)
+    has_bias = any(isinstance(node.op, ops.Filter) and node.inputs[2:] for node in piece.nodes)
+    return Habit(splits_bias=True) if has_bias and arithmetic.stores != SINGLE else None
 
 
 def _has_steps(piece: Piece, arithmetic: Arithmetic) -> bool:

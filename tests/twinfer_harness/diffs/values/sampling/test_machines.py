@@ -21,7 +21,7 @@ def test_nearest_rounds_as_the_type_does(format_, dtype):
 @pytest.mark.parametrize("format_", FORMATS.values())
 def test_machines_round_as_coarsely_as_the_format_but_not_alike(format_):
     x = VALUES[VALUES > 1e-3].astype(float) / 3
-    errors = [Machine.numbered(number).rounded(x, format_) / x - 1 for number in range(6)]
+    errors = [Machine.numbered(number).rounded(x, format_).value / x - 1 for number in range(6)]
     np.testing.assert_allclose(np.std(errors, axis=1), ROUNDING_RMS * format_.unit, rtol=0.05)
     assert np.abs(np.corrcoef(errors) - np.eye(6)).max() < 0.1
 
