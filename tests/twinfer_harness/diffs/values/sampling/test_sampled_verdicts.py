@@ -341,3 +341,80 @@ def test_a_bfloat16_model_is_judged_as_such(depth):
 
     assert judged(1) == ("bfloat16", AGREE)
     assert judged(1.02) == ("bfloat16", DISAGREE)
+
+
+def halved(x):
+    return x.astype(np.float16).astype(np.float32)
+
+
+@pytest.mark.parametrize("arithmetic", ["tf32", "bfloat16"])
+def test_a_lost_term_shows_in_a_declared_product(arithmetic):
+    model, inputs = dense(depth=1, width=256)
+    last = np.outer(inputs["x"][:, -1], onnx.numpy_helper.to_array(model.graph.initializer[0])[-1])
+    honest = dump_of(model, inputs, arithmetic)
+    assert compare(model, honest).fits == arithmetic
+    assert compare(model, honest, arithmetic=arithmetic).verdict is AGREE
+    faulty = dump_of(model, inputs, arithmetic, m0=lambda y: y - last)
+    result = compare(model, faulty, arithmetic=arithmetic)
+    assert (result.verdict, result.fits) == (DISAGREE, None)
+
+
+def test_a_bias_may_be_added_after_the_sums_are_stored():
+    """Each channel then leans one way, which the mean over its pixels lays bare."""
+    nodes = [
+        make_node("Conv", ["x", "w", "b"], ["c"]),
+        make_node("Sub", ["c", "x"], ["d"]),
+        make_node("GlobalAveragePool", ["d"], ["y"]),
+    ]
+    x, bias = halved(6 + normal(1, 16, 64, 64) / 3), halved(normal(16) / 50)
+    weights = np.eye(16, dtype=np.float32)[..., None, None] * np.float32(1.0009765625)
+    model = make_model(nodes, {"x": x}, ["y"], {"w": weights, "b": bias})
+    stored = halved(halved(x * weights.max()) + bias[:, None, None])
+    y = halved(halved(stored - x).mean((2, 3), keepdims=True))
+    assert compare(model, {"x": x, "y": y}, arithmetic="float16").verdict is AGREE
+    assert (
+        compare(model, {"x": x, "y": y + np.float32(0.004)}, arithmetic="float16").verdict
+        is DISAGREE
+    )
+
+
+def test_half_precision_with_float32_outputs_is_told_from_tf32():
+    nodes, weights, x = [], {}, "x"
+    for i in range(4):
+        weights[f"w{i}"] = normal(48, 48, seed=i) / 20
+        nodes.append(make_node("MatMul", [x, f"w{i}"], [f"m{i}"]))
+        nodes.append(make_node("Add", [x, f"m{i}"], [x := f"r{i}"]))
+    inputs = {"x": halved(normal(64, 48))}
+    model = make_model(nodes, inputs, [x], weights)
+    for name, store in ("float16", halved), ("tf32", np.asarray):
+        y = inputs["x"]
+        for w in weights.values():
+            y = store(y) + halved(y) @ halved(w)
+        assert compare(model, inputs | {x: y}).fits == name
+
+
+@pytest.mark.full
+def test_a_fault_in_a_few_probabilities_never_fits():
+    model, inputs = dense(rows=1, width=4)
+    model.graph.node.append(make_node("Softmax", ["m5"], ["p"]))
+    model.graph.output[0].name = "p"
+    for size in np.geomspace(1e-4, 1e-2, 12):
+        for sign in -1, 1:
+            dump = dump_of(model, inputs, "float32", r2=lambda y, by=sign * size: y * (1 + by))
+            result = compare(model, dump)
+            assert (result.verdict, result.fits) == (DISAGREE, None)
+
+
+def test_a_saturated_result_agrees_only_if_it_needs_no_absolute_error():
+    model, inputs = dense()
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(30), "low"))
+    model.graph.node.extend(
+        [make_node("Sub", ["r5", "low"], ["z"]), make_node("Sigmoid", ["z"], ["p"])]
+    )
+    model.graph.output[0].name = "p"
+    dump = dump_of(model, inputs, "float32")
+    assert compare(model, dump).verdict is AGREE
+    (finding,) = compare(model, dump_of(model, inputs, "tf32")).findings
+    assert finding.verdict is Verdict.INCONCLUSIVE
+    assert "saturate" in finding.message
+    assert compare(model, dump | {"p": dump["p"] + np.float32(1e-5)}).verdict is DISAGREE
