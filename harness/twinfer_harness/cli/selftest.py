@@ -59,7 +59,7 @@ def _measure_compare(seed: int, quick: bool) -> None:
     say("allclose has the smallest rtol = atol that passes every honest run of its row.")
     for remark in score.remarks(judged):
         say(remark)
-    targets = f"no false alarm, and {score.CATCH_TARGET:.0%} of the large faults caught"
+    targets = f"no false alarm, {score.CATCH_TARGET:.0%} of large faults caught, none given a fit"
     _conclude(score.passes(judged), targets)
 
 

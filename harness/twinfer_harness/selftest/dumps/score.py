@@ -48,8 +48,9 @@ def remarks(runs: Sequence[Run]) -> Iterator[str]:
 
 def passes(runs: Sequence[Run]) -> bool:
     caught = [_is_caught(run) for run in _large(runs)]
-    has_false_alarm = any(map(_is_caught, _honest(runs)))
-    return bool(caught) and sum(caught) >= CATCH_TARGET * len(caught) and not has_false_alarm
+    if any(map(_is_caught, _honest(runs))) or any(run.fits for run in _large(runs)):
+        return False
+    return bool(caught) and sum(caught) >= CATCH_TARGET * len(caught)
 
 
 def _is_caught(run: Run) -> bool:
