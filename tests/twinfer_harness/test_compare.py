@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from onnx.helper import make_node
 from support.command_line import save_model
 from support.dumps import dump_of
 from support.models import FLOAT_MODELS, QUANTIZED_MODELS, model_source
+from support.more_models import minilm, minilm_inputs
 from support.onnx_models import make_model
 from support.operands import Input
 from support.tflite_models import run_litert, single_operator
@@ -434,3 +436,15 @@ def test_litert_with_its_constants_and_with_its_default_kernels(command, name):
         assert status == 1
         assert "another rounding rule: " in out
         assert "--rounding any" in out
+
+
+@pytest.mark.full
+def test_onnx_runtime_may_keep_float32_between_the_nodes_of_a_half_model(tmp_path):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    with warnings.catch_warnings(action="ignore"):  # It warns of each constant that it clips.
+        onnx.save(convert_float_to_float16(onnx.load(minilm("model.onnx"))), tmp_path / "m.onnx")
+    inputs = {name: x[:, 88:104].copy() for name, x in minilm_inputs().items()}
+    result = compare(tmp_path / "m.onnx", dump_of(str(tmp_path / "m.onnx"), inputs))
+    assert (result.arithmetic, result.findings) == ("float16", [])
+    assert len(result.judgements) > 300

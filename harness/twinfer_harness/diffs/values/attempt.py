@@ -49,7 +49,11 @@ def attempt(piece: Piece, sampler: Sampler, got: Array) -> tuple[Judgement, Esti
             return judgement, None
     trial = sample(sampler, piece, got)
     judgement = trial.judgement()
-    if is_saturated and judgement.verdict is not Verdict.DISAGREE:
+    if (
+        is_saturated
+        and judgement.verdict is not Verdict.DISAGREE
+        and trial.sizes.expected > _COARSE
+    ):
         judgement = replace(judgement, verdict=Verdict.INCONCLUSIVE, reason=_SATURATED)
     judgement = replace(judgement, arithmetic=piece.declarations)
     if bounded and bounded.verdict is Verdict.AGREE and judgement.verdict is not Verdict.DISAGREE:

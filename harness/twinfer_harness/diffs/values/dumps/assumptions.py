@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from twinfer.errors import BindingError, ModelError, UnsupportedError
+from twinfer.errors import BindingError, ModelError, OperandError, UnsupportedError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
 from twinfer_harness.diffs.values.dumps.readings import Reading
@@ -92,7 +92,8 @@ class _Search:
                 self.is_cut_short = self._is_incomplete
                 break
             if len(other.reading.fitted.misshapen) < _disagreements(best.reading):
-                best = min(best, other, key=lambda each: _disagreements(each.reading))
+                with contextlib.suppress(OperandError):
+                    best = min(best, other, key=lambda each: _disagreements(each.reading))
         return best
 
     def weakened(self, judgement: Judgement, best: _Alternative) -> Judgement:
@@ -130,8 +131,9 @@ class _Search:
         """Whether it disagrees, and the import came to it after an assumption."""
         network = reading.network
         assumed = min(network.positions[tensor] for tensor in _computed(network).values())
-        position = network.positions.get(network.outputs[judgement.tensor], len(network.nodes))
-        follows = position > assumed or judgement.tensor in reading.outputs
+        tensor = network.outputs[judgement.tensor]
+        is_alias = tensor != judgement.tensor  # A branch may hand on an earlier tensor.
+        follows = is_alias or network.positions.get(tensor, len(network.nodes)) > assumed
         return judgement.verdict is Verdict.DISAGREE and follows
 
     def _alternatives(self, current: _Alternative, start: int) -> Iterator[_Alternative]:
@@ -172,7 +174,7 @@ class _Search:
         return [np.full_like(doubt.assumed, count) for count in possible]
 
     def _under(self, doubt: _Doubt, value: Array) -> Reading | None:
-        with contextlib.suppress(ModelError, UnsupportedError, BindingError):
+        with contextlib.suppress(ModelError, OperandError, UnsupportedError, BindingError):
             return replace(self._first, network=self._read([*doubt.earlier, value.tobytes()]))
         return None
 
@@ -215,7 +217,10 @@ def _drawn(
     sampler = Sampler(known, reading.arithmetic, pieces, progress=reading.progress)
     found: dict[str, list[Array]] = {}
     for batch, piece in itertools.product(LEANING_BATCHES, pieces):
-        drawn, dtype = sampler.draw(piece, batch), network.types[piece.target].dtype
+        try:
+            drawn, dtype = sampler.draw(piece, batch), network.types[piece.target].dtype
+        except OperandError:
+            return {}  # A dumped tensor has an index that is out of range, and its own finding.
         values = found.setdefault(piece.target, [drawn.exact.astype(dtype)])
         values += [sample.astype(dtype) for sample in drawn.samples]
     return found
