@@ -129,10 +129,11 @@ def model_and_inputs(
     shapes = parse_shapes(shape)
     entries, settings = read_inputs(files, image)
     if model.startswith("fuzz:"):
-        from twinfer_harness.search.fuzz.generator import fuzz_case, seed_of
+        from twinfer_harness.search.fuzz.accepted import drawn_case
+        from twinfer_harness.search.fuzz.generator import seed_of
 
         refuse_with_fuzzed(model, shape, files, image, signature)
-        return fuzz_case(seed_of(model))
+        return drawn_case(seed_of(model))
     if not files:
         network, drawn = read_on_noise(model, shapes, signature, seed)
         return network, drawn or draw(network, seed)

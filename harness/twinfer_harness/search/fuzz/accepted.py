@@ -11,6 +11,8 @@ import twinfer
 from twinfer.backends.base import Backend
 from twinfer.errors import UnsupportedError
 from twinfer.graph import ops
+from twinfer.graph.network import Network
+from twinfer.graph.types import Array
 from twinfer_harness.diffs.coverage import under_test
 from twinfer_harness.isolation import Job
 from twinfer_harness.search.case import Case
@@ -20,9 +22,13 @@ from twinfer_harness.search.fuzz.lengths import draws_lengths, length_case
 
 def fuzz_job(template: Job, seed: int) -> Job:
     """`template` with the network and inputs that `fuzz:SEED` stands for on its backends."""
-    first = length_case(seed) if draws_lengths(seed) else fuzz_case(seed)
-    drawn = itertools.chain([first], narrow_cases(seed))
+    drawn = itertools.chain([drawn_case(seed)], narrow_cases(seed))
     return first_accepted(template, itertools.starmap(Case, drawn))
+
+
+def drawn_case(seed: int) -> tuple[Network, dict[str, Array]]:
+    """`fuzz:SEED` for a backend that accepts every operator."""
+    return length_case(seed) if draws_lengths(seed) else fuzz_case(seed)
 
 
 def first_accepted(template: Job, cases: Iterable[Case]) -> Job:

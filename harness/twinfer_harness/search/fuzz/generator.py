@@ -18,7 +18,7 @@ _NODES_OF_ONE_MOTIF = 4
 
 
 def fuzz_case(seed: int) -> tuple[Network, dict[str, Array]]:
-    """The network and inputs of `fuzz:SEED`, for a backend that accepts every operator."""
+    """A network of fixed shapes, and hostile inputs for it."""
     rng = np.random.default_rng([seed, 1])
     style = Style(_EXTENTS, max_size=int(rng.choice([2**10, 2**13, 2**15])), hostile=True)
     network = Generator(seed, style).generate(int(rng.choice([3, 8, 14, 20])))
