@@ -95,8 +95,9 @@ def test_each_fault_of_lengths_is_caught_at_its_step(main_device):
     assert all(outcome.has_effect and outcome.is_named for outcome in outcomes)
 
 
-@pytest.mark.parametrize("seed", [15, 31, 47])
-def test_fuzz_draws_lengths(seed, main_device):
-    job = fuzz_job(Job(trivial_network(), device=main_device), seed)
+@pytest.mark.parametrize(("seed", "precision"), [(15, "float16"), (31, "float32"), (47, "float32")])
+def test_fuzz_draws_lengths(seed, precision, main_device):
+    """In the first, attention reads half keys of which a float32 output is a transpose."""
+    job = fuzz_job(Job(trivial_network(), device=main_device, precision=precision), seed)
     assert job.network.inputs[-1].startswith("lengths")
     assert job.run().verdict is Verdict.AGREE

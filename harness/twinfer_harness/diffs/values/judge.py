@@ -10,6 +10,7 @@ import numpy as np
 from twinfer.errors import GraphError, OperandError
 from twinfer.graph.network import Derivation, Network
 from twinfer.graph.types import Array, TensorType
+from twinfer.numpy_backend.operators import evaluate
 from twinfer_harness.diffs.values.attempt import attempt
 from twinfer_harness.diffs.values.bounds.movement import Rearrangement, undone
 from twinfer_harness.diffs.values.diagnosis import diagnosed
@@ -51,6 +52,8 @@ class ValueJudge:
         self._bad_copies: dict[str, Array] = {}
         self._declared_copies: dict[str, Array] = {}
         """What steps with declared arithmetic stored, under each tensor that it rearranges."""
+        self._halves: dict[str, Array] = {}
+        """The same for half storage alone, even where it is the only copy."""
         self._returned: dict[str, Array] = {}
         self._sound: dict[str, Piece] = {}
         self._failed: dict[str, tuple[Piece, Mapping[str, Array], Array]] = {}
@@ -105,6 +108,8 @@ class ValueJudge:
                 continue
             if halved or weights or sizes:
                 declared_copies.update(self._rearranged_from(name, got))
+            if halved:
+                self._halves.update(self._rearranged_from(name, got))
         self._known.update(fresh)
         for name, copy in declared_copies.items():
             if name not in self._known or not np.array_equal(
@@ -215,13 +220,26 @@ class ValueJudge:
 
     def _readings(self, piece: Piece) -> Iterator[dict[str, Array]]:
         """The sets of copies that the piece may have read: all, none, then the mixtures."""
-        names = sorted(
-            {n for node in piece.nodes for n in node.inputs if n in self._declared_copies}
-        )
+        read = {name for node in piece.nodes for name in node.inputs}
+        copies = {name: self._declared_copies[name] for name in read & self._declared_copies.keys()}
+        for name in read & piece.sources - copies.keys() - self._halves.keys():
+            if (copy := self._moved_half(name)) is not None:
+                copies[name] = copy
+        names = sorted(copies)
         sizes = dict.fromkeys([len(names), *range(len(names))])
         subsets = chain.from_iterable(combinations(names, size) for size in sizes)
         for subset in islice(subsets, _MOST_READINGS):
-            yield {name: self._declared_copies[name] for name in subset}
+            yield {name: copies[name] for name in subset}
+
+    def _moved_half(self, name: str) -> Array | None:
+        """The tensor as a step gets it that rearranges a half copy itself, if there is one."""
+        if name in self._halves:
+            return self._halves[name]
+        node = self._network.producers.get(name)
+        if not (node and isinstance(node.op, Rearrangement)):
+            return None
+        source = self._moved_half(node.inputs[0])
+        return None if source is None else evaluate(node.op, [source])[0]
 
     def _refusal(self, derivation: Derivation, array: Array) -> Judgement | None:
         """The judgement on an array that cannot be read as the tensor it claims to be."""
