@@ -167,6 +167,11 @@ class Model:
         """What serves inputs of these shapes, if the model follows their lengths."""
         if self._is_fixed or self._has_one_shape() or self._specialisations:
             return None
+        with self._compiling:
+            # Shapes that a network serves are the model's, and to check them again takes long.
+            if call := self._shapes.find_padded(shapes):
+                self._latest = call
+                return call
         with contextlib.suppress(NeedsInputsError):
             found = self._ready_for(self._settled(dict(shapes)))
             return found if isinstance(found, PaddedCall) else None
