@@ -41,17 +41,29 @@ class Watch:
         Meanwhile no thread can map the buffers. A map that came between two kernels would, at its
         unmap, write old bytes over the results of the second.
         """
-        with ExitStack() as held:
+        held = []
+        try:
+            # An `ExitStack` would take longer than a launch, for a model with many caches.
             for lock in self._locks:
-                held.enter_context(lock)
+                lock.acquire()
+                held.append(lock)
             if not self.holds():
                 return False
             if self._device.is_emulated:
-                for buffer in self._buffers():
-                    assert isinstance(buffer, EmulatedBuffer)
-                    held.enter_context(buffer.checked(self._queue))
-            enqueue()
+                self._queue_checked(enqueue)
+            else:
+                enqueue()
+        finally:
+            for lock in held:
+                lock.release()
         return True
+
+    def _queue_checked(self, enqueue: Callable[[], None]) -> None:
+        with ExitStack() as checks:
+            for buffer in self._buffers():
+                assert isinstance(buffer, EmulatedBuffer)
+                checks.enter_context(buffer.checked(self._queue))
+            enqueue()
 
     def _buffers(self) -> list[Buffer]:
         """In the order in which every thread locks them."""

@@ -31,7 +31,16 @@ class Recording:
         self._backend, self._replay = backend, replay
         # As plain dictionaries of lists, all descriptors compare in one step of the interpreter.
         self._slots = [vars(descriptor) for descriptor in descriptors]
-        self._recorded = [{side: [*x] for side, x in slots.items()} for slots in self._slots]
+        self._recorded = self._snapshot()
+        self.resident: Sequence[TensorHandle] = ()
+        """The pre-imported handles that it runs on, although no descriptor holds them."""
+
+    def stand_for(self, resident: Sequence[TensorHandle]) -> None:
+        """Call this once those handles are swapped out again. Later runs need not swap them in."""
+        self.resident, self._recorded = resident, self._snapshot()
+
+    def _snapshot(self) -> list[dict[str, list[TensorHandle]]]:
+        return [{side: [*x] for side, x in slots.items()} for slots in self._slots]
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
         """Repeat the run with these arrays, unless anything has changed or is watching.

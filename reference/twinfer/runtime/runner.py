@@ -70,7 +70,9 @@ class NetworkRunner:
                 try:
                     ready_inputs = self.imported_inputs.hold(pre_imported_inputs, memory)
                     ready_outputs = self.imported_outputs.hold(pre_imported_outputs, memory)
-                    self._run(memory, inputs, outputs, ready_inputs, ready_outputs, observer)
+                    ready = ready_inputs, ready_outputs
+                    if observer or inputs or outputs or not self._replay_resident(memory, *ready):
+                        self._run(memory, inputs, outputs, *ready, observer)
                 finally:
                     self.imported_inputs.release(memory)
                     self.imported_outputs.release(memory)
@@ -80,6 +82,13 @@ class NetworkRunner:
                 has_run = self._replay_at_once(memory, inputs, outputs)
             if not has_run:
                 self._run(memory, inputs, outputs, (), (), observer)
+
+    def _replay_resident(self, memory: WorkingMemHandle, inputs: _Ready, outputs: _Ready) -> bool:
+        """Repeat a run on the same pre-imported handles, and return whether that was possible."""
+        recording, handles = memory.recording, [x.handle for x in (*inputs, *outputs)]
+        return bool(
+            recording and handles and recording.resident == handles and recording.run((), ())
+        )
 
     def _replay_at_once(
         self, memory: WorkingMemHandle, inputs: Bindings, outputs: Bindings
@@ -125,7 +134,7 @@ class NetworkRunner:
             copies_to_handles = bool(loaded.output_source and copies)
             may_replay = self._is_recordable and observer is None and not copies_to_handles
             has_run = False
-            if may_replay and memory.recording:
+            if may_replay and memory.recording and not memory.recording.resident:
                 uploads = [] if loaded.input_source else [array for _, array in inputs]
                 has_run = memory.recording.run(uploads, [array for _, array in sorted(copies)])
             if not has_run:
@@ -140,6 +149,10 @@ class NetworkRunner:
                     memory.recording = execution.record(memory)
             if loaded.output_source is MemorySource.MALLOC:
                 memory.mem_sync_outputs()
+        ready = [entry.handle for entry in (*ready_inputs, *ready_outputs)]
+        is_on_device = loaded.input_source is loaded.output_source is MemorySource.DEVICE
+        if memory.recording and is_on_device and len(ready) == len(inputs) + len(outputs):
+            memory.recording.stand_for(ready)
 
     def _execution(self, memory: WorkingMemHandle) -> Execution:
         if memory not in self._executions:

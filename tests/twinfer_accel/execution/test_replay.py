@@ -203,3 +203,17 @@ def test_runs_leave_nothing_behind(device):
 
     before = census(3)
     assert not census(10) - before
+
+
+def test_a_replay_follows_the_handles_that_were_imported(device):
+    builder = twinfer.NetworkBuilder()
+    builder.output(builder.add(ops.Elementwise(ops.Function.NEG), builder.input("x", (4,))), "y")
+    model = twinfer.load(builder.build(), device=device)
+    first, second = model.on_device(), model.on_device()
+    second.memory = first.memory
+    for turn, held in enumerate([first] * 4 + [second] * 4 + [first, second]):
+        with held.inputs["x"].mapped() as x:
+            x[...] = turn
+        held.run()
+        with held.outputs["y"].mapped() as y:
+            assert y.tolist() == [-turn] * 4
