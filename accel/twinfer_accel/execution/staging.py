@@ -3,21 +3,23 @@
 import contextlib
 import functools
 import os
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
+import pyopencl as cl
 
 from twinfer.graph.types import Array
-from twinfer.tensors.handles import TensorHandle
 from twinfer_accel.devices.device import Device
 from twinfer_accel.execution.stream import OpenCLStream
+from twinfer_accel.kernels.index import ceil_div
 from twinfer_accel.memory.pinned import pinned_array
 
 _LARGEST = 256 * 2**20
 """Pinned pages cannot be swapped out, so a larger array is left to the driver."""
-_PART = 2**20
-_COPIERS = min(os.cpu_count() or 1, 8)
-"""One core copies more slowly than the bus."""
+_PART, _PAGE = 2**20, 4096
+_COPIERS = min(os.cpu_count() or 1, 5)
+"""One core copies more slowly than the bus. More than these wait for the interpreter."""
 
 
 @functools.cache
@@ -25,25 +27,36 @@ def _copiers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_COPIERS - 1, "twinfer-copy")
 
 
-def _copy(target: Array, source: Array) -> None:
-    parts = min(source.nbytes // _PART, _COPIERS)
-    if parts < 2 or not (source.flags.c_contiguous and target.flags.c_contiguous):
-        target[...] = source
-        return
-    pairs = list(zip(*(np.array_split(x.reshape(-1), parts) for x in (target, source))))
+def _copy_part(target: Array, source: Array, part: slice) -> None:
+    np.copyto(target[part], source[part])
+
+
+def _in_parts(size: int, take: Callable[[slice], None]) -> None:
+    """Have several threads `take` the parts of `size` bytes, each the next that is left."""
+    count = min(max(size // _PART, 1), _COPIERS)
+    step = ceil_div(size, count * _PAGE) * _PAGE
+    parts = iter([slice(start, start + step) for start in range(0, size, step)])
+
+    def work() -> None:
+        for part in parts:
+            take(part)
+
     pending: list[Future[None]] = []
-    # Once the main thread has ended, an executor takes no more work.
-    with contextlib.suppress(RuntimeError):
-        for pair in pairs[:-1]:
-            pending.append(_copiers().submit(np.copyto, *pair))
-    for pair in pairs[len(pending) :]:
-        np.copyto(*pair)
+    try:
+        # Once the main thread has ended, an executor takes no more work.
+        with contextlib.suppress(RuntimeError):
+            for _ in range(count - 1):
+                pending.append(_copiers().submit(work))
+        work()
+    finally:
+        for future in pending:
+            future.exception()
     for future in pending:
         future.result()
 
 
 class StagedStream(OpenCLStream):
-    """Copies through pinned arrays.
+    """Copies through pinned arrays. The bus takes each part as soon as the host has copied it.
 
     The n-th copy after a `finish` uses the n-th pinned array, so a repeated run makes none.
     """
@@ -54,22 +67,29 @@ class StagedStream(OpenCLStream):
         self._used = 0
         self._arriving: list[tuple[Array, Array]] = []
 
-    def upload(self, handle: TensorHandle, array: Array) -> None:
-        if (pinned := self._next(array)) is not None:
-            _copy(pinned, array)
-        super().upload(handle, array if pinned is None else pinned)
-
-    def download(self, handle: TensorHandle, array: Array) -> None:
-        pinned = self._next(array)
-        super().download(handle, array if pinned is None else pinned)
-        if pinned is not None:
-            self._arriving.append((array, pinned))
-
     def finish(self) -> None:
         arrived, self._arriving, self._used = self._arriving, [], 0
         super().finish()
-        for array, pinned in arrived:
-            _copy(array, pinned)
+        for data, pinned in arrived:
+            _in_parts(data.size, functools.partial(_copy_part, data, pinned))
+
+    def _send(self, data: Array, memory: cl.Buffer, at: int) -> None:
+        pinned, send = self._next(data), super()._send
+        if pinned is None:
+            send(data, memory, at)
+            return
+
+        def take(part: slice) -> None:
+            _copy_part(pinned, data, part)
+            send(pinned[part], memory, at + part.start)
+
+        _in_parts(data.size, take)
+
+    def _fetch(self, data: Array, memory: cl.Buffer, at: int) -> None:
+        pinned = self._next(data)
+        super()._fetch(data if pinned is None else pinned, memory, at)
+        if pinned is not None:
+            self._arriving.append((data, pinned))
 
     def _next(self, like: Array) -> Array | None:
         """None if the array is better left to the driver, or no more memory can be pinned."""

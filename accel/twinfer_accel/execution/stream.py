@@ -1,7 +1,6 @@
 """A command queue, with copies that need no map and no wait of their own."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import pyopencl as cl
@@ -71,13 +70,18 @@ class OpenCLStream(Stream):
             theirs = array.reshape(-1).view(np.uint8)
             np.copyto(*((ours, theirs) if to_device else (theirs, ours)))
             return True
-        at = buffer.origin + memory.offset
-        ends: Any = (buffer.memory, array) if to_device else (array, buffer.memory)
-        offset: Any = {"dst_offset" if to_device else "src_offset": at}
+        move = self._send if to_device else self._fetch
         try:
             with buffer.device_access(self.queue, writes=to_device):
-                copy = cl.enqueue_copy(self.queue.flushed(), *ends, is_blocking=False, **offset)
+                move(array.reshape(-1).view(np.uint8), buffer.memory, buffer.origin + memory.offset)
         except cl.Error as error:
             raise ExecutionError(f"the device failed while copying {handle}: {error}") from error
-        self._copies.append(copy)
         return True
+
+    def _send(self, data: Array, memory: cl.Buffer, at: int) -> None:
+        queue = self.queue.flushed()
+        self._copies.append(cl.enqueue_copy(queue, memory, data, dst_offset=at, is_blocking=False))
+
+    def _fetch(self, data: Array, memory: cl.Buffer, at: int) -> None:
+        queue = self.queue.flushed()
+        self._copies.append(cl.enqueue_copy(queue, data, memory, src_offset=at, is_blocking=False))
