@@ -24,9 +24,9 @@ from twinfer_accel.kernels.program import distinct, program_source
 from twinfer_accel.memory.buffer import Buffer
 from twinfer_accel.memory.emulated import create_buffer
 from twinfer_accel.memory.storage import OpenCLStorage
-from twinfer_accel.planning.cpu_attention import CpuAttentionFusion
 from twinfer_accel.planning.layout import channels_last
 from twinfer_accel.planning.lifetimes import lifetimes
+from twinfer_accel.planning.masked_attention import MaskedAttentionFusion
 from twinfer_accel.planning.order import lowest_peak_order
 from twinfer_accel.planning.siblings import SiblingFusion
 
@@ -74,7 +74,7 @@ class OpenCLBackend(Backend):
         self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor]
     ) -> FusionPolicy:
         target = self.device.target
-        policy = CpuAttentionFusion if target.is_cpu else SiblingFusion
+        policy = MaskedAttentionFusion if target.is_cpu else SiblingFusion
         return policy(graph, mem_map, target)
 
     def order(self, steps: Sequence[Step], tensors: Mapping[str, PlannedTensor]) -> list[Step]:

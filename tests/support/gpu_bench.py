@@ -5,12 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from support import warpgroups, warps
+from support import chains, warpgroups, warps
 from twinfer_accel.execution import workload
 from twinfer_accel.kernels.code import Code
 from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.kernels.gpu.hopper import chain
 from twinfer_accel.kernels.gpu.hopper.instructions import WARPGROUPS
 from twinfer_accel.kernels.gpu.hopper.product import WarpgroupProduct
+
+INLINE_PTX = frozenset({*ptx.DEFINITIONS, ptx.BRAIN_FLOATS})
 
 
 class Bench:
@@ -20,7 +23,7 @@ class Bench:
         self.backend, self.monkeypatch = backend, monkeypatch
         self.keys, self.chosen = [], []
 
-    def with_ptx(self, features=frozenset(ptx.DEFINITIONS), **limits):
+    def with_ptx(self, features=INLINE_PTX, **limits):
         device, generate = self.backend.device, workload.generate
         if not device.is_emulated:
             if not features <= device.target.features:
@@ -37,7 +40,7 @@ class Bench:
     def with_warpgroups(self):
         """Two multiprocessors take all tiles, so that even a small product has several rounds."""
         device, write = self.backend.device, WarpgroupProduct.write
-        self.with_ptx(frozenset({*ptx.DEFINITIONS, WARPGROUPS}), max_group=640)
+        self.with_ptx(frozenset({*INLINE_PTX, WARPGROUPS}), max_group=640)
         self.monkeypatch.setattr(device, "target", replace(device.target, units=2))
 
         def write_with_scratch(product):
@@ -46,6 +49,15 @@ class Bench:
 
         if device.is_emulated:
             self.monkeypatch.setattr(WarpgroupProduct, "write", write_with_scratch)
+        return self
+
+    def with_chains(self):
+        device = self.backend.device
+        if not device.is_emulated:
+            return self.with_ptx(device.target.features | {chain.FEATURE})
+        target = replace(device.target, features=frozenset({chain.FEATURE}))
+        self.monkeypatch.setattr(device, "target", target)
+        chains.emulate(self.monkeypatch)
         return self
 
     def portable(self):

@@ -4,13 +4,20 @@ The loader runs to its end first, and every step has a buffer of its own in the 
 An item that breaks the ring's rules gets NaN for its sums.
 """
 
+from twinfer_accel.kernels.gpu import ptx
 from twinfer_accel.kernels.gpu.hopper import floats, instructions
 from twinfer_accel.kernels.gpu.hopper.tiles import WIDTHS
 
 GROUP_BYTES = 2**21
 """Of scratch. It starts with a count of the arrivals at each step."""
 
-RING = f"""
+FACTORS = f"""{ptx.FACTOR}
+#define IS_BRAIN (sizeof(FACTOR) == sizeof("bf16"))
+#define factor_at(at, from) \\
+    (IS_BRAIN ? as_float((uint)((__local const ushort *)(from))[at] << 16) : vload_half(at, from))
+"""
+
+RING = f"""{FACTORS}
 #define OPEN_RING(ring, buffers, buffer_bytes, teams, team_warps, bytes) \\
     const Place start = (Place)scratch + get_group_id(0) * {GROUP_BYTES}; \\
     Ring ring = {{start, buffers, buffer_bytes, teams}}; \\
@@ -27,6 +34,7 @@ typedef struct {
 #define OTHERWISE barrier(CLK_GLOBAL_MEM_FENCE); if (get_local_id(0) >= 128)
 #define SHED_REGISTERS(n)
 #define TAKE_REGISTERS(n)
+#define CLOSE_RING(ring)
 #define AWAIT_COPIES()
 #define SHOW_CHUNKS()
 #define copy_float(to, from, wanted) (*(__global float *)(to) = (wanted) ? *(from) : 0.0f)
@@ -65,7 +73,9 @@ static Place await_full(Ring *ring)
 static float8 chunk_at(const Ring *ring, Place at)
 {
     const int offset = at - ring->start;
-    return vload_half8(0, (__global const half *)(ring->start + (offset ^ offset / 128 % 8 * 16)));
+    at = ring->start + (offset ^ offset / 128 % 8 * 16);
+    if (IS_BRAIN) return as_float8(convert_uint8(vload8(0, (__global const ushort *)at)) << 16);
+    return vload_half8(0, (__global const half *)at);
 }
 
 static __attribute__((noinline)) void multiplied_lines(
@@ -99,15 +109,16 @@ static float cut_short(double x)
 }
 
 static __attribute__((noinline)) void multiplied_floats(
-    Ring *ring, float *sums, int width, Place left, Place right, int item)
+    Ring *ring, float *sums, int width, int parts, Place left, Place right, int item)
 {
     for (int i = 0; i < width / 2; i++) {
         const int row = item % 128 / 32 * 16 + item % 32 / 4 + i % 4 / 2 * 8;
         const int column = i / 4 * 8 + item % 4 * 2 + i % 2;
         double sum = 0;
-        for (int n = 0; n < 3 * 32; n++) {
+        for (int n = parts > 1 ? 0 : 2 * 32; n < 3 * 32; n++) {
             const int pair = n / 32, at = n % 32 * 4;
-            const float a = float_at(ring, left + row * 128 + at), high = high_part(a);
+            const float a = float_at(ring, left + row * 128 + at);
+            const float high = parts > 1 ? high_part(a) : nearest_part(a);
             const float b = float_at(ring, right + (column + (pair == 1) * width) * 128 + at);
             sum += TF32(pair ? high : a - high) * TF32(b);
             if (n % 8 == 7) sum = cut_short(sum);
@@ -124,7 +135,8 @@ for width in WIDTHS:
         instructions.multiplier(width)
     ] = f"""#define multiply_{width}(ring, sums, left, right, at) \\
     multiplied_lines(ring, sums, {width // 2}, left + at, right + at, get_local_id(0))"""
-    SWAPS[
-        floats.multiplier(width)
-    ] = f"""#define multiply_floats_{width}(ring, sums, left, right) \\
-    multiplied_floats(ring, sums, {width}, left, right, get_local_id(0))"""
+    for parts in 1, 2:
+        SWAPS[floats.multiplier(width, parts)] = (
+            f"#define {floats.name(width, parts)}(ring, sums, left, right) "
+            f"multiplied_floats(ring, sums, {width}, {parts}, left, right, get_local_id(0))"
+        )

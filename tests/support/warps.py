@@ -11,9 +11,12 @@ from support import warpgroups
 from twinfer_accel.kernels.gpu import ptx
 from twinfer_accel.kernels.gpu.hopper import fragments
 
-_INLINED = """
+_INLINED = (
+    warpgroups.FACTORS
+    + """
 // If Clang folds a local array's address into a function, all of PoCL's threads share the array.
 #define INLINED static inline __attribute__((always_inline))"""
+)
 
 STATE = """{
     __local uint4 lane_values[512];
@@ -65,8 +68,8 @@ INLINED float4 multiplied(__local uint4 *values, uint4 a, uint2 b, float4 total)
     for (int i = 0; i < 4; i++)
         for (int k = 0; k < 16; k++) {
             const int row = lane / 4, column = lane % 4 * 2 + i % 2, pair = k % 8 / 2;
-            sums[i] += vload_half((row * 4 + pair) * 16 + k / 8 * 4 + i / 2 * 2 + k % 2, lanes)
-                * vload_half((column * 4 + pair) * 16 + 8 + k / 8 * 2 + k % 2, lanes);
+            sums[i] += factor_at((row * 4 + pair) * 16 + k / 8 * 4 + i / 2 * 2 + k % 2, lanes)
+                * factor_at((column * 4 + pair) * 16 + 8 + k / 8 * 2 + k % 2, lanes);
         }
     return total + vload4(0, sums);
 }
@@ -99,6 +102,8 @@ static __attribute__((noinline)) uint rounded_pair(float2 pair)
 {
     uint bits;
     vstore_half2_rte(pair, 0, (half *)&bits);
+    const uint2 wide = as_uint2(pair);
+    if (IS_BRAIN) bits = as_uint(convert_ushort2(wide + 0x7FFF + (wide >> 16 & 1) >> 16));
     return bits;
 }
 
@@ -106,13 +111,16 @@ static __attribute__((noinline)) uint rounded_pair(float2 pair)
 #define from_lane(own, bits) shuffled(lane_values, own, bits)
 #define power_of_two(x) exp2((float)(x))
 """,
+    ptx.LOGIC: "#define and_then_or(x, mask, bits) ((x) & (mask) | (bits))",
     ptx.RECIPROCAL: """
 #define reciprocal(x) (1.0f / (x))
 static float within_one(float x) { return fabs(x) > 1 ? copysign(1.0f, x) : x; }
 """,
 }
 
-ORDERING = """
+ORDERING = (
+    warpgroups.FACTORS
+    + """
 #define SHOW_LINES()
 #define START_FRAGMENTS()
 #define AWAIT_FRAGMENTS()
@@ -127,8 +135,8 @@ static inline __attribute__((always_inline)) void add_lines(float *sums, int wid
             const int lane = item / 4 * 4 + k % 8 / 2, column = i / 4 * 8 + item % 4 * 2 + i % 2;
             const int across = column / 64 * plane * 8 + k * 64 + column % 64;
             const int at = start * 8 + (by_terms ? across : column * 64 + k);
-            sums[i] += vload_half(lane * 8 + k / 8 * 4 + i % 4 / 2 * 2 + k % 2, lanes)
-                * vload_half(at ^ at / 64 % 8 * 8, pool);
+            sums[i] += factor_at(lane * 8 + k / 8 * 4 + i % 4 / 2 * 2 + k % 2, lanes)
+                * factor_at(at ^ at / 64 % 8 * 8, pool);
         }
 }
 
@@ -139,6 +147,7 @@ static inline __attribute__((always_inline)) void add_lines(float *sums, int wid
     add_lines((float *)sums, width, by_terms, \\
         (__local const half *)lane_values, (__local const half *)pool, start, plane)
 """
+)
 
 SWAPS = {ptx.DEFINITIONS[feature]: text for feature, text in DEFINITIONS.items()}
 SWAPS |= warpgroups.SWAPS | {fragments.ORDERING: ORDERING}

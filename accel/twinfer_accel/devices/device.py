@@ -59,9 +59,13 @@ class Device:
                 f"{self.max_allocation} bytes"
             )
 
-    def build(self, kernels: Sequence[Kernel]) -> dict[str, Program]:
-        """The program of each kernel, by name. Equal kernels compile once."""
-        parts = _shares(distinct(kernels), self.compiler.builders)
+    def build(self, kernels: Sequence[Kernel], apart: Sequence[Kernel] = ()) -> dict[str, Program]:
+        """The program of each kernel, by name. Equal kernels compile once.
+
+        Each of `apart` gets a program of its own.
+        """
+        parts: list[Sequence[Kernel]] = [[kernel] for kernel in distinct(apart)]
+        parts += _shares(distinct(kernels), self.compiler.builders)
         shares = {tuple(kernel.name for kernel in share): share for share in parts}
         Process.require_unforked()
         with self._building:

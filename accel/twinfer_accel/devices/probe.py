@@ -6,11 +6,12 @@ import warnings
 import numpy as np
 import pyopencl as cl
 
-from twinfer.graph.types import Array
+from twinfer.graph.types import BFLOAT16, Array
 from twinfer_accel.devices import second_build
 from twinfer_accel.kernels.gpu import ptx
-from twinfer_accel.kernels.gpu.hopper import fragments, instructions, trial
+from twinfer_accel.kernels.gpu.hopper import chain, fragments, instructions, trial
 from twinfer_accel.kernels.gpu.hopper.instructions import WARPGROUP
+from twinfer_accel.kernels.scalars import HALF
 
 _HOPPER = 9
 """The one compute capability that has `wgmma`."""
@@ -50,6 +51,8 @@ _BODIES = {
         const float held = within_one((lane - 16) * 0.125f), lost = within_one(NAN);
         const float share = rint(64 * reciprocal(1 << lane % 4));
         found[lane] = (uint4)(share, 8 + 8 * held, lost != lost, 0);""",
+    ptx.LOGIC: """
+        found[lane] = (uint4)(and_then_or(lane, 6, 3));""",
 }
 
 
@@ -66,6 +69,8 @@ def _expected(feature: str, halves: Array) -> Array:
     if feature == ptx.SHUFFLE:
         pairs = np.stack([lanes, lanes**0], axis=1).astype(np.float16).view(np.uint32)
         return np.stack([lanes ^ 5, pairs[:, 0], 2 ** (lanes % 8), 0 * lanes], axis=1)
+    if feature == ptx.LOGIC:
+        return np.stack([lanes & 6 | 3] * 4, axis=1)
     if feature == ptx.RECIPROCAL:
         return np.stack([64 >> lanes % 4, np.clip(lanes - 8, 0, 16), lanes**0, 0 * lanes], axis=1)
     return np.asarray(words * (lanes % 2)[:, None] if feature == ptx.ASYNC_COPY else words)[::-1]
@@ -76,9 +81,14 @@ def passes(context: cl.Context, feature: str) -> bool:
         return gives(context, trial.SOURCE, trial.ITEMS, trial.given(), trial.expected())
     if feature == fragments.FEATURE:
         return gives(context, fragments.TRIAL, WARPGROUP, *fragments.trial_values())
-    halves = (np.arange(256) ** 2 % 23).astype(np.float16).reshape(16, 16)
-    source = ptx.DEFINITIONS[feature] + _KERNEL.format(body=_BODIES[feature])
-    return gives(context, source, ptx.WARP, halves, _expected(feature, halves))
+    if feature == chain.FEATURE:
+        return gives(context, chain.TRIAL, chain.TRIAL_ITEMS, *chain.trial_values())
+    head, dtype = "", np.dtype(HALF)
+    if feature == ptx.BRAIN_FLOATS:
+        head, dtype, feature = f"{ptx.USE_BRAIN_FLOATS}\n", BFLOAT16, ptx.TENSOR_CORES
+    halves = (np.arange(256) ** 2 % 23).astype(dtype).reshape(16, 16)
+    source = head + ptx.DEFINITIONS[feature] + _KERNEL.format(body=_BODIES[feature])
+    return gives(context, source, ptx.WARP, halves.view(np.uint16), _expected(feature, halves))
 
 
 def gives(context: cl.Context, source: str, items: int, given: Array, expected: Array) -> bool:
@@ -109,7 +119,7 @@ def features(context: cl.Context) -> frozenset[str]:
     """The instructions that pass. Only a driver that compiles through PTX is asked."""
     if is_off() or not takes_ptx(context.devices[0]):
         return frozenset()
-    tried = list(_BODIES)
+    tried = [*_BODIES, ptx.BRAIN_FLOATS]
     if context.devices[0].compute_capability_major_nv == _HOPPER:
-        tried += [instructions.WARPGROUPS, fragments.FEATURE]
+        tried += [instructions.WARPGROUPS, fragments.FEATURE, chain.FEATURE]
     return frozenset(feature for feature in tried if passes(context, feature))

@@ -19,6 +19,7 @@ Schedules: TypeAlias = Mapping[str, tuple[int, ...]]
 FORMAT_VERSION = 1
 _SHIPPED = Path(__file__).parent / "shipped"
 """Files named after the start of a device's name. They serve any driver."""
+_SAME_CHIP = {"nvidia-h100": ("nvidia-h200",)}
 
 
 def folder() -> Path | None:
@@ -52,7 +53,8 @@ def schedules_of(entry: DeviceEntry) -> Schedules:
     if own is None:
         return {}
     for shipped in sorted(_SHIPPED.glob("*.json")):
-        if f"{device}-".startswith(f"{shipped.stem}-"):
+        names = shipped.stem, *_SAME_CHIP.get(shipped.stem, ())
+        if any(f"{device}-".startswith(f"{name}-") for name in names):
             schedules |= read(shipped, None)
     path = own / file_name(entry)
     others = sorted(glob.glob(f"{glob.escape(str(own))}/{device}_*.json"))

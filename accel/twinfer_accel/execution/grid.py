@@ -1,4 +1,4 @@
-"""On a GPU, each kernel is a launch of its own."""
+"""On a GPU, a kernel is a launch of its own, unless it is a member of a chain."""
 
 import ctypes
 import functools
@@ -39,19 +39,40 @@ class GridKernel(Compiled):
         return GridLauncher(self, program, queue)
 
 
+class Launchable:
+    """A built kernel with arguments of its own."""
+
+    def __init__(self, kernel: Kernel, program: Program, queue: cl.CommandQueue) -> None:
+        self._kernel, self._bound, self.queue = kernel, program.kernel(kernel.name), queue
+        self.resize(kernel.items)
+
+    def resize(self, items: int) -> None:
+        self._grid = (items,), (self._kernel.group_size,), (self._kernel.first_item,)
+        self._launch_directly = _direct_launch(self.queue, self._bound, *self._grid)
+
+    def set_arguments(self, arguments: Sequence[cl.Buffer | np.uint64 | None]) -> None:
+        for index, argument in enumerate(arguments):
+            self._bound.set_arg(index, argument)
+
+    def enqueue(self) -> None:
+        if self._launch_directly() != cl.status_code.SUCCESS:
+            self.enqueue_on(self.queue)
+
+    def enqueue_on(self, queue: cl.CommandQueue) -> cl.Event:
+        return cl.enqueue_nd_range_kernel(queue, self._bound, *self._grid)
+
+
 class GridLauncher(Launcher):
     def __init__(self, compiled: GridKernel, program: Program, queue: Queue) -> None:
         self.kernel, self._device = compiled.kernel, compiled.device
         zeros = np.zeros(self.kernel.scratch_bytes, np.uint8)
         scratch = _on_device(self._device, zeros, cl.mem_flags.READ_WRITE, "scratch")
-        self._own, self._queue = [*compiled.constants, *scratch], queue.flushed()
-        self._grid = (self.kernel.items,), (self.kernel.group_size,), (self.kernel.first_item,)
+        self.own, self.queue = [*compiled.constants, *scratch], queue.flushed()
         self._is_aligned = True
-        self._take(program, self.kernel.name)
+        self.launch = self._launchable(program)
 
-    def _take(self, program: Program, name: str) -> None:
-        self._bound = program.kernel(name)
-        self._launch_directly = _direct_launch(self._queue, self._bound, *self._grid)
+    def _launchable(self, program: Program) -> Launchable:
+        return Launchable(self.kernel, program, self.queue)
 
     def _take_unaligned(self) -> None:
         slower = self.kernel.unaligned()
@@ -63,27 +84,24 @@ class GridLauncher(Launcher):
                 f"work-group of {limit}, but it needs {slower.group_size}; import the tensors at "
                 f"multiples of {max(slower.aligned)} bytes"
             )
-        self._take(program, slower.name)
-        self._is_aligned = False
+        self.launch, self._is_aligned = Launchable(slower, program, self.queue), False
 
     def set_places(self, places: Sequence[Place]) -> None:
         starts = [place.buffer.origin + place.offset for place in places]
         if self._is_aligned and any(map(operator.mod, starts, self.kernel.aligned)):
             self._take_unaligned()
-        arguments: list[cl.Buffer | np.uint64] = [*self._own]
-        for place, start in zip(places, starts):
-            arguments += [place.buffer.memory, np.uint64(start // place.itemsize)]
-        for index, argument in enumerate(arguments):
-            self._bound.set_arg(index, argument)
+        self._set_arguments(places)
         if (order := binding_order.get()) is not None:
             order.append(self)
 
-    def enqueue(self) -> None:
-        if self._launch_directly() != cl.status_code.SUCCESS:
-            self.enqueue_on(self._queue)
+    def _set_arguments(self, places: Sequence[Place]) -> None:
+        arguments: list[cl.Buffer | np.uint64] = [*self.own]
+        for buffer, offset, itemsize in places:
+            arguments += [buffer.memory, np.uint64((buffer.origin + offset) // itemsize)]
+        self.launch.set_arguments(arguments)
 
-    def enqueue_on(self, queue: cl.CommandQueue) -> cl.Event:
-        return cl.enqueue_nd_range_kernel(queue, self._bound, *self._grid)
+    def enqueue(self) -> None:
+        self.launch.enqueue()
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from twinfer.graph.types import Array
 from twinfer_accel.devices.device import Program
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.memory.buffer import Buffer
@@ -16,6 +17,14 @@ class Place(NamedTuple):
     buffer: Buffer
     offset: int
     itemsize: int
+
+
+class Binding(NamedTuple):
+    """What a kernel is bound to. The arrays only tell which bytes it uses, and hold no values."""
+
+    places: Sequence[Place]
+    read: Sequence[Array]
+    written: Sequence[Array]
 
 
 class Launcher(ABC):
@@ -32,7 +41,8 @@ class Compiled(ABC):
     """A kernel with its constants where the device reads them."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+        self.kernel = self.built = kernel
+        """The second is what its program holds."""
 
     @abstractmethod
     def launcher(self, program: Program, queue: Queue) -> Launcher: ...

@@ -11,9 +11,10 @@ from twinfer.backends.workload import Replay, Stream
 from twinfer.graph.types import Array
 from twinfer.tensors.handles import TensorHandle
 from twinfer.tensors.storage import Storage
+from twinfer_accel.execution import chains
 from twinfer_accel.execution.cpu.launcher import TeamLauncher
 from twinfer_accel.execution.cpu.queue import TeamQueue
-from twinfer_accel.execution.launcher import Launcher
+from twinfer_accel.execution.launcher import Binding, Launcher
 from twinfer_accel.execution.status import Status
 from twinfer_accel.execution.watch import Watch
 from twinfer_accel.memory.queue import Queue
@@ -27,6 +28,7 @@ class BoundKernel(NamedTuple):
     launcher: Launcher
     operands: Sequence[OpenCLStorage]
     """In the order of the kernel's tensors."""
+    binding: Callable[[], Binding]
 
 
 class Repeatable(ABC):
@@ -67,7 +69,9 @@ class _DeviceReplay(Replay):
         outputs: Sequence[TensorHandle],
     ) -> None:
         self._watch, self._stream, self._inputs, self._outputs = watch, stream, inputs, outputs
-        self._enqueues = [kernel.launcher.enqueue for kernel in kernels]
+        self._launchers = [kernel.launcher for kernel in kernels]
+        """They own the buffers that a chain's launch refers to."""
+        self._enqueues = list(chains.joined(self._launchers, [x.binding for x in kernels]))
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
         stream = self._stream
@@ -134,7 +138,7 @@ class _HostReplay(Replay):
     ) -> None:
         steps, end = [], 0
         words: defaultdict[Storage, list[int]] = defaultdict(list)
-        for launcher, operands in kernels:
+        for launcher, operands, _ in kernels:
             assert isinstance(launcher, TeamLauncher)
             steps.append(launcher.step)
             end += len(launcher.step.words)

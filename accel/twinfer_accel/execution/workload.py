@@ -3,22 +3,27 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.backends.workload import Stream, WorkingMemDescriptor, Workload
 from twinfer.errors import BindingError
+from twinfer.graph.types import Array
 from twinfer.tensors.handles import TensorHandle
 from twinfer_accel.devices.device import Device, Program
+from twinfer_accel.execution.chains import Member, chains_of
 from twinfer_accel.execution.cpu.launcher import TeamKernel
 from twinfer_accel.execution.grid import GridKernel
-from twinfer_accel.execution.launcher import Compiled, Place
+from twinfer_accel.execution.launcher import Binding, Compiled, Place
 from twinfer_accel.execution.replay import BoundKernel, Repeatable
 from twinfer_accel.execution.stream import OpenCLStream
 from twinfer_accel.execution.watch import Watch
+from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.generate import generate
+from twinfer_accel.kernels.gpu.schedule import load_of
 from twinfer_accel.kernels.target import Target
 from twinfer_accel.memory.emulated import create_buffer
+from twinfer_accel.memory.extent import Extent
 from twinfer_accel.memory.storage import buffer_of, storage_of
 
 
@@ -31,23 +36,38 @@ def build_workloads(
     Only its build tells, and it is then written again within that limit.
     """
     compiled = TeamKernel if target.is_cpu else GridKernel
-    parts = [
+    parts: list[list[Compiled]] = [
         [
             compiled(device, kernel, packed, group.context.weights)
             for kernel, packed in generate(group, target)
         ]
         for group in groups
     ]
-    programs = device.build([part.kernel for own in parts for part in own])
+    if not target.is_cpu:
+        parts = _chained(groups, parts, target)
+    kernels = [part.kernel for own in parts for part in own if not isinstance(part, Member)]
+    chains = [part.built for own in parts for part in own if isinstance(part, Member)]
+    programs = device.build(kernels, apart=chains)
     workloads = [OpenCLWorkload(device, group, own, programs) for group, own in zip(groups, parts)]
     if target.is_cpu:
         return workloads
     for position, own in enumerate(parts):
-        limits = ((x.kernel, programs[x.kernel.name].largest_group(x.kernel.name)) for x in own)
+        limits = ((x.built, programs[x.built.name].largest_group(x.built.name)) for x in own)
         if exceeded := [limit for kernel, limit in limits if kernel.group_size > limit]:
             narrower = replace(target, max_group=min(exceeded), tuned={})
             (workloads[position],) = build_workloads(device, [groups[position]], narrower)
     return workloads
+
+
+def _chained(
+    groups: Sequence[KernelComponentGroup], parts: Sequence[Sequence[Compiled]], target: Target
+) -> list[list[Compiled]]:
+    """The same parts, with those that gain by it as members of chains."""
+    flat = [part for own in parts for part in own]
+    loads = [load_of(group, x.kernel, target) for group, own in zip(groups, parts) for x in own]
+    chains = chains_of([part.kernel for part in flat], loads, target)
+    members = {flat[position]: Member(flat[position], own) for position, own in chains.items()}
+    return [[members.get(part, part) for part in own] for own in parts]
 
 
 class OpenCLWorkload(Workload):
@@ -62,7 +82,7 @@ class OpenCLWorkload(Workload):
     ) -> None:
         super().__init__(group, [x for x in group.inputs if x not in group.context.constants])
         self.device = device
-        self.parts = [(part, programs[part.kernel.name]) for part in parts]
+        self.parts = [(part, programs[part.built.name]) for part in parts]
         self.workspace_bytes = max((part.kernel.workspace_bytes for part in parts), default=0)
 
     def bind(self, descriptor: WorkingMemDescriptor, stream: Stream) -> Callable[[], None]:
@@ -100,9 +120,34 @@ class Launch(Repeatable):
         workload, checked = self.workload, self._checked
         handles = dict(zip(workload.inputs + workload.outputs, checked.inputs + checked.outputs))
         return [
-            BoundKernel(launcher, [storage_of(handles[tensor]) for tensor in part.kernel.tensors])
-            for (part, _), launcher in zip(workload.parts, self._launchers)
+            BoundKernel(
+                launcher,
+                [storage_of(handles[tensor]) for tensor in part.kernel.tensors],
+                partial(self._binding, part.kernel, flags, handles),
+            )
+            for (part, _), launcher, flags in zip(workload.parts, self._launchers, self._flags)
         ]
+
+    def _binding(
+        self, kernel: Kernel, flags: Place | None, handles: Mapping[int, TensorHandle]
+    ) -> Binding:
+        places = {tensor: self._place(handles[tensor]) for tensor in kernel.tensors}
+        read = [_bytes_of(handles[tensor]) for tensor in self.workload.inputs]
+        written = [_bytes_of(handles[tensor]) for tensor in self.workload.outputs]
+        if kernel.workspace_bytes:
+            buffer, start, _ = self._workspace()
+            written.append(buffer.host[start : start + kernel.workspace_bytes])
+        return Binding(self._arguments(kernel, flags, places), read, written)
+
+    def _arguments(
+        self, kernel: Kernel, flags: Place | None, places: Mapping[int, Place]
+    ) -> list[Place]:
+        own = [places[tensor] for tensor in kernel.tensors]
+        if flags:
+            own.insert(0, flags)
+        if kernel.workspace_bytes:
+            own.insert(0, self._workspace())
+        return own
 
     def _enqueue(self) -> None:
         for launcher in self._launchers:
@@ -118,13 +163,9 @@ class Launch(Repeatable):
         buffers = {place.buffer for place in places.values()}
         written = {places[tensor].buffer for tensor in workload.outputs}
         for (part, _), launcher, flags in zip(workload.parts, self._launchers, self._flags):
-            own = [places[tensor] for tensor in part.kernel.tensors]
-            if flags:
-                own.insert(0, flags)
-                buffers.add(flags.buffer)
+            own = self._arguments(part.kernel, flags, places)
+            buffers.update(place.buffer for place in own)
             if part.kernel.workspace_bytes:
-                own.insert(0, self._workspace())
-                buffers.add(own[0].buffer)
                 written.add(own[0].buffer)
             launcher.set_places(own)
         with ExitStack() as accesses:
@@ -132,7 +173,7 @@ class Launch(Repeatable):
                 accesses.enter_context(buffer.device_access(self._queue, buffer in written))
             self._enqueue()
         for part, program in workload.parts:
-            program.keep(part.kernel.name)
+            program.keep(part.built.name)
         if self._device.reports:
             self._queue.finish()
             self._device.reports.require_none()
@@ -157,3 +198,10 @@ class Launch(Repeatable):
             raise BindingError(f"{handle} is not on {self._backend}")
         offset = memory.offset + info.offset_first_element
         return Place(buffer_of(memory), offset, info.data_type.itemsize)
+
+
+def _bytes_of(handle: TensorHandle) -> Array:
+    tensor = handle.get_tensor()
+    memory = tensor.kernel_access()
+    extent = Extent(memory.offset, memory.offset + memory.size, tensor.info())
+    return extent.of(buffer_of(memory).host)

@@ -13,16 +13,22 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from twinfer.errors import OperandError
-from twinfer.graph.types import Array, DType
+from twinfer.graph.types import BFLOAT16, Array, DType
 from twinfer_accel.host_memory import aligned_bytes
 from twinfer_accel.kernels.gpu import vectors
 from twinfer_accel.kernels.index import Index, Point, Variable, ceil_div
 from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type, in_registers, literal, swizzle
 from twinfer_accel.kernels.target import Target
 
+_USHORT, _UINT = np.dtype("uint16"), np.dtype("uint32")
 _CONSTANT_ALIGNMENT = 64
 _LINE = 128
 """Bytes in a line of a GPU's cache."""
+
+_LOCAL_ARRAY = """\
+// `start` is its place among the group's arrays, in bytes.
+#define LOCAL_ARRAY(type, name, count, alignment, start) \\
+    __local type name[count] __attribute__((aligned(alignment)))"""
 
 _WIDEN = """\
 static inline __attribute__((always_inline)) {f} widen_{f}({u} bits)
@@ -47,6 +53,7 @@ class Address:
         return f"{self.pointer} + ({self.offset})"
 
 
+_Store = tuple[Address, int, str]
 _Schedule = TypeVar("_Schedule", bound=tuple[int, ...])
 
 
@@ -84,6 +91,15 @@ class Kernel:
     first_item: int = 0
     errors: tuple[OperandError, ...] = ()
     """What each byte of its status means when the kernel has set it."""
+    constant_bytes: int = 0
+    ring_bytes: int = 0
+    """Local memory beyond what OpenCL grants, which its warpgroups share."""
+    registers: int = 0
+    """The fewest that an item can do with, if its schedule knows."""
+
+    @property
+    def groups(self) -> int:
+        return self.items // self.group_size
 
     def unaligned(self) -> "Kernel":
         """A slower kernel with the same results, for tensors that start anywhere."""
@@ -108,10 +124,12 @@ class Code:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.items, self.group_size, self._local_bytes = 1, 1, 0
+        self.ring_bytes = self.registers = 0
         self._lines: list[str] = []
         self._depth = 1
         self._numbers = itertools.count()
         self._prologue: list[str] = []
+        self._put_off: tuple[int, list[_Store]] | None = None
         self._closing: list[str] = []
         self._errors: dict[str, OperandError] = {}
         self._accumulators: dict[object, str] = {}
@@ -153,6 +171,9 @@ class Code:
             aligned=tuple(self._multiples.get(name, 1) for _, name in placed),
             choice=self._choice,
             errors=tuple(self._errors.values()),
+            constant_bytes=self._constant_bytes,
+            ring_bytes=self.ring_bytes,
+            registers=self.registers,
         )
         return kernel, packed
 
@@ -199,10 +220,13 @@ class Code:
 
     def local_array(self, dtype: DType, count: int, width: int = 1, alignment: int = 0) -> str:
         """The name of `count` vectors that a group shares, at a multiple of `alignment` bytes."""
-        name = self.name("shared")
-        aligned = f" __attribute__((aligned({alignment})))" if alignment else ""
-        self._prologue.append(f"__local {c_type(dtype, width)} {name}[{count}]{aligned};")
-        self._local_bytes += count * width * dtype.itemsize
+        name, size = self.name("shared"), width * dtype.itemsize
+        alignment = alignment or size
+        start = ceil_div(self._local_bytes, alignment) * alignment
+        self.helper(_LOCAL_ARRAY)
+        vector = c_type(dtype, width)
+        self._prologue.append(f"LOCAL_ARRAY({vector}, {name}, {count}, {alignment}, {start});")
+        self._local_bytes = start + count * size
         return name
 
     def scratch(self, words: int) -> str:
@@ -319,6 +343,14 @@ class Code:
         with self.block(f"for (int {name} = 0; {name} < {count}; {name}++)"):
             yield Index.of(Variable(name, max(count, 1)))
 
+    def unrolled(self, stem: str, count: int, in_source: bool) -> Iterator[Index]:
+        """An unrolled loop. If `in_source`, all its turns are written out, in the present block."""
+        if in_source:
+            yield from map(Index.of, range(count))
+            return
+        with self.block(), self.loop(stem, count, unroll=count) as turn:
+            yield turn
+
     @contextmanager
     def loops(self, stem: str, counts: Sequence[int]) -> Iterator[tuple[Index, ...]]:
         if not counts:
@@ -347,11 +379,15 @@ class Code:
     def load(self, address: Address, width: int) -> str:
         """An expression for `width` elements in a row. Half comes out as float."""
         pointer, offset, dtype = address.pointer, address.offset, address.dtype
+        if dtype == BFLOAT16:
+            bits = self.load(replace(address, dtype=_USHORT), width)
+            return f"as_{c_type(FLOAT, width)}({self.convert(bits, _USHORT, _UINT, width)} << 16)"
         if dtype == HALF and self.target.is_cpu:
-            bits = Address(f"((__global const ushort *){pointer})", offset, np.dtype("uint16"))
-            vector, unsigned = c_type(FLOAT, width), np.dtype("uint32")
-            self.helper(_WIDEN.format(f=vector, u=c_type(unsigned, width)))
-            wide = self.convert(self.load(bits, width), bits.dtype, unsigned, width)
+            bits = self.load(
+                Address(f"((__global const ushort *){pointer})", offset, _USHORT), width
+            )
+            vector, wide = c_type(FLOAT, width), self.convert(bits, _USHORT, _UINT, width)
+            self.helper(_WIDEN.format(f=vector, u=c_type(_UINT, width)))
             return f"widen_{vector}({wide})"
         if (lanes := self._aligned_lanes(address, width)) > 1:
             parts = (f"load_{c_type(dtype, lanes)}({address + i})" for i in range(0, width, lanes))
@@ -364,8 +400,26 @@ class Code:
             return f"*(__global const {self._unaligned(dtype, width)} *)({address})"
         return f"vload{width}(0, {address})"
 
+    @contextmanager
+    def stores_last(self) -> Iterator[None]:
+        """Put off the stores that lie in no inner block, so that no load has to wait behind one.
+
+        In a chain, the compiler cannot know that a kernel reads nothing that it writes.
+        """
+        stores: list[_Store] = []
+        self._put_off = self._depth, stores
+        yield
+        self._put_off = None
+        for store in stores:
+            self.store(*store)
+
     def store(self, address: Address, width: int, value: str) -> None:
-        if (lanes := self._aligned_lanes(address, width)) > 1:
+        if self._put_off and self._put_off[0] == self._depth:
+            self._put_off[1].append((address, width, value))
+            return
+        if address.dtype == BFLOAT16:
+            self.store(replace(address, dtype=_USHORT), width, self._as_bfloat16(value, width))
+        elif (lanes := self._aligned_lanes(address, width)) > 1:
             for i in range(0, width, lanes):
                 part = value if lanes == width else f"({value}){swizzle(i, lanes)}"
                 self.line(f"store_{c_type(address.dtype, lanes)}({part}, {address + i});")
@@ -379,6 +433,22 @@ class Code:
             )
         else:
             self.line(f"vstore{width}({value}, 0, {address});")
+
+    def narrowed(self, value: str, dtype: DType) -> str:
+        """Name eight floats as the four words that hold them in a 16-bit type."""
+        if dtype == BFLOAT16:
+            return self.let(_UINT, 4, f"as_uint4({self._as_bfloat16(value, 8)})", "bits")
+        bits = self.let(_UINT, 4, "0", "bits")
+        self.line(f"vstore_half8_rte({value}, 0, (half *)&{bits});")
+        return bits
+
+    def _as_bfloat16(self, value: str, width: int) -> str:
+        """Name the bits of the nearest, or of the even one at a tie. A NaN stays one."""
+        x, unsigned = self.let(FLOAT, width, value), c_type(_UINT, width)
+        bits = self.let(_UINT, width, f"as_{unsigned}({x})")
+        nearest = f"{bits} + 0x7FFF + ({bits} >> 16 & 1)"
+        high = self.let(_UINT, width, f"({x} == {x} ? {nearest} : {bits} | 0x400000) >> 16")
+        return self.let(_USHORT, width, self.convert(high, _UINT, _USHORT, width))
 
     def round_to_half(self, value: str, width: int) -> str:
         bits, suffix = self.name("bits"), _suffix(width)

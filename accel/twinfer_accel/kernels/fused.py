@@ -11,12 +11,13 @@ from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.errors import HalfOverflowError
 from twinfer.graph import ops
-from twinfer.graph.types import Array, DType, Shape
+from twinfer.graph.types import BFLOAT16, Array, DType, Shape
 from twinfer_accel.kernels import checks, elementwise
 from twinfer_accel.kernels.addressing import ADDRESS_MAPS, after_view
 from twinfer_accel.kernels.code import Address, Code, splat
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fixed_point import rescale
+from twinfer_accel.kernels.gpu import ptx
 from twinfer_accel.kernels.index import Coords, Index, Point, dot, flatten
 from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type, in_registers, literal, swizzle
 from twinfer_accel.kernels.shortcuts import shortcut
@@ -38,6 +39,10 @@ class Fused:
     ) -> None:
         self.anchor, self.target = anchor, target
         self.code = Code(target)
+        self.narrow = BFLOAT16 if group.context.precision == "bfloat16" else HALF
+        """The 16-bit type that a GPU's tensor cores multiply."""
+        if self.narrow == BFLOAT16 and ptx.BRAIN_FLOATS in target.features:
+            self.code.helper(ptx.USE_BRAIN_FLOATS)
         self.split_vectors = 0
         """How many vectors had to be handled lane by lane."""
         self.group, self._inliners = group, inliners

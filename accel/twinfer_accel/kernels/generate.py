@@ -11,15 +11,12 @@ from twinfer.graph.types import Array, TensorType
 from twinfer_accel.kernels import movement, packed, resize, windows
 from twinfer_accel.kernels.anchors import AnchoredPolicy
 from twinfer_accel.kernels.code import Kernel
-from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.cpu import loops as cpu_loops
 from twinfer_accel.kernels.cpu import schedule as cpu_schedule
 from twinfer_accel.kernels.fused import Fused, Inliner
-from twinfer_accel.kernels.gpu import gemm as gpu_gemm
 from twinfer_accel.kernels.gpu import loops as gpu_loops
 from twinfer_accel.kernels.gpu import schedule as gpu_schedule
 from twinfer_accel.kernels.gpu import winograd as gpu_winograd
-from twinfer_accel.kernels.gpu.siblings import Siblings
 from twinfer_accel.kernels.index import Point
 from twinfer_accel.kernels.scalars import C_TYPES, DOUBLE
 from twinfer_accel.kernels.target import Target
@@ -64,7 +61,7 @@ def generate(group: KernelComponentGroup, target: Target) -> Iterator[tuple[Kern
     families = [list(run) for _, run in itertools.groupby(group.components, group.policy.anchor)]
     if len(families) > 1:
         members = [_sibling(blank, group, components) for components in families]
-        gpu_gemm.write(Siblings(blank, [contraction_of(member) for member in members]))
+        gpu_schedule.write_siblings(blank, members)
         yield blank.code.finish(title)
     elif isinstance(anchor.op, ops.Concat | ops.Split):
         for kernel in _copies(blank, anchor.op):

@@ -6,14 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from twinfer.graph.types import DType
+from twinfer.graph.types import BFLOAT16, DType
 
 HALF, FLOAT, DOUBLE = np.dtype("float16"), np.dtype("float32"), np.dtype("float64")
 BOOL, INT, LONG = np.dtype("bool"), np.dtype("int32"), np.dtype("int64")
 CHAR, UCHAR, SHORT = np.dtype("int8"), np.dtype("uint8"), np.dtype("int16")
+NARROW = (HALF, BFLOAT16)
+"""The types that store a float in 16 bits."""
 
 C_TYPES = {
     "float16": "half",
+    "bfloat16": "ushort",
     "float32": "float",
     "float64": "double",
     "bool": "uchar",
@@ -36,7 +39,7 @@ def c_type(dtype: DType, width: int = 1) -> str:
 
 def in_registers(dtype: DType) -> DType:
     """Half is only a way to store floats, so no device needs `cl_khr_fp16`."""
-    return FLOAT if dtype == HALF else dtype
+    return FLOAT if dtype in NARROW else dtype
 
 
 def mask_type(dtype: DType) -> DType:

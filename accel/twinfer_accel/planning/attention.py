@@ -27,8 +27,8 @@ class AttentionFusion(OpenCLFusion):
         """The members of each, with the anchor last."""
 
     @abstractmethod
-    def _is_plain_view(self, view: KernelComponent) -> bool:
-        """Whether attention can read through it, although it is no member."""
+    def _is_plain_view(self, view: KernelComponent, reader: KernelComponent) -> bool:
+        """Whether a member can read through a view that is none."""
 
     def _is_member(self, component: KernelComponent) -> bool:
         return component in self._inner or component in self._anchors
@@ -42,7 +42,11 @@ class AttentionFusion(OpenCLFusion):
         inlined: list[KernelComponent] = []
         for tensor in dict.fromkeys(reader.sources):
             tree = self._waiting.pop(tensor, [])
-            if not tree or tree[-1] in self._inner or all(map(self._is_plain_view, tree)):
+            if (
+                not tree
+                or tree[-1] in self._inner
+                or all(self._is_plain_view(x, reader) for x in tree)
+            ):
                 inlined += tree
             else:
                 self._start_group(tree)

@@ -6,21 +6,26 @@ from collections.abc import Iterator
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.graph import ops
 from twinfer_accel.kernels.addressing import ADDRESS_MAPS
+from twinfer_accel.kernels.gpu import ptx
 from twinfer_accel.kernels.gpu.attention.blocks import Sizes, ranked_blocks
 from twinfer_accel.kernels.index import Index, Variable, flatten
 from twinfer_accel.kernels.scalars import FLOAT
-from twinfer_accel.planning.attention import AttentionFusion
+from twinfer_accel.planning.masked_attention import MaskedAttentionFusion
 
 _LONGEST_CHAIN = 8
 """Of operators between the first product and the softmax, or of views of the keys."""
 
 
-class GpuAttentionFusion(AttentionFusion):
+class GpuAttentionFusion(MaskedAttentionFusion):
     """All from the views of the keys to the softmax is inlined into the second product."""
 
     def _attentions(self) -> Iterator[list[KernelComponent]]:
+        single = list(super()._attentions())
+        taken = {member for members in single for member in members}
         softmaxes = (c for c in self.graph.components.values() if isinstance(c.op, ops.Softmax))
-        return filter(None, map(self._around, softmaxes))
+        others = [x for x in map(self._around, softmaxes) if x and taken.isdisjoint(x)]
+        self._on_tensor_cores = {member for members in others for member in members}
+        return iter([*single, *others])
 
     def _around(self, softmax: KernelComponent) -> list[KernelComponent]:
         """The members of the attention that has this softmax, if it suits the kernel."""
@@ -37,6 +42,7 @@ class GpuAttentionFusion(AttentionFusion):
         sizes = Sizes(batches, shape[-2], shape[-1], self._shape(queries)[-1], columns)
         suits = (
             context.types[probabilities].dtype == FLOAT
+            and ptx.multiplies(context.precision, self.target.features)
             and all(map(self._is_half, (queries, keys, values, result)))
             and math.prod(self._shape(result)[:-2]) == batches
             and all(member.stage is softmax.stage for member in members)
@@ -64,7 +70,7 @@ class GpuAttentionFusion(AttentionFusion):
         """A product of two tensors, and the operators that take its result on to `reader`."""
         for tensor in reader.sources if most else ():
             maker = self.graph.producers.get(tensor)
-            if not (maker and self._is_private(tensor) and self._keeps_matrices(tensor, reader)):
+            if not (maker and self._is_private(tensor) and self._keeps_shape(tensor, reader)):
                 continue
             if isinstance(maker.op, ops.MatMul):
                 # The product that ends one attention cannot also start the next.
@@ -92,12 +98,12 @@ class GpuAttentionFusion(AttentionFusion):
         (reader,) = self.graph.readers[tensor]
         if isinstance(reader.op, ops.MatMul) and reader.sources[0] == tensor:
             return [reader]
-        if isinstance(reader.op, ops.Reshape) and self._keeps_matrices(tensor, reader):
+        if isinstance(reader.op, ops.Reshape) and self._keeps_shape(tensor, reader):
             rest = self._weighing(reader)
             return [reader, *rest] if rest else []
         return []
 
-    def _keeps_matrices(self, tensor: int, reader: KernelComponent) -> bool:
+    def _keeps_shape(self, tensor: int, reader: KernelComponent) -> bool:
         before, after = self._shape(tensor), self._shape(reader.destinations[0])
         if isinstance(reader.op, ops.Reshape):
             return len(before) > 1 and before[-2:] == after[-2:]
@@ -122,8 +128,10 @@ class GpuAttentionFusion(AttentionFusion):
             views.insert(0, view)
         return views if self._is_half(tensor) else []
 
-    def _is_plain_view(self, view: KernelComponent) -> bool:
-        """It must keep halves in their rows."""
+    def _is_plain_view(self, view: KernelComponent, reader: KernelComponent) -> bool:
+        """For tensor cores, it must keep halves in their rows."""
+        if reader not in self._on_tensor_cores:
+            return super()._is_plain_view(view, reader)
         return (
             isinstance(view.op, ops.Reshape | ops.Reorder | ops.Slice)
             and self._keeps_rows(view)
@@ -133,9 +141,9 @@ class GpuAttentionFusion(AttentionFusion):
     def _join_epilogue(self, tree: list[KernelComponent]) -> bool:
         """Tensor cores cut their sums short, so attention stores nothing wider than half."""
         joiner = tree[-1]
-        if self._anchors and not self._is_half(joiner.destinations[0]):
+        if self._on_tensor_cores and not self._is_half(joiner.destinations[0]):
             makers = filter(None, map(self.graph.producers.get, joiner.sources))
             groups = filter(None, (self._group_of.get(maker.id) for maker in makers))
-            if any(group.anchor in self._anchors for group in groups):
+            if any(group.anchor in self._on_tensor_cores for group in groups):
                 return False
         return super()._join_epilogue(tree)

@@ -14,12 +14,12 @@ from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.graph import ops
 from twinfer_accel.kernels.gpu.schedule import shares_kernel
 from twinfer_accel.kernels.target import Target
-from twinfer_accel.planning.gpu_attention import GpuAttentionFusion
+from twinfer_accel.planning.prologues import PrologueFusion
 
 _MAX_SIBLINGS = 4
 
 
-class SiblingFusion(GpuAttentionFusion):
+class SiblingFusion(PrologueFusion):
     """A group moves up to its first sibling, if all that it reads is ready by then."""
 
     def __init__(
@@ -38,6 +38,11 @@ class SiblingFusion(GpuAttentionFusion):
                 self._families.append([])
             self._families[host].append(members)
             self._family_of.update({member.id: host for member in members})
+        for host, family in enumerate(self._families):
+            while prologue := self._prologue(family):
+                self._families[self._family_of[prologue[0].id]].clear()
+                self._family_of.update({member.id: host for member in prologue})
+                family[0][:0] = prologue
 
     def walk(self) -> Sequence[KernelComponent]:
         return [member for family in self._families for own in family for member in own]
@@ -54,12 +59,17 @@ class SiblingFusion(GpuAttentionFusion):
         weights = context.constants.get(w)
         tensors = {t for member in members for t in (*member.sources, *member.destinations)}
         if (
+            self.graph.producers.get(x) in members
+            or len(tensors) > self.target.max_tensors // _MAX_SIBLINGS
+        ):
+            return None
+        if kind := self._few_rows(anchor):
+            return kind, x, anchor.stage
+        if (
             weights is None
             or weights.dtype.kind != "f"
             or not weights.size
             or (weights.ndim > 2 and isinstance(op, ops.MatMul))
-            or self.graph.producers.get(x) in members
-            or len(tensors) > self.target.max_tensors // _MAX_SIBLINGS
             or not (math.prod(result.shape) and shares_kernel(op, result.shape, self.target))
             or self.winograd_size(anchor)
         ):

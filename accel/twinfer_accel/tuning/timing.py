@@ -1,8 +1,7 @@
 """Times each step of a model in its place, with the caches as the steps before leave them."""
 
-import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import pyopencl as cl
@@ -12,6 +11,7 @@ from twinfer.backends.plan import Step, StepKind
 from twinfer.graph.types import Array
 from twinfer.tensors.handles import TensorHandle
 from twinfer_accel.devices.device import Device, driver_errors
+from twinfer_accel.execution.chains import MemberLauncher
 from twinfer_accel.execution.grid import GridLauncher, binding_order
 from twinfer_accel.kernels.code import Choice
 from twinfer_accel.memory.storage import buffer_of
@@ -24,7 +24,7 @@ class StepTime(NamedTuple):
     seconds: float
     choice: Choice | None = None
     floor: float = 0.0
-    """What an empty kernel was timed at just before. It differs from process to process."""
+    """What an idle launch was timed at just before. It differs from process to process."""
 
 
 def step_times(
@@ -72,18 +72,24 @@ def _by_events(
     queue = timing_queue(device)
     with driver_errors("timing kernels"):
         empty = cl.Kernel(device.compiler.from_source("__kernel void empty(void) {}"), "empty")
+        idle = [_idle_launch(own[0], empty) for _, own in steps]
         while True:
             events = [
-                [cl.enqueue_nd_range_kernel(queue, empty, (1,), (1,))]
-                + [launcher.enqueue_on(queue) for launcher in own]
-                for _, own in steps
+                [nothing(queue), *(launcher.launch.enqueue_on(queue) for launcher in own)]
+                for (_, own), nothing in zip(steps, idle)
             ]
             queue.finish()
-            floor = statistics.median([span(own[0]) for own in events] or [0])
             yield [
-                StepTime(step, sum(map(span, timed[1:])), _choice(own), floor)
-                for (step, own), timed in zip(steps, events)
+                StepTime(step, sum(map(span, timed)), _choice(own), span(floor))
+                for (step, own), (floor, *timed) in zip(steps, events)
             ]
+
+
+def _idle_launch(launcher: GridLauncher, empty: cl.Kernel) -> Callable[[cl.CommandQueue], cl.Event]:
+    """A launch like the launcher's own, which does nothing."""
+    if isinstance(launcher, MemberLauncher) and launcher.is_chained:
+        return launcher.idle().enqueue_on
+    return lambda queue: cl.enqueue_nd_range_kernel(queue, empty, (1,), (1,))
 
 
 def _choice(launchers: Sequence[GridLauncher]) -> Choice | None:

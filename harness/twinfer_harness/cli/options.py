@@ -28,7 +28,9 @@ from twinfer_harness.results.coverage import scope_lines
 
 class Precision(enum.StrEnum):
     FLOAT32 = "float32"
+    TF32 = "tf32"
     FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
 
 
 _DEFAULT_BACKEND = "opencl"
@@ -89,7 +91,7 @@ InProcessOption = Annotated[
     bool, typer.Option("--in-process", help="Use no child process, as for a debugger.")
 ]
 PrecisionOption = Annotated[
-    Precision, typer.Option(help="float16 stores a float32 model's tensors as half.")
+    Precision, typer.Option(help="What a float32 model is stored in. tf32 only rounds factors.")
 ]
 
 

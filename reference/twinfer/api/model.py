@@ -395,7 +395,8 @@ def load(
     """Load a `.tflite` or `.onnx` file, `zoo:NAME`, an ONNX model or a network.
 
     `shapes` fixes the open input dimensions. With a list of backends, each layer runs on the
-    first that supports it. `precision="float16"` stores a float32 model's tensors as half.
+    first that supports it. `precision="float16"` or `"bfloat16"` stores a float32 model's tensors
+    in that type, and `"tf32"` lets its products round their factors.
     `threads` limits the threads that one run takes on a CPU device, and `limits` the models that
     are accepted. `signature` chooses among those of a TFLite file.
     """

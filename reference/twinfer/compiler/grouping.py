@@ -60,7 +60,8 @@ def _context(optimized: OptimizedNetwork, backend: Backend, private: set[str]) -
     context = WorkloadContext(backend, optimized.weights)
     context.derivations = network.derivations
     context.allows_winograd = optimized.options.winograd
-    if optimized.options.precision == "float16":
+    context.precision = optimized.options.precision
+    if optimized.options.narrow_type is not None:
         context.halves = stored_as_half(network)
     used = dict.fromkeys(name for node in network.nodes for name in (*node.inputs, *node.outputs))
     # Fusion's walk starts from the lowest ids. With the constants first, it follows the data.

@@ -45,8 +45,10 @@ def optimize(
     rewritten = run_passes(rewritten, options.passes)
     rewritten = chosen[0].lay_out(rewritten)
     half_weights: frozenset[str] = frozenset()
-    if options.precision == "float16":
-        rewritten, half_weights = round_weights_to_half(rewritten)
+    if options.narrow_type is not None:
+        rewritten, rounded = round_weights_to_half(rewritten, options.narrow_type)
+        # With bfloat16 any factor may be rounded, so no step needs to name its weights.
+        half_weights = rounded if options.precision == "float16" else frozenset()
     owners = assign(rewritten, chosen)
     rewritten, owners = insert_transfers(rewritten, owners, options)
     return OptimizedNetwork(

@@ -1,4 +1,4 @@
-"""Which tensors of a float32 network are stored as half under `precision="float16"`."""
+"""Which tensors of a float32 network are stored in 16 bits, under a precision that has them."""
 
 from collections.abc import Iterable
 

@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from twinfer.backends.fusion.context import WorkloadContext
 from twinfer.backends.fusion.policy import FusionPolicy
 from twinfer.backends.plan import Home, Plan, PlannedTensor, Step, StepKind
@@ -104,7 +102,8 @@ def make_windows(outline: Outline, optimized: OptimizedNetwork) -> Outline:
 def lay_out_tensors(outline: Outline, optimized: OptimizedNetwork) -> Plan:
     """Give each stored tensor its info, and each step a group that sees those infos."""
     network = optimized.network
-    halves = stored_as_half(network) if optimized.options.precision == "float16" else ()
+    narrow = optimized.options.narrow_type
+    halves = dict.fromkeys(stored_as_half(network), narrow) if narrow is not None else {}
 
     def depth(name: str) -> int:
         return 1 + depth(outline.views[name].parent) if name in outline.views else 0
@@ -120,7 +119,7 @@ def lay_out_tensors(outline: Outline, optimized: OptimizedNetwork) -> Plan:
         else:
             info = TensorInfo.of(declared, outline.paddings.get(name, Padding()))
             if name in halves:
-                info.data_type = np.dtype(np.float16)
+                info.data_type = halves[name]
             home = outline.homes.get(name, Home.ARENA)
             tensors[name] = PlannedTensor(info, optimized.owners[name], home, name)
     return Plan(_over(tensors, outline.steps), tensors)

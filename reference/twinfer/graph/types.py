@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,6 +21,8 @@ DTYPE_NAMES = {"bool", "float16", "float32", "float64"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
 """What a tensor may hold: booleans, integers of 8 to 64 bits, float16, float32 or float64."""
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+"""No network has this type, but a plan may store a float32 tensor in it."""
 
 
 class DataLayout(enum.Enum):

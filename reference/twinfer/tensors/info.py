@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from twinfer.errors import ArgumentError, StateError
-from twinfer.graph.types import Array, DataLayout, DType, Quantization, Shape, TensorType
+from twinfer.graph.types import BFLOAT16, Array, DataLayout, DType, Quantization, Shape, TensorType
 
 
 class Padding(NamedTuple):
@@ -66,7 +66,7 @@ def _data_type(spelling: DTypeLike) -> DType:
         dtype = np.dtype(spelling)
     except (TypeError, ValueError):
         raise ArgumentError(f"{spelling!r} is not a data type") from None
-    if dtype.kind not in "fiub" or not dtype.isnative:
+    if (dtype.kind not in "fiub" and dtype != BFLOAT16) or not dtype.isnative:
         raise ArgumentError(f"a tensor holds native floats, integers or booleans, not {dtype}")
     return dtype
 

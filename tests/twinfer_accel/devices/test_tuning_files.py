@@ -119,6 +119,7 @@ def test_the_shipped_schedules_serve_any_driver_unless_tuning_is_off(path, monke
     h100 = gpu("NVIDIA H100 PCIe", "1")
     assert tuning_files.schedules_of(h100)
     assert not tuning_files.schedules_of(gpu("NVIDIA H1000"))
+    assert tuning_files.schedules_of(gpu("NVIDIA H200"))
     monkeypatch.setenv("TWINFER_TUNING", "off")
     assert not tuning_files.schedules_of(h100)
 

@@ -23,6 +23,15 @@ def on_warpgroups(device, monkeypatch, seed, wanted=lambda tile: True):
     return bench.picking(seed, lambda tile: isinstance(tile, WarpgroupTile) and wanted(tile))
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_terms_that_are_split_over_groups(gpu_device, monkeypatch, dtype):
+    bench, s = on_warpgroups(gpu_device, monkeypatch, 0, lambda tile: tile.splits == 2), Sketch()
+    product = s.add(ops.MatMul(), s.x(64, 408, dtype=dtype), s.w(408, 40, dtype=dtype))
+    assert_agrees(s.done(s.relu(product)), bench.backend)
+    assert {tile.splits for tile in bench.chosen} == {2}
+
+
 def halves(s, *shape):
     return s.x(*shape, dtype="float16")
 

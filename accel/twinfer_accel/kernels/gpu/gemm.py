@@ -14,14 +14,14 @@ from twinfer_accel.kernels.gpu.hopper.instructions import ROWS, WARPGROUPS
 from twinfer_accel.kernels.gpu.hopper.product import WarpgroupProduct
 from twinfer_accel.kernels.gpu.hopper.tiles import MOST_TERMS, RingLayout, WarpgroupTile
 from twinfer_accel.kernels.gpu.keys import key_of, result_types
-from twinfer_accel.kernels.gpu.multipliers import Multiplier
+from twinfer_accel.kernels.gpu.multipliers import Multiplier, as_narrow
 from twinfer_accel.kernels.gpu.staging import LeftStager, PackedStager, RunTimeStager, Stager
 from twinfer_accel.kernels.gpu.sums import Sums
 from twinfer_accel.kernels.gpu.tiles import FRAGMENT, LANES, Layout, Problem, Unit
 from twinfer_accel.kernels.gpu.tilings import legal_tile, ranked_tiles
 from twinfer_accel.kernels.gpu.vectors import WIDEST
 from twinfer_accel.kernels.index import Index, Variable, unflatten
-from twinfer_accel.kernels.scalars import FLOAT, HALF, INT, highest, lowest
+from twinfer_accel.kernels.scalars import FLOAT, INT, highest, lowest
 
 CHEAP = {ops.Function.ADD, ops.Function.SUB, ops.Function.MUL, ops.Function.CLAMP}
 _COSTLY_FUNCTION = 20
@@ -41,6 +41,7 @@ def write(product: Contraction) -> None:
     code.may_alias = False
     kind = problem.unit.name.lower() + "+async" * problem.copies_async
     if _suits_warpgroups(product, problem):
+        kind += "+tf32" * problem.rounds_factors
         key = key_of(kernel, f"{kind}+{WARPGROUPS} {product.method}".strip())
         tile = code.choose(key, partial(ranking.ranked, *space), partial(ranking.legal, *space))
     else:
@@ -65,7 +66,7 @@ def _suits_warpgroups(product: Contraction, problem: Problem) -> bool:
     return (
         left is not None
         and left.dtype == FLOAT
-        and problem.terms >= floats.FEWEST_TERMS
+        and problem.terms >= (floats.STAGE if problem.rounds_factors else floats.FEWEST_TERMS)
         and problem.rows >= ROWS
         and floats.can_split(product.weights)
     )
@@ -139,7 +140,7 @@ def _problem(product: Contraction) -> Problem:
     right = None
     if product.weights is None:
         right = kernel.address(product.w, product.right(batch, tap, Index(), Index()))
-    unit = _unit(product, _is_half(left), _is_half(right))
+    unit = _unit(product, _is_narrow(kernel, left), _is_narrow(kernel, right))
     chunk = LANES * unit.value
     pieces = chunk // math.gcd(product.depth, chunk)
     is_whole = (
@@ -154,7 +155,9 @@ def _problem(product: Contraction) -> Problem:
     cost = pieces * (3 + 6 * bool(guards) + 3 * (not copies_async)) if left else 120
     sizes = (product.batches, product.rows, product.columns, product.terms)
     ending = _ending_cost(kernel), _ending_bytes(product)
-    return Problem(unit, *sizes, product.dtype.itemsize, cost, copies_async, *ending)
+    # Winograd's transforms would magnify the rounding.
+    rounds = kernel.group.context.precision == "tf32" and unit is Unit.SCALAR and not product.method
+    return Problem(unit, *sizes, product.dtype.itemsize, cost, copies_async, *ending, rounds)
 
 
 def _ending_cost(kernel: Fused) -> int:
@@ -176,8 +179,8 @@ def _ending_bytes(product: Contraction) -> int:
     return loaded + max(dtype.itemsize for dtype in result_types(kernel))
 
 
-def _is_half(address: Address | None) -> bool:
-    return address is not None and address.dtype == HALF
+def _is_narrow(kernel: Fused, address: Address | None) -> bool:
+    return address is not None and address.dtype == kernel.narrow
 
 
 def _unit(product: Contraction, left_is_half: bool, right_is_half: bool) -> Unit:
@@ -187,11 +190,11 @@ def _unit(product: Contraction, left_is_half: bool, right_is_half: bool) -> Unit
         return Unit.SCALAR
     # Tensor cores cut their sums short instead of rounding. Only a half result hides that bias.
     if (
-        ptx.TENSOR_CORES in features
+        ptx.multiplies(kernel.group.context.precision, features)
         and kernel.target.max_group >= 4 * ptx.WARP
         and left_is_half
-        and all(dtype == HALF for dtype in result_types(kernel))
-        and (multipliers.as_half(weights) is not None if weights is not None else right_is_half)
+        and all(dtype == kernel.narrow for dtype in result_types(kernel))
+        and (right_is_half if weights is None else as_narrow(weights, kernel.narrow) is not None)
     ):
         return Unit.TENSOR_CORES
     if (

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from twinfer.graph import ops
 from twinfer.graph.types import DType
 from twinfer_accel.kernels.fused import Fused
+from twinfer_accel.kernels.scalars import HALF, NARROW
 
 
 def result_types(kernel: Fused) -> list[DType]:
@@ -32,7 +33,12 @@ def key_of(kernel: Fused, kind: str) -> str:
         if kernel.constant(x) is None
         and (x in kernel.anchor.sources or math.prod(kernel.shape(x)) >= size)
     ]
-    return " ".join([*words, *map(str, streamed), "to", *map(str, result_types(kernel))])
+    return " ".join([*words, *map(_named, streamed), "to", *map(_named, result_types(kernel))])
+
+
+def _named(dtype: DType) -> str:
+    """Both 16-bit floats are fastest with the same schedule."""
+    return str(HALF if dtype in NARROW else dtype)
 
 
 def _spelled(numbers: Iterable[int]) -> str:

@@ -11,16 +11,22 @@ from twinfer_accel.kernels.gpu import ptx
 from twinfer_accel.kernels.gpu.keys import result_types
 from twinfer_accel.kernels.gpu.tiles import FRAGMENT, LANES, Layout
 from twinfer_accel.kernels.index import Index, Variable, unflatten
-from twinfer_accel.kernels.scalars import FLOAT, HALF, INT, c_type, literal, swizzle
+from twinfer_accel.kernels.scalars import FLOAT, INT, c_type, literal, swizzle
 
 WORD = np.dtype("uint32")
 
 
-def as_half(weights: Array) -> Array | None:
-    """The same values as half, if they all are."""
+def as_narrow(weights: Array, dtype: DType) -> Array | None:
+    """The same values in a 16-bit type, if they all are."""
+    if weights.dtype.kind != "f":
+        return None
     with np.errstate(over="ignore"):
-        narrow = weights.astype(HALF)
-    return narrow if weights.dtype.kind == "f" and np.array_equal(narrow, weights) else None
+        # The first few tell most weights apart.
+        for part in weights.flat[:64], weights:
+            narrow = part.astype(dtype)
+            if not np.array_equal(narrow.astype(part.dtype), part):
+                return None
+    return narrow
 
 
 def byte_offset(weights: Array) -> int | None:
@@ -141,8 +147,8 @@ class Scalar(ItemMultiplier):
         return terms
 
     def arranged(self, panels: Array) -> Array:
-        at_half = panels.dtype == FLOAT and HALF in result_types(self.kernel)
-        narrow = as_half(panels) if at_half else None
+        at_half = panels.dtype == FLOAT and self.kernel.narrow in result_types(self.kernel)
+        narrow = as_narrow(panels, self.kernel.narrow) if at_half else None
         return panels if narrow is None or self.layout.problem.copies_async else narrow
 
     def _left(self, chunk: str, row: Index) -> str:
@@ -209,11 +215,9 @@ class Dot4(ItemMultiplier):
 class TensorCores(Multiplier):
     """A warp multiplies 16 × 16 halves by 16 × 8, with float sums spread over its lanes."""
 
-    element = HALF
-
     def __init__(self, product: Contraction, layout: Layout, thread: Index) -> None:
         super().__init__(product, layout, thread)
-        tile, code = self.tile, self.code
+        tile, code, self.element = self.tile, self.code, self.kernel.narrow
         shape = (tile.slices, tile.down, tile.across, ptx.WARP)
         self.slice, self._down, self._across, self._lane = (
             code.index(stem, at, extent)
@@ -226,12 +230,10 @@ class TensorCores(Multiplier):
         code.helper(ptx.DEFINITIONS[ptx.TENSOR_CORES])
 
     def chunk(self, terms: str) -> str:
-        bits = self.code.let(WORD, LANES, "0", "bits")
-        self.code.line(f"vstore_half8_rte({terms}, 0, (half *)&{bits});")
-        return bits
+        return self.code.narrowed(terms, self.element)
 
     def arranged(self, panels: Array) -> Array:
-        return panels.astype(HALF)
+        return panels.astype(self.element)
 
     def multiply(self, buffer: Index) -> None:
         code, tile, layout = self.code, self.tile, self.layout

@@ -4,8 +4,17 @@ A schedule uses one only if the device passed its trial (`devices/probe.py`).
 """
 
 ASYNC_COPY, TENSOR_CORES, DOT4, FENCE = "cp.async", "mma", "dp4a", "fence"
-SHUFFLE, RECIPROCAL = "shfl", "rcp"
+SHUFFLE, RECIPROCAL, LOGIC = "shfl", "rcp", "lop3"
+BRAIN_FLOATS = "bf16"
 WARP = 32
+
+USE_BRAIN_FLOATS = '#define FACTOR "bf16"'
+"""Put first in a program, this has tensor cores multiply bfloat16 in place of half."""
+FACTOR = """\
+#ifndef FACTOR
+#define FACTOR "f16"
+#endif
+"""
 
 _DOT4 = """\
 static inline int dot4_{scalar}(uint a, uint b, int total)
@@ -23,16 +32,19 @@ static inline uint4 {name}(__local const uint4 *row)
     return (uint4)(a, b, c, d);
 }}"""
 
-_MULTIPLY = """\
+_MULTIPLY = (
+    FACTOR
+    + """\
 static inline float4 multiply_fragments(uint4 a, uint2 b, float4 total)
 {
     float w = total.s0, x = total.s1, y = total.s2, z = total.s3;
-    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+    __asm__ volatile("mma.sync.aligned.m16n8k16.row.col.f32." FACTOR "." FACTOR ".f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(w), "+f"(x), "+f"(y), "+f"(z)
         : "r"(a.s0), "r"(a.s1), "r"(a.s2), "r"(a.s3), "r"(b.s0), "r"(b.s1));
     return (float4)(w, x, y, z);
 }"""
+)
 
 _ASYNC_COPY = """\
 // Writes zeros, and reads nothing, unless `wanted`.
@@ -62,7 +74,9 @@ static inline uint4 load_published(__global const uint4 *from)
     return (uint4)(a, b, c, d);
 }"""
 
-_SHUFFLE = """\
+_SHUFFLE = (
+    FACTOR
+    + """\
 // The value of the lane whose number differs from this one's in `bits`.
 static inline float from_lane(float own, int bits)
 {
@@ -74,7 +88,7 @@ static inline uint halves(float2 pair)
 {
     const float first = pair.s0, second = pair.s1;
     uint bits;
-    __asm__("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second));
+    __asm__("cvt.rn." FACTOR "x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(first), "f"(second));
     return bits;
 }
 
@@ -84,6 +98,7 @@ static inline float power_of_two(float x)
     __asm__("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }"""
+)
 
 QUICK_ERF = """\
 // A minimax ratio in x^2, good to 10 ULP. From 3.92 on, erf rounds to 1.
@@ -111,6 +126,14 @@ static inline float within_one(float x)
     return x;
 }"""
 
+_LOGIC = """\
+// With two constants, the compiler would take two instructions for this.
+static inline uint and_then_or(uint x, uint mask, uint bits)
+{
+    __asm__("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(x) : "r"(mask), "r"(bits));
+    return x;
+}"""
+
 DEFINITIONS = {
     ASYNC_COPY: _ASYNC_COPY,
     TENSOR_CORES: "\n\n".join(
@@ -127,4 +150,10 @@ DEFINITIONS = {
     FENCE: _FENCE,
     SHUFFLE: _SHUFFLE,
     RECIPROCAL: _RECIPROCAL,
+    LOGIC: _LOGIC,
 }
+
+
+def multiplies(precision: str, features: frozenset[str]) -> bool:
+    """Whether tensor cores take the 16-bit tensors of a model at this precision."""
+    return TENSOR_CORES in features and (precision != "bfloat16" or BRAIN_FLOATS in features)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from twinfer_accel.kernels.contraction import Contraction
-from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.kernels.gpu.folds import is_last_to_arrive
 from twinfer_accel.kernels.gpu.multipliers import ItemMultiplier, Multiplier
 from twinfer_accel.kernels.gpu.tiles import LANES
 from twinfer_accel.kernels.index import Coords, Index, Variable, ceil_div
@@ -76,7 +76,6 @@ class Sums:
     def _through_scratch(self, split: Index) -> None:
         """Each group publishes its sums. The last to do so adds them all, and waits for none."""
         code, tile, thread = self._code, self._tile, self._multiplier.thread
-        code.helper(ptx.DEFINITIONS[ptx.FENCE])
         size, tiles = tile.height * self._vectors, self._layout.tiles
         arrivals = f"{code.scratch(tiles)} + ({self._number})"
         partial = (
@@ -92,15 +91,7 @@ class Sums:
                 f"*({place(split, line, vector)}) = as_uint4({total});"
             )
         )
-        is_last = f"{code.local_array(INT, 1)}[0]"
-        code.line("barrier(CLK_GLOBAL_MEM_FENCE);")
-        with code.when([f"{thread} == 0"]):
-            code.line("DEVICE_FENCE();")
-            code.line(f"{is_last} = atomic_inc({arrivals}) == {tile.splits - 1};")
-            with code.when([is_last]):
-                code.line(f"*({arrivals}) = 0;")
-                code.line("DEVICE_FENCE();")
-        code.barrier()
+        is_last = is_last_to_arrive(code, thread, arrivals, tile.splits)
         with code.when([is_last]), self._each_vector(Index(), tile.height) as (line, vector):
             total = self._added(
                 tile.splits, lambda i: f"as_{self._type}(load_published({place(i, line, vector)}))"

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from twinfer.graph import ops
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
+from twinfer_accel.kernels.gpu.folds import folded, radices
+from twinfer_accel.kernels.gpu.hopper.chain import granule
 from twinfer_accel.kernels.gpu.keys import key_of, result_types
 from twinfer_accel.kernels.gpu.loops import pointwise
 from twinfer_accel.kernels.gpu.vectors import WIDEST
@@ -27,9 +29,8 @@ _SHORT_ROW = 32
 """Up to this length, one work-item takes a whole row."""
 _HELD = 32
 """Up to this many elements of a row stay in an item's registers."""
-_RADIX = 8
-"""How many items' values are combined after each barrier."""
 _UNROLLED, _MAX_GROUP = 8, 256
+_FEW_TURNS = 4
 _FOLDS = 2
 """The most that an operator has."""
 
@@ -42,10 +43,6 @@ class Team(NamedTuple):
     lanes: int
 
 
-def _radices(members: int) -> list[int]:
-    return [min(members, _RADIX), *_radices(members // _RADIX)] if members > 1 else []
-
-
 def _ranked_teams(kernel: Fused, space: Rows) -> list[Team]:
     target, count, x = kernel.target, math.prod(space.kept), kernel.anchor.sources[0]
     stored, itemsize = kernel.group.context.infos[x].data_type.itemsize, kernel.dtype(x).itemsize
@@ -54,7 +51,7 @@ def _ranked_teams(kernel: Fused, space: Rows) -> list[Team]:
 
     def cost(team: Team) -> float:
         """All items' instructions, and the waits of one item while the device is not full."""
-        turns, levels = ceil_div(space.length, team.members * team.lanes), _radices(team.members)
+        turns, levels = ceil_div(space.length, team.members * team.lanes), radices(team.members)
         run = stored * (team.members * team.lanes if space.is_innermost else team.rows)
         loads = turns * (1 if turns * team.lanes <= _HELD else passes)
         folding = min(passes, _FOLDS) * (2 * sum(levels) + 6 * len(levels))
@@ -68,7 +65,7 @@ def _ranked_teams(kernel: Fused, space: Rows) -> list[Team]:
         size = team.members * team.rows
         return (
             size <= min(target.max_group, _MAX_GROUP)
-            and _FOLDS * len(_radices(team.members)) * size * itemsize <= target.local_bytes // 2
+            and _FOLDS * len(radices(team.members)) * size * itemsize <= target.local_bytes // 2
             and (team.members - 1) * team.lanes < 2 * space.length
             and team.rows < 2 * count
         )
@@ -77,7 +74,11 @@ def _ranked_teams(kernel: Fused, space: Rows) -> list[Team]:
     lanes = (2, 4, min(WIDEST // widest, 8)) if space.is_innermost else (1,)
     widths = {math.gcd(space.length, n) for n in lanes}
     teams = itertools.starmap(Team, itertools.product(powers, powers, widths))
-    return sorted(filter(fits, teams), key=lambda team: (cost(team), team))
+
+    def rank(team: Team) -> tuple[bool, float, Team]:
+        return team.members * team.rows % granule(target) > 0, cost(team), team
+
+    return sorted(filter(fits, teams), key=rank)
 
 
 class _TeamSweep(Sweep):
@@ -114,6 +115,11 @@ class _TeamSweep(Sweep):
                 at = code.variable("at", position, rows.length)
                 visit(rows.element(Point(self.row.coords, at, lanes), Index.of(at)))
 
+        if self._holds and self._turns <= _FEW_TURNS:
+            with code.stores_last():
+                for number in range(self._turns):
+                    take(Index.of(number))
+            return
         whole = rows.length // (members * lanes)
         with code.loop("turn", whole, _HELD if self._holds else _UNROLLED) as turn:
             take(turn)
@@ -136,22 +142,12 @@ class _TeamSweep(Sweep):
         return first, lambda point: self.math_at(point).let(f"{kept}[{self._turn}]")
 
     def fold(self, identity: float, combine: Combine, term: Term) -> str:
-        """Every member combines the same values in the same order."""
-        m, code, stride = self.math, self.kernel.code, self._stride
+        m, code = self.math, self.kernel.code
         wide = Math(code, m.dtype, self._team.lanes)
         own = wide.let(wide.number(identity))
         self.each(lambda point: code.line(f"{own} = {combine(wide, own, term(point))};"))
         total = across_lanes(wide, combine, own)
-        for radix in _radices(self._team.members):
-            shared = code.local_array(m.dtype, code.group_size)
-            code.line(f"{shared}[{self._thread}] = {total};")
-            code.barrier()
-            first = self._thread // (stride * radix) * (stride * radix) + self._thread % stride
-            total, *others = (m.let(f"{shared}[{first + i * stride}]") for i in range(radix))
-            for other in others:
-                total = m.let(combine(m, total, other))
-            stride *= radix
-        return total
+        return folded(m, combine, total, self._thread, self._team.members, self._stride)
 
     def finish_each(self, term: Term, divisor: str) -> None:
         with self.kernel.code.when(self._exists):

@@ -36,6 +36,8 @@ class Problem(NamedTuple):
     """Instructions of the epilogue for each result."""
     ending_bytes: int = 0
     """What the epilogue loads and stores for each result."""
+    rounds_factors: bool = False
+    """Whether float factors may be rounded to TF32."""
 
     @property
     def chunk(self) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from twinfer_accel.kernels.gpu import ptx
 from twinfer_accel.kernels.gpu.estimate import cycles
+from twinfer_accel.kernels.gpu.hopper.chain import granule
 from twinfer_accel.kernels.gpu.tiles import LANES, Layout, Problem, Tile, Unit
 from twinfer_accel.kernels.index import ceil_div
 from twinfer_accel.kernels.target import Target
@@ -80,7 +81,10 @@ def ranked_tiles(problem: Problem, target: Target) -> list[Tile]:
         guess = tile._replace(depth=tile.depth * min(max(stages, 1), 2), splits=max(splits, 1))
         return min(cycles(Layout(problem, guess), target), cycles(layout, target))
 
-    outlines = sorted(_fitting_outlines(problem, target).values(), key=promise)
+    fitting = _fitting_outlines(problem, target).values()
+    outlines = sorted(
+        [x for x in fitting if x.threads % granule(target) == 0] or fitting, key=promise
+    )
     tiles = (tile for x in outlines[:_REFINED] for tile in _variants(problem, target, x.tile))
     layouts = sorted(_layouts(problem, target, tiles), key=lambda layout: cycles(layout, target))
     return [layout.tile for layout in layouts]

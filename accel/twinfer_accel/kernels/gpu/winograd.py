@@ -23,7 +23,7 @@ from twinfer_accel.kernels.gpu import gemm, ptx
 from twinfer_accel.kernels.gpu.hopper import floats
 from twinfer_accel.kernels.gpu.hopper.instructions import WARPGROUPS
 from twinfer_accel.kernels.index import Coords, Index, Point, Variable, ceil_div, flatten, unflatten
-from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type
+from twinfer_accel.kernels.scalars import FLOAT, NARROW, c_type
 from twinfer_accel.kernels.target import Target
 from twinfer_accel.kernels.winograd import (
     INPUT,
@@ -54,7 +54,11 @@ _FEWEST_ROWS = 32
 def applies(conv: KernelComponent, context: WorkloadContext, target: Target) -> bool:
     """Only if this way is clearly the faster. Tensor cores are faster still."""
     weights, x = suitable_weights(conv, context), context.infos[conv.sources[0]]
-    if weights is None or (x.data_type == HALF and ptx.TENSOR_CORES in target.features):
+    if weights is None or (
+        x.data_type in NARROW and ptx.multiplies(context.precision, target.features)
+    ):
+        return False
+    if context.precision == "tf32" and WARPGROUPS in target.features:
         return False
     images, height, width, columns = context.infos[conv.destinations[0]].shape
     patches, depth = images * ceil_div(height, SIZE) * ceil_div(width, SIZE), weights.shape[1]

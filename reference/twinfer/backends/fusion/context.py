@@ -50,8 +50,9 @@ class WorkloadContext:
         self.mem_map: dict[int, MemoryDescriptor] = {}
         self.constants: dict[int, Array] = {}
         self.allows_winograd = True
+        self.precision = "float32"
         self.halves: Collection[str] = ()
-        """The float32 tensors that will be stored as half, if they are stored."""
+        """The float32 tensors that will be stored in 16 bits, if they are stored."""
 
     def create_tensor(
         self, info: TensorInfo, memory_type: MemoryType = MemoryType.VIRTUAL, name: str = ""

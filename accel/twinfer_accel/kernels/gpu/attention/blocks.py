@@ -119,6 +119,6 @@ def ranked_blocks(sizes: Sizes, target: Target) -> list[Block]:
         if block.warps <= min(max(strips, 4), target.max_group // ptx.WARP)
         and block.warps % block.together == 0
         and block.keys < sizes.keys + FRAGMENT
-        and Layout(sizes, block).chunks * WIDEST < target.local_bytes
+        and Layout(sizes, block).chunks * WIDEST + 4 * block.warps * ptx.WARP < target.local_bytes
     ]
     return sorted(blocks, key=lambda block: (cost(block), -block.warps))

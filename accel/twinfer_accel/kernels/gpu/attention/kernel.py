@@ -33,12 +33,20 @@ from twinfer_accel.kernels.gpu.vectors import WIDEST
 from twinfer_accel.kernels.index import Coords, Index, Point, Variable, ceil_div, unflatten
 from twinfer_accel.kernels.scalars import FLOAT, swizzle
 
+_OPERANDS = 3
+"""The queries, keys and values."""
+_SECTOR = 8
+"""The floats that the cache fetches together."""
+
 _HELPERS = """\
 // e^(score - peak), times 2^15 so that small weights stay within the range of half.
 #define WEIGHT(score, peak) power_of_two(fma((score) - (peak), M_LOG2E_F, 15.0f))
 
-// The bits that a half holds.
-static inline float4 leading(float4 x) { return as_float4(as_uint4(x) & 0xFFFFE000); }
+// The bits that a factor holds.
+static inline float4 leading(float4 x)
+{
+    return as_float4(as_uint4(x) & (sizeof(FACTOR) == sizeof("f16") ? 0xFFFFE000 : 0xFFFF0000));
+}
 
 // The left factor of a product, from four terms of each of a lane's two rows.
 static inline uint4 as_fragments(float4 upper, float4 lower)
@@ -124,6 +132,7 @@ class Attention:
 
         self._copy(first.x, layout.queries, query)
         self._fetch(Index())
+        self._touch_masks()
         code.line("AWAIT_ALL_BATCHES_BUT(0);")
         code.barrier()
         code.line(f"uint4 queries[{layout.queries.steps}];")
@@ -135,6 +144,19 @@ class Attention:
         with unrolled(code, "i", 2 * layout.pairs) as i:
             code.line(f"sums[{i}] = 0.0f;")
         code.line("float2 peaks = -MAXFLOAT, totals = 0.0f;")
+
+    def _touch_masks(self) -> None:
+        """While the copies are under way, bring what the first query's scores meet to the cache.
+
+        Otherwise each block would wait for its part of a mask.
+        """
+        code, kernel, keys = self._code, self._kernel, self._sizes.keys
+        if sum(kernel.constant(x) is None for x in kernel.group.inputs) <= _OPERANDS:
+            return
+        unused = f"((volatile __local float *){code.local_array(FLOAT, code.group_size)})"
+        key = code.variable("key", f"min({self._thread * _SECTOR}, {keys - 1})", keys)
+        logit = self._logit(self._row(Index()), key, 1, code.let(FLOAT, 1, "0.0f"))
+        code.line(f"{unused}[{self._thread}] = {logit};")
 
     def _fetch(self, stage: Index) -> None:
         """A lane has two keys of every eight. They are so dealt that its four are neighbours."""
@@ -177,7 +199,7 @@ class Attention:
                 bits = code.let(WORD, LANES, "0", "bits")
                 with code.when(guards):
                     halves = self._kernel.load(address, point)
-                    code.line(f"vstore_half8_rte({halves}, 0, (half *)&{bits});")
+                    code.line(f"{bits} = {code.narrowed(halves, self._kernel.narrow)};")
                 code.line(f"*({place}) = {bits};")
 
     def _attend(self, stage: Index, groups: int) -> None:

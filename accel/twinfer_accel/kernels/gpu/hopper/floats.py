@@ -4,6 +4,8 @@ Each factor is the sum of a high and a low part, and only the product of the low
 That costs a term at most 16 units of roundoff. Tensor cores cut their sums short, so they add up
 only one stage, small products first, which costs at most 24 more. Ordinary additions join the
 stages. A plain sum of K terms may be off by K units, and usually by up to √K.
+
+Under the precision tf32, each factor has only a high part, rounded to the nearest.
 """
 
 import numpy as np
@@ -13,6 +15,8 @@ from twinfer_accel.kernels.gpu.hopper.instructions import LINE_BYTES, STEP_BYTES
 
 FEWEST_TERMS = 128
 """From here on, the errors above are within those of a plain sum, even if all have one sign."""
+STAGE = LINE_BYTES // 4
+"""The terms that tensor cores add up."""
 _STEPS = LINE_BYTES // STEP_BYTES
 _KEPT = 0xFFFFE000
 """The bits of a float that TF32 has."""
@@ -22,11 +26,17 @@ HIGH_PART = f"""\
 static inline float high_part(float x)
 {{
     return fabs(x) < INFINITY ? as_float(as_uint(x) & {_KEPT:#X}) : 0.0f;
+}}
+
+// The largest floats are cut short, so that they stay finite. Adding zero quiets a NaN.
+static inline float nearest_part(float x)
+{{
+    return fabs(x) < 0x1.ffep127f ? as_float(as_uint(x) + 0x1000 & {_KEPT:#X}) : x + 0.0f;
 }}"""
 
 FRAGMENTS = """\
 // A lane's share of 64 lines of floats, four values for each eight terms.
-static inline void split_lines(Place lines, float *high, float *low)
+static inline void split_lines(Place lines, int parts, float *high, float *low)
 {
     const uint item = get_local_id(0) % 128, line = item / 32 * 16 + item % 16;
     #pragma unroll
@@ -38,8 +48,9 @@ static inline void split_lines(Place lines, float *high, float *low)
             : "r"(lines + line * 128 + chunk * 16) : "memory");
         #pragma unroll
         for (int i = 0; i < 4; i++) {
-            high[step * 4 + i] = high_part(as_float(x[i]));
-            low[step * 4 + i] = as_float(x[i]) - high[step * 4 + i];
+            const float whole = as_float(x[i]);
+            high[step * 4 + i] = parts > 1 ? high_part(whole) : nearest_part(whole);
+            low[step * 4 + i] = whole - high[step * 4 + i];
         }
     }
 }"""
@@ -60,37 +71,43 @@ def _rounded(x: Array) -> Array:
     return np.asarray((x.view(np.uint32) + 0x1000) & _KEPT).view(np.float32)
 
 
-def multiplier(width: int) -> str:
-    """Defines `multiply_floats_WIDTH`, which sets the sums to a stage's products, and waits.
+def name(width: int, parts: int) -> str:
+    return f"multiply_{'floats' if parts > 1 else 'rounded'}_{width}"
 
-    `right` has `width` lines of high parts, and then as many of low parts. The sums are dealt to
-    the lanes as those of halves are.
+
+def multiplier(width: int, parts: int = 2) -> str:
+    """Defines a function that sets the sums to a stage's products, and waits.
+
+    `right` has `width` lines of high parts, and then as many of any low parts. The sums are dealt
+    to the lanes as those of halves are.
     """
     count = width // 2
     operands = [
-        *(f'"r"(as_uint({part}[{i}]))' for part in ("high", "low") for i in range(4 * _STEPS)),
+        *(
+            f'"r"(as_uint({part}[{i}]))'
+            for part in ("high", "low")[:parts]
+            for i in range(4 * _STEPS)
+        ),
         *(
             f'"l"(described(right, {part * width * LINE_BYTES + step * STEP_BYTES}))'
-            for part in range(2)
+            for part in range(parts)
             for step in range(_STEPS)
         ),
     ]
     high, low = 0, _STEPS
-    pairs = [
-        (left + step, right + step)
-        for left, right in ((low, high), (high, low), (high, high))
-        for step in range(_STEPS)
-    ]
+    kinds = ((low, high), (high, low), (high, high)) if parts > 1 else ((high, high),)
+    first_right = count + 4 * _STEPS * parts
+    pairs = [(left + step, right + step) for left, right in kinds for step in range(_STEPS)]
     products = " \\\n".join(
         f'        "wgmma.mma_async.sync.aligned.m64n{width}k8.f32.tf32.tf32 {_listed(0, count)}, '
-        f'{_listed(count + 4 * left, 4)}, %{count + 8 * _STEPS + right}, {min(number, 1)}, 1, 1; "'
+        f'{_listed(count + 4 * left, 4)}, %{first_right + right}, {min(number, 1)}, 1, 1; "'
         for number, (left, right) in enumerate(pairs)
     )
     sums = ", ".join(f'"=f"((sums)[{i}])' for i in range(count))
     return f"""\
-#define multiply_floats_{width}(ring, sums, left, right) do {{ \\
+#define {name(width, parts)}(ring, sums, left, right) do {{ \\
     float high[16], low[16]; \\
-    split_lines(left, high, low); \\
+    split_lines(left, {parts}, high, low); \\
     __asm__ volatile(SM_90A "wgmma.fence.sync.aligned; " \\
 {products} \\
         "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" \\
@@ -102,6 +119,6 @@ def _listed(first: int, count: int) -> str:
     return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
 
 
-def definitions(width: int) -> list[str]:
-    """What a kernel needs, after the ring, to call `multiply_floats_WIDTH`."""
-    return [HIGH_PART, FRAGMENTS, multiplier(width)]
+def definitions(width: int, parts: int = 2) -> list[str]:
+    """What a kernel needs, after the ring, to call that function."""
+    return [HIGH_PART, FRAGMENTS, multiplier(width, parts)]

@@ -7,6 +7,7 @@ import numpy as np
 
 from twinfer.graph.types import Array
 from twinfer_accel.kernels.gpu.hopper.instructions import CHUNKS, WARPGROUP
+from twinfer_accel.kernels.gpu.ptx import FACTOR
 
 FEATURE = "wgmma.fragments"
 ALIGNMENT = 1024
@@ -42,15 +43,15 @@ def multiplier(width: int, lines_are_terms: bool) -> str:
     own = ", ".join(f"s{i} = sums[{i // 4}].s{i % 4}" for i in range(count))
     sums, left = (", ".join(f"%{i}" for i in x) for x in (range(count), range(count, count + 4)))
     stores = (f"sums[{i // 4}].s{i % 4} = s{i};" for i in range(count))
-    return f"""\
+    return f"""{FACTOR}\
 static inline __attribute__((always_inline)) void {name(width, lines_are_terms)}(
     float4 *sums, uint4 left, __local const uint4 *pool, uint start, uint plane)
 {{
     const uint place = ((uint)(size_t)pool >> 4) + start + (plane << 16);
     const ulong described = 0x40000040UL << 32 | place;
     float {own};
-    __asm__ volatile("//sm_90a wgmma.mma_async.sync.aligned.m64n{width}k16.f32.f16.f16 "
-        "{{{sums}}}, {{{left}}}, %{count + 4}, 1, 1, 1, {int(lines_are_terms)};"
+    __asm__ volatile("//sm_90a wgmma.mma_async.sync.aligned.m64n{width}k16.f32."
+        FACTOR "." FACTOR " {{{sums}}}, {{{left}}}, %{count + 4}, 1, 1, 1, {int(lines_are_terms)};"
         : {", ".join(f'"+f"(s{i})' for i in range(count))}
         : "r"(left.s0), "r"(left.s1), "r"(left.s2), "r"(left.s3), "l"(described));
     {" ".join(stores)}

@@ -9,6 +9,8 @@ memory. So they are written as comments, and `enabled` rewrites the PTX for a se
 
 import re
 
+from twinfer_accel.kernels.gpu.ptx import FACTOR
+
 WARPGROUPS = "wgmma"
 """The name of the feature."""
 WARPGROUP = 128
@@ -101,14 +103,28 @@ static inline void start_barriers(const Ring *ring, uint team_warps)
     if (own < ring->teams)
         expect_arrivals(passed(ring, own), team_warps);
     __asm__ volatile("fence.proxy.async.shared::cta;" : : : "memory");
-    barrier(CLK_LOCAL_MEM_FENCE);
 }
 
+// Frees their memory for other uses.
+static inline void end_barriers(const Ring *ring)
+{
+    const uint own = get_local_id(0);
+    if (own < ring->buffers)
+        __asm__ volatile("mbarrier.inval.shared.b64 [%0]; mbarrier.inval.shared.b64 [%1];"
+            : : "r"(filled(ring, own)), "r"(emptied(ring, own)) : "memory");
+    if (own < ring->teams)
+        __asm__ volatile("mbarrier.inval.shared.b64 [%0];" : : "r"(passed(ring, own)) : "memory");
+}
+
+#define PLACE_RING(ring, bytes) \\
+    __asm__ volatile(SM_90A "{ .shared .align 1024 .b8 ring[" #bytes "]; mov.u32 %0, ring; }" \\
+        : "=r"(ring.start))
 #define OPEN_RING(ring, buffers, buffer_bytes, teams, team_warps, bytes) \\
     Ring ring = {0, buffers, buffer_bytes, teams}; \\
-    __asm__ volatile(SM_90A "{ .shared .align 1024 .b8 ring[" #bytes "]; mov.u32 %0, ring; }" \\
-        : "=r"(ring.start)); \\
-    start_barriers(&ring, team_warps)
+    PLACE_RING(ring, bytes); \\
+    start_barriers(&ring, team_warps); \\
+    barrier(CLK_LOCAL_MEM_FENCE)
+#define CLOSE_RING(ring)
 
 // The loader's branch comes first, and this stands between it and that of the others.
 #define OTHERWISE else
@@ -206,9 +222,13 @@ static inline ulong described(Place lines, uint offset)
 }"""
 
 
+def ring_bytes(buffers: int, buffer_bytes: int) -> int:
+    return buffers * buffer_bytes + _BARRIER_BYTES
+
+
 def opening(buffers: int, buffer_bytes: int, teams: int, team_warps: int) -> str:
     """The statement that declares `ring`, which all items of the group must reach."""
-    size = buffers * buffer_bytes + _BARRIER_BYTES
+    size = ring_bytes(buffers, buffer_bytes)
     return f"OPEN_RING(ring, {buffers}, {buffer_bytes}, {teams}, {team_warps}, {size});"
 
 
@@ -223,9 +243,9 @@ def multiplier(width: int) -> str:
     count = width // 2
     names = ", ".join(f"%{i}" for i in range(count))
     sums = ", ".join(f'"+f"((sums)[{i}])' for i in range(count))
-    return f"""\
+    return f"""{FACTOR}\
 #define multiply_{width}(ring, sums, left, right, offset) __asm__ volatile( \\
-    SM_90A "wgmma.mma_async.sync.aligned.m64n{width}k16.f32.f16.f16 " \\
+    SM_90A "wgmma.mma_async.sync.aligned.m64n{width}k16.f32." FACTOR "." FACTOR " " \\
     "{{{names}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;" \\
     : {sums} \\
     : "l"(described(left, offset)), "l"(described(right, offset)))"""
@@ -244,11 +264,16 @@ def enabled(ptx: bytes) -> bytes:
 
 
 def _alone(kernel: str) -> str:
-    """A kernel with a ring has a multiprocessor to itself, and so all of its registers.
+    """A kernel with a ring or a chain's pool has a multiprocessor to itself, and all its registers.
 
-    It reads nothing that it writes. Its loads are marked so, and may then pass its stores.
+    The first reads nothing that it writes, but for the sums of its splits, which have loads of
+    their own. The others are marked so, and may then pass its stores.
+    No load of the second may be marked so, whatever the compiler takes from a member's `restrict`.
     """
-    if " ring[" not in kernel:
+    if " ring[" in kernel:
+        kernel = re.sub(r"\bld\.global(?!\.nc|\.cg)", "ld.global.nc", kernel)
+    elif " pool[" in kernel:
+        kernel = kernel.replace("ld.global.nc", "ld.global")
+    else:
         return kernel
-    kernel = re.sub(r"\bld\.global(?!\.nc)", "ld.global.nc", kernel)
     return kernel.replace("\n{", "\n.minnctapersm 1\n{", 1)

@@ -5,6 +5,7 @@ them all, so the next tile's factors arrive while this one's sums are stored.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -24,14 +25,16 @@ from twinfer_accel.kernels.gpu.hopper.instructions import (
 from twinfer_accel.kernels.gpu.hopper.tiles import RingLayout
 from twinfer_accel.kernels.gpu.siblings import Siblings
 from twinfer_accel.kernels.gpu.sums import each_piece
-from twinfer_accel.kernels.gpu.tiles import FRAGMENT
+from twinfer_accel.kernels.gpu.tiles import FRAGMENT, LANES
 from twinfer_accel.kernels.gpu.vectors import WIDEST
-from twinfer_accel.kernels.index import Coords, Index, ceil_div, unflatten
-from twinfer_accel.kernels.scalars import FLOAT, HALF
+from twinfer_accel.kernels.index import Coords, Index, ceil_div, flatten, unflatten
+from twinfer_accel.kernels.scalars import FLOAT
 
 _WARPS = WARPGROUP // ptx.WARP
 _QUAD = 4
 """The lanes that share a row of sums."""
+_FEW_SUMS = 64
+"""Beside this many, an item has registers for all that its epilogue loads."""
 
 
 def arranged(panels: Array) -> Array:
@@ -52,7 +55,7 @@ class WarpgroupProduct:
     def __init__(self, product: Contraction, layout: RingLayout) -> None:
         self._product, self._code, self._layout = product, product.kernel.code, layout
         self._tile, self._stages, self._chunk = layout.tile, layout.stages, layout.problem.chunk
-        self._groups = min(layout.tiles, product.kernel.target.units)
+        self._groups = min(layout.tiles * layout.tile.splits, product.kernel.target.units)
         items = layout.tile.warpgroups * WARPGROUP
         self._group, self._thread = self._code.work_group(self._groups, items)
 
@@ -61,6 +64,8 @@ class WarpgroupProduct:
         code.helper(instructions.RING)
         team_warps = tile.down * _WARPS
         code.line(instructions.opening(layout.buffers, layout.buffer_bytes, tile.teams, team_warps))
+        code.ring_bytes = instructions.ring_bytes(layout.buffers, layout.buffer_bytes)
+        code.registers = layout.fewest_registers
         fewer, more = layout.registers()
         with code.block(f"if ({self._thread} < {WARPGROUP})"):
             if fewer < more:
@@ -71,11 +76,13 @@ class WarpgroupProduct:
                 code.line(f"TAKE_REGISTERS({more});")
             others = (tile.warpgroups - 1) * WARPGROUP
             self._multiply(code.index("worker", self._thread - WARPGROUP, others))
+        code.line("CLOSE_RING(ring);")
 
     @contextmanager
     def _each_tile(self, team: Index, teams: int) -> Iterator[tuple[Index, Coords]]:
-        """A team's turns, each with the batch, band and panel of its tile."""
-        code, tiles, grid = self._code, self._layout.tiles, self._layout.grid
+        """A team's turns, each with the batch, band, panel and split of its tile."""
+        code, grid = self._code, (*self._layout.grid, self._tile.splits)
+        tiles = math.prod(grid)
         turns = ceil_div(tiles, self._groups)
         with code.loop("round", ceil_div(turns, teams), unroll=1) as own:
             turn = own * teams + team
@@ -86,21 +93,24 @@ class WarpgroupProduct:
 
     def _packed(self) -> Array:
         layout = self._layout
-        panels = self._product.panels(self._tile.width, self._stages * layout.depth)
-        if layout.is_split:
-            return np.concatenate(floats.parts(arranged(panels)), axis=-3)
-        return arranged(panels.astype(HALF))
+        panels = self._product.panels(
+            self._tile.width, self._tile.splits * self._stages * layout.depth
+        )
+        if layout.has_floats:
+            return np.concatenate(floats.parts(arranged(panels))[: layout.parts], axis=-3)
+        return arranged(panels.astype(self._product.kernel.narrow))
 
     def _load(self, thread: Index) -> None:
         code, product, layout = self._code, self._product, self._layout
         table = product.kernel.table("panels", self._packed)
         with (
-            self._each_tile(Index(), 1) as (_, (batch, band, panel)),
-            code.loop("stage", self._stages, unroll=1) as stage,
+            self._each_tile(Index(), 1) as (_, (batch, band, panel, split)),
+            code.loop("stage", self._stages, unroll=1) as own,
         ):
+            stage, stages = split * self._stages + own, self._tile.splits * self._stages
             code.line("const Place buffer = await_empty(&ring);")
             with code.when(thread.within(0, 1)):
-                block = (product.matrix(batch) * layout.grid[2] + panel) * self._stages + stage
+                block = (product.matrix(batch) * layout.grid[2] + panel) * stages + stage
                 source = table + block * (layout.right_bytes // table.dtype.itemsize)
                 copy = f"buffer + {layout.left_bytes}, {source}, {layout.right_bytes}"
                 code.line(f"copy_block(&ring, {copy});")
@@ -142,16 +152,46 @@ class WarpgroupProduct:
         team, down = unflatten(warpgroup, (tile.teams, tile.down))
         warp, line, lane = unflatten(thread % WARPGROUP, (_WARPS, 8, _QUAD))
         lane = code.index("lane", lane, _QUAD)
-        with self._each_tile(team, tile.teams) as (turn, (batch, band, panel)):
+        with self._each_tile(team, tile.teams) as (turn, (batch, band, panel, split)):
             code.line(f"float sums[{tile.sums}];")
             self._for_each_sum("{} = 0.0f;")
-            if self._layout.is_split:
+            if self._layout.has_floats:
                 self._add_floats(turn, down)
             else:
                 self._add_halves(turn, down)
             self._for_each_sum("PIN(&ring, {});")
             first_row = band * tile.height + down * tile.rows + warp * FRAGMENT + line
-            self._store(batch, first_row, panel, lane)
+            with self._once_whole(flatten((batch, band, panel), self._layout.grid), split, thread):
+                self._store(batch, first_row, panel, lane)
+
+    @contextmanager
+    def _once_whole(self, number: Index, split: Index, thread: Index) -> Iterator[None]:
+        """Each item publishes its sums. The last of those with the same results adds them all."""
+        code, tile = self._code, self._tile
+        if tile.splits == 1:
+            yield
+            return
+        code.helper(ptx.DEFINITIONS[ptx.FENCE])
+        shape = (self._layout.tiles, tile.splits, tile.sums // LANES, tile.down * WARPGROUP)
+        partial = f"(__global uint4 *){code.workspace(FLOAT, math.prod(shape) * LANES).pointer}"
+        arrivals = f"{code.scratch(shape[0] * shape[-1])} + ({number * shape[-1] + thread})"
+        with code.loop("v", shape[2], unroll=shape[2]) as v:
+            own = ", ".join(f"sums[{v * LANES + i}]" for i in range(LANES))
+            place = flatten((number, split, v, thread), shape)
+            code.line(f"({partial})[{place}] = as_uint4((float4)({own}));")
+        code.line("DEVICE_FENCE();")
+        with code.when([f"atomic_inc({arrivals}) == {tile.splits - 1}"]):
+            code.line("DEVICE_FENCE();")
+            code.line(f"*({arrivals}) = 0;")
+            self._for_each_sum("{} = 0.0f;")
+            with code.loop("split", tile.splits, unroll=1) as other:
+                vectors = map(Index.of, range(shape[2]))
+                places = (flatten((number, other, v, thread), shape) for v in vectors)
+                loads = (f"as_float4(load_published({partial} + ({place})))" for place in places)
+                for start, part in enumerate([code.let(FLOAT, LANES, load) for load in loads]):
+                    for i in range(LANES):
+                        code.line(f"sums[{start * LANES + i}] += {part}.s{i};")
+            yield
 
     def _for_each_sum(self, statement: str) -> None:
         with self._code.loop("i", self._tile.sums, unroll=self._tile.sums) as i:
@@ -198,13 +238,14 @@ class WarpgroupProduct:
     def _add_floats(self, turn: Index, down: Index) -> None:
         """While one warpgroup adds a stage to its sums, the others keep the tensor cores busy."""
         code, tile, count = self._code, self._tile, self._tile.width // 2
-        for definition in floats.definitions(tile.width):
+        parts = self._layout.parts
+        for definition in floats.definitions(tile.width, parts):
             code.helper(definition)
         with self._each_stage(turn):
             code.line(f"float own[{count}];")
             for strip in range(strips := tile.rows // ROWS):
                 factors = self._factors(down, strip)
-                code.line(f"multiply_floats_{tile.width}(&ring, own, {factors});")
+                code.line(f"{floats.name(tile.width, parts)}(&ring, own, {factors});")
                 if strip == strips - 1:
                     code.line("advance(&ring);")
                     code.line("mark_empty(&ring);")
@@ -228,19 +269,20 @@ class WarpgroupProduct:
     def _finish(self, member: Contraction, batch: Index, first_row: Index, column: Index) -> None:
         """The lanes of a row store a run of columns together, a vector each."""
         code, tile, size = self._code, self._tile, self._chunk
-        lines = 2 * tile.rows // ROWS
-        for run in range(tile.width // (_QUAD * size)):
-            start = column + run * _QUAD * size
-            if start.high + size <= 0 or start.low >= member.columns:
-                continue
-            with code.block(), code.loop("line", lines, unroll=lines) as line:
-                strip, lower = divmod(line, 2)
-                row = self._row(first_row + strip * ROWS + lower * 8)
-                first = strip * (tile.width // 2) + run * 2 * size + lower * 2
-                sums = ", ".join(f"sums[{first + i // 2 * 4 + i % 2}]" for i in range(size))
-                total = code.let(FLOAT, size, f"(float{size})({sums})")
-                for at, narrow, part in each_piece(member, start, total, size):
-                    member.finish(batch, row, at, narrow, part)
+        is_short = self._layout.tiles <= self._groups and tile.sums <= _FEW_SUMS
+        with code.stores_last():
+            for run in range(tile.width // (_QUAD * size)):
+                start = column + run * _QUAD * size
+                if start.high + size <= 0 or start.low >= member.columns:
+                    continue
+                for line in code.unrolled("line", 2 * tile.rows // ROWS, in_source=is_short):
+                    strip, lower = divmod(line, 2)
+                    row = self._row(first_row + strip * ROWS + lower * 8)
+                    first = strip * (tile.width // 2) + run * 2 * size + lower * 2
+                    sums = ", ".join(f"sums[{first + i // 2 * 4 + i % 2}]" for i in range(size))
+                    total = code.let(FLOAT, size, f"(float{size})({sums})")
+                    for at, narrow, part in each_piece(member, start, total, size):
+                        member.finish(batch, row, at, narrow, part)
 
     def _row(self, row: Index) -> Index:
         """A row past the last repeats it, and so stores the same bits in the same place."""

@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from twinfer_accel.kernels.gpu import ptx
 from twinfer_accel.kernels.gpu.hopper.instructions import (
     CHUNKS,
     LINE_BYTES,
@@ -35,12 +37,14 @@ class WarpgroupTile(NamedTuple):
     """A team of `down` warpgroups takes a tile, each with `rows` × `width` sums.
 
     A group has `teams` of them, so that one may store its tile while another multiplies.
+    Where tiles are few, the stages of each are dealt to `splits` groups.
     """
 
     teams: int
     down: int
     rows: int
     width: int
+    splits: int = 1
 
     @property
     def height(self) -> int:
@@ -67,20 +71,24 @@ class RingLayout:
 
     def __init__(self, problem: Problem, tile: WarpgroupTile) -> None:
         self.problem, self.tile = problem, tile
-        self.is_split = problem.unit is Unit.SCALAR
-        """Whether the factors are floats, and so each weight has two parts."""
+        self.has_floats = problem.unit is Unit.SCALAR
+        """Whether the factors are floats."""
+        self.parts = 2 if self.has_floats and not problem.rounds_factors else 1
+        """Of each weight."""
         self.depth = CHUNKS * problem.chunk
         """The terms of a stage."""
-        self.stages = ceil_div(problem.terms, self.depth)
+        self.stages = ceil_div(problem.terms, self.depth * tile.splits)
+        """Of one split."""
         bands, panels = ceil_div(problem.rows, tile.height), ceil_div(problem.columns, tile.width)
         self.grid = (problem.batches, bands, panels)
         self.tiles = problem.batches * bands * panels
         self.left_bytes = tile.height * LINE_BYTES
-        self.right_bytes = tile.width * LINE_BYTES * (2 if self.is_split else 1)
+        self.right_bytes = tile.width * LINE_BYTES * self.parts
         self.buffer_bytes = self.left_bytes + self.right_bytes
         self.buffers = min(RING_BYTES // self.buffer_bytes, MOST_BUFFERS)
-        self.held = tile.sums + (tile.width // 2 + _PARTS if self.is_split else 0)
+        self.held = tile.sums + (tile.width // 2 + _PARTS if self.has_floats else 0)
         """The values that an item keeps in registers while it multiplies."""
+        self.fewest_registers = self.held + _SPARE_REGISTERS
 
     def registers(self) -> tuple[int, int]:
         """Of an item of the loader, and of any other. They are dealt in eights."""
@@ -93,6 +101,9 @@ class RingLayout:
 
 _ARRANGEMENTS = ((1, 1), (1, 2), (1, 3), (2, 1), (3, 1), (2, 2))
 """Teams, and the warpgroups of each."""
+_MOST_SPLIT_SUMS = 48
+"""An item needs as many registers again to add another split's."""
+_SPLITS, _FEWEST_STAGES = (2, 3, 4, 6, 8), 3
 
 
 @functools.lru_cache(maxsize=256)
@@ -106,17 +117,25 @@ def tiles_for(problem: Problem, target: Target) -> list[WarpgroupTile]:
     def fits(tile: WarpgroupTile) -> bool:
         layout = RingLayout(problem, tile)
         return (
-            layout.held + _SPARE_REGISTERS <= layout.registers()[1]
+            layout.fewest_registers <= layout.registers()[1]
             and tile.width // 2 + _SPARE_REGISTERS <= tile.even_registers
             and layout.buffers >= 3
             # Gathering takes more registers than the loader of a larger group has.
             and (problem.copies_async or tile.warpgroups <= 3)
             # Floats need a second warpgroup to multiply while the first adds.
-            and not (layout.is_split and tile.teams > tile.down)
+            and not (layout.has_floats and tile.teams > tile.down)
             and tile.warpgroups * WARPGROUP <= target.max_group
             and tile.height <= _MOST_ROWS
             and tile.height < problem.rows + ROWS
             and tile.width < problem.columns + WIDTHS.step
         )
 
-    return list(filter(fits, tiles))
+    def with_splits(tile: WarpgroupTile) -> Iterator[WarpgroupTile]:
+        yield tile
+        whole = RingLayout(problem, tile)
+        can_split = tile.teams == 1 and tile.sums <= _MOST_SPLIT_SUMS
+        for splits in _SPLITS if can_split and ptx.FENCE in target.features else ():
+            if whole.tiles * splits <= target.units and whole.stages >= _FEWEST_STAGES * splits:
+                yield tile._replace(splits=splits)
+
+    return [split for tile in filter(fits, tiles) for split in with_splits(tile)]

@@ -1,13 +1,15 @@
-"""On a CPU, attention's two products and all between them are one group."""
+"""Attention's two products and all between them are one group: on a CPU, and for one query."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.graph import ops
 from twinfer.graph.ops import Function
 from twinfer_accel.kernels.addressing import ADDRESS_MAPS
 from twinfer_accel.kernels.cpu import attention
+from twinfer_accel.kernels.gpu.attention.blocks import Sizes
+from twinfer_accel.kernels.gpu.attention.one_query import ranked_shares
 from twinfer_accel.kernels.scalars import FLOAT
 from twinfer_accel.planning.attention import AttentionFusion
 
@@ -17,7 +19,7 @@ _SCALINGS = (ops.Elementwise(Function.MUL), ops.Elementwise(Function.DIV))
 _FORMULAS = (ops.Broadcast, ops.Cast, ops.Elementwise, ops.Reshape)
 
 
-class CpuAttentionFusion(AttentionFusion):
+class MaskedAttentionFusion(AttentionFusion):
     """The views and masks of the keys and values are members too."""
 
     def _attentions(self) -> Iterator[list[KernelComponent]]:
@@ -42,18 +44,26 @@ class CpuAttentionFusion(AttentionFusion):
         (queries, keys), values, result = first.sources, second.sources[1], second.destinations[0]
         chain = [first, *before, *after]
         depth, columns = self._shape(queries)[-1], self._shape(result)[-1]
+        sizes = Sizes(math.prod(scores[:-2]), scores[-2], scores[-1], depth, columns)
         suits = (
             all(context.types[x].dtype == FLOAT for x in (keys, softmax.sources[0], values))
             and context.constants.keys().isdisjoint((keys, values))
             and self.graph.producers.get(values) not in chain
             and math.prod(self._shape(result)[:-1]) == math.prod(scores[:-1]) > 0
             and all(member.stage is first.stage for member in chain)
-            and attention.fits(scores[-1], depth, columns, self.target)
+            and self._has_kernel(sizes, after)
         )
         if not suits:
             return []
         masks = [maker for x in before for y in x.sources for maker in self._mask_makers(y, chain)]
         return [*self._cheap_makers(keys), *self._cheap_makers(values), *masks, *chain]
+
+    def _has_kernel(self, sizes: Sizes, after_softmax: Sequence[KernelComponent]) -> bool:
+        if self.target.is_cpu:
+            return attention.fits(sizes.keys, sizes.depth, sizes.columns, self.target)
+        # A GPU's group has only its share of the keys, and so never knows a probability.
+        only_views = all(isinstance(c.op, ops.Reshape) for c in after_softmax[:-1])
+        return only_views and bool(ranked_shares(sizes, self.target))
 
     def _chain(self, head: KernelComponent) -> list[KernelComponent]:
         """The elementwise maps of what `head` gives, then their one reader of another kind."""
@@ -114,7 +124,7 @@ class CpuAttentionFusion(AttentionFusion):
                 pending += dict.fromkeys(maker.sources)
         return makers
 
-    def _is_plain_view(self, view: KernelComponent) -> bool:
+    def _is_plain_view(self, view: KernelComponent, reader: KernelComponent) -> bool:
         return type(view.op) in ADDRESS_MAPS
 
     def _inline_sources(self, reader: KernelComponent) -> list[KernelComponent]:

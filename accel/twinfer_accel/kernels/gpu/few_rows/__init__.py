@@ -1,0 +1,1 @@
+"""Products of a few rows with constant weights, which take as long as reading the weights."""
