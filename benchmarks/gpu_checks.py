@@ -1,11 +1,12 @@
 """`make check-gpu`: `twinfer check` on every row of the GPU's table, and on the real models.
 
-Each runs with the schedules that come with the package, and again without them. Of ViT and
-BERT it takes one layer, since the others repeat its kernels.
+Each runs with the schedules that come with the package, and again without them. Of the
+transformers it takes one layer, since the others repeat its kernels.
 """
 
 import argparse
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -14,8 +15,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import gpu_decoder
 import gpu_transformers
-from gpu_table import DRIFT, TARGETS
+import numpy as np
+from gpu_table import MINILM_PRECISIONS, TARGETS
 
 from support.models import FLOAT_MODELS, QUANTIZED_MODELS, model_source
 from support.more_models import MINILM_SHAPES, minilm
@@ -33,11 +36,16 @@ def source(name, batch, folder):
 
 def configurations(minilm_path, folder):
     """The arguments of each check, the longest first."""
+    token = Path(folder, "token.npz")
+    np.savez(token, **gpu_decoder.example_inputs(gpu_decoder.ONE_LAYER))
+    for four_bit in False, True:
+        path, _, _ = gpu_decoder.write(folder, four_bit, gpu_decoder.ONE_LAYER)
+        yield [str(path), "--precision=float16", f"--input={token}", "--follow-lengths"]
     found = [
         (*source(name, batch, folder), precision)
         for name, precision, batch in sorted(TARGETS, key=lambda row: -row[2])
     ]
-    found += [(minilm_path, MINILM_SHAPES, precision) for precision in DRIFT]
+    found += [(minilm_path, MINILM_SHAPES, precision) for precision in MINILM_PRECISIONS]
     if os.environ.get("TWINFER_MODELS"):
         models = FLOAT_MODELS | dict.fromkeys(QUANTIZED_MODELS)
         files = [name for name in models if not name.startswith("zoo:")]
@@ -67,14 +75,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minilm", help="all-MiniLM-L6-v2 as ONNX, instead of fetching it")
     parser.add_argument("--device", default="gpu")
-    parser.add_argument("--only", default="", help="the checks whose arguments hold this text")
+    parser.add_argument("--only", default="", help="the checks whose arguments hold this pattern")
     parser.add_argument("--jobs", type=int, default=1, help="how many checks run at once")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.jobs) as pool:
         chosen = [
             [*arguments, f"--device={options.device}"]
             for arguments in configurations(options.minilm or minilm("model.onnx"), folder)
-            if options.only in shlex.join(arguments)
+            if re.search(options.only, shlex.join(arguments))
         ]
         if not chosen:
             parser.error(f"no check holds {options.only!r}")

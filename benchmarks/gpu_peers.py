@@ -12,16 +12,15 @@ from twinfer.graph import ops
 _WARM_UP = 3
 
 
-def cudnn(network, x, precision, channels_last):
-    """PyTorch replaying a CUDA graph, with batch norm folded, TF32 off and cuDNN's search on."""
+def cudnn(network, x, precision, channels_last, compiled=False):
+    """PyTorch replaying a CUDA graph, with batch norm folded and cuDNN's search on."""
     import torch
 
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    network = run_passes(network)
+    dtype, network = _type_for(precision), run_passes(network)
 
     def on_device(array):
-        tensor = torch.from_numpy(np.array(array)).to("cuda", getattr(torch, precision))
+        tensor = torch.from_numpy(np.array(array)).to("cuda", dtype)
         is_image = channels_last and tensor.ndim == 4
         return tensor.contiguous(memory_format=torch.channels_last) if is_image else tensor
 
@@ -38,26 +37,41 @@ def cudnn(network, x, precision, channels_last):
                     del values[name]
         return values[next(iter(network.outputs.values()))]
 
-    return _as_graph(forward)
+    return as_graph(forward, compiled)
 
 
-def transformer(name, inputs, precision):
-    """PyTorch replaying a CUDA graph, with its fused attention and TF32 off."""
+def transformer(name, inputs, precision, compiled=False):
+    """PyTorch replaying a CUDA graph, with its fused attention."""
     import torch
 
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    layers = gpu_transformers.TorchLayers(precision)
+    layers = gpu_transformers.TorchLayers(_type_for(precision))
     given = [torch.from_numpy(array).cuda() for array in inputs.values()]
     given = [x.to(layers.dtype) if x.is_floating_point() else x for x in given]
     network = gpu_transformers.NETWORKS[name]
-    return _as_graph(lambda: network(layers, gpu_transformers.LAYERS, *given))
+    return as_graph(lambda: network(layers, gpu_transformers.LAYERS, *given), compiled)
 
 
-def _as_graph(forward):
+def _type_for(precision):
+    """TF32 is off unless it is asked for."""
     import torch
 
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    return torch.float32 if precision == "tf32" else getattr(torch, precision)
+
+
+def as_graph(forward, compiled=False):
+    """If `compiled`, `torch.compile` first gets its trace, and searches for its best kernels."""
+    import torch
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    if compiled:
+        with torch.no_grad():
+            forward()  # The layers copy their weights to the device.
+            traced = make_fx(forward)()
+        torch.compiler.reset()
+        forward = torch.compile(traced, mode="max-autotune-no-cudagraphs", fullgraph=True)
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with torch.inference_mode():
+    with torch.no_grad():
         with torch.cuda.stream(side):
             for _ in range(_WARM_UP):
                 forward()

@@ -150,11 +150,11 @@ class _Nodes:
 class TorchLayers:
     """With fused attention, and one product for the query, key and value."""
 
-    def __init__(self, precision):
+    def __init__(self, dtype):
         import torch
 
         self.torch, self.functional = torch, torch.nn.functional
-        self.dtype, self._kept = getattr(torch, precision), {}
+        self.dtype, self._kept = dtype, {}
 
     def constant(self, *arrays):
         """The arrays side by side, copied to the device once."""

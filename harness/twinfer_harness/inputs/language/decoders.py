@@ -12,6 +12,8 @@ from twinfer.graph.types import Array
 
 _BLOCK = 32
 
+_AsTensor: TypeAlias = Callable[[Array, str], TensorProto]
+"""Makes the constant of this name."""
 _Attend: TypeAlias = Callable[..., str]
 """Adds a layer's attention, given its number, queries, keys and values."""
 
@@ -41,8 +43,9 @@ TINY = Sizes()
 class _Graph:
     """`g.Add(x, y)` adds a node. An operand that is not a name becomes a constant."""
 
-    def __init__(self, sizes: Sizes, four_bit: bool) -> None:
+    def __init__(self, sizes: Sizes, four_bit: bool, as_tensor: _AsTensor) -> None:
         self.sizes, self.four_bit, self.random = sizes, four_bit, np.random.default_rng(0)
+        self.as_tensor = as_tensor
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
 
@@ -58,7 +61,7 @@ class _Graph:
     def constant(self, value: ArrayLike) -> str:
         array = np.asarray(value)
         array = array.astype(np.float32) if array.dtype == np.float64 else array
-        self.constants.append(numpy_helper.from_array(array, f"c{len(self.constants)}"))
+        self.constants.append(self.as_tensor(array, f"c{len(self.constants)}"))
         return self.constants[-1].name
 
     def weights(self, *shape: int, gain: float = 1) -> Array:
@@ -143,8 +146,17 @@ def _grouped(g: _Graph) -> _Attend:
 SPELLINGS = {"pytorch": _spelled_out, "onnxruntime": _grouped}
 
 
-def decoder(spelling: str, four_bit: bool = False, sizes: Sizes = TINY) -> ModelProto:
-    g, width, shared = _Graph(sizes, four_bit), sizes.width, sizes.groups * sizes.channels
+def decoder(
+    spelling: str,
+    four_bit: bool = False,
+    sizes: Sizes = TINY,
+    as_tensor: _AsTensor = numpy_helper.from_array,
+) -> ModelProto:
+    g, width, shared = (
+        _Graph(sizes, four_bit, as_tensor),
+        sizes.width,
+        sizes.groups * sizes.channels,
+    )
     attend, x = SPELLINGS[spelling](g), g.Gather(g.weights(sizes.vocabulary, width), "input_ids")
     for layer in range(sizes.layers):
         y = g.norm(x)
