@@ -159,7 +159,7 @@ def test_kernels_keep_within_the_arguments_of_the_embedded_profile(gpu_device, m
     backend, sizes = twinfer.backend("opencl", gpu_device), []
     device, build = backend.device, backend.device.build
 
-    def measure(kernels):
+    def measure(kernels, apart=()):
         signatures = [kernel.signature_and_body.partition(")")[0] for kernel in kernels]
         sizes.extend(8 * (signature.count(",") + 1) for signature in signatures)
         return build(kernels)
