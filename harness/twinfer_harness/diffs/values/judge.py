@@ -23,7 +23,7 @@ from twinfer_harness.diffs.values.rule import unjudged
 from twinfer_harness.diffs.values.sampling.ensemble import Sampler
 from twinfer_harness.diffs.values.sampling.fits import Fit, fitting
 from twinfer_harness.diffs.values.sampling.replicas import half_overflow
-from twinfer_harness.diffs.values.sampling.verdict import can_sample, sample
+from twinfer_harness.diffs.values.sampling.verdict import Trial, can_sample, sample
 from twinfer_harness.diffs.values.trips import trip_by_trip
 from twinfer_harness.results.arithmetic import FORMATS, NATIVE, SINGLE, Arithmetic
 from twinfer_harness.results.judgement import Judgement
@@ -140,10 +140,11 @@ class ValueJudge:
         has_floats = any(piece.network.types[x.output].dtype in FORMATS for x in piece.nodes)
         if not (has_floats and can_sample(piece)):
             return None
-        return fitting(
-            *(piece, known, got, piece.coarsest, established),
-            lambda arithmetic: sample(self._sampler(piece, known, arithmetic), piece, got),
-        )
+
+        def trial_under(arithmetic: Arithmetic, draws_all: bool) -> Trial:
+            return sample(self._sampler(piece, known, arithmetic), piece, got, draws_all)
+
+        return fitting(piece, known, got, piece.coarsest, established, trial_under)
 
     def _sampler(self, piece: Piece, known: Mapping[str, Array], arithmetic: Arithmetic) -> Sampler:
         if not (piece.nodes and piece.target in self.pieces):

@@ -19,7 +19,7 @@ from twinfer_harness.diffs.values.float32 import finite_part
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling.deviations import suits_winograd
 from twinfer_harness.diffs.values.sampling.ensemble import scaling_reader, store_format
-from twinfer_harness.diffs.values.sampling.machines import BATCH, holds, truncated
+from twinfer_harness.diffs.values.sampling.machines import holds, truncated
 from twinfer_harness.diffs.values.sampling.replicas import Habit, replica
 from twinfer_harness.diffs.values.sampling.spread import WHOLE
 from twinfer_harness.diffs.values.sampling.verdict import Trial
@@ -30,6 +30,8 @@ _BITS_OF_PROOF = 12
 """A mark is one that chance would leave less than once in two to the power of this."""
 _LEAST_LEFT, _MOST_LEFT = 0.001, 0.98
 """The range of shares of an error that a replica may leave, and be taken to explain the rest."""
+_LEAST_CONTAINED = 0.4
+"""A runtime with a replica's habit has all of its errors, but for those that tipping has parted."""
 _TRACKED = 9
 """After so many products, tipped roundings have parted a replica's errors from the runtime's."""
 _CLEARLY_LESS = 0.96
@@ -54,14 +56,17 @@ def fitting(
     got: Array,
     declared: Arithmetic,
     established: Collection[Arithmetic],
-    trial_under: Callable[[Arithmetic], Trial],
+    trial_under: Callable[[Arithmetic, bool], Trial],
 ) -> Fit | None:
-    """The finest arithmetic that fits. Those `established` by other tensors need leave no mark."""
+    """The finest arithmetic that fits. Those `established` by other tensors need leave no mark.
+
+    `trial_under` is also told whether to draw all the samples, although fewer give a verdict.
+    """
     agreeing: list[Trial] = []
     for candidate in dict.fromkeys([*established, *_candidates(piece, got, declared)]):
         if any(candidate.factors.bits < x.arithmetic.factors.bits < SINGLE.bits for x in agreeing):
             break
-        trial = trial_under(candidate)
+        trial = trial_under(candidate, False)
         if trial.judgement().verdict is not Verdict.AGREE:
             continue
         if candidate in established:
@@ -75,8 +80,15 @@ def fitting(
         agreeing.append(trial)
     rounding = [trial for trial in agreeing if not _sums_otherwise(trial.arithmetic, declared)]
     if rounding and got.dtype.kind == "f":
-        fingerprint = _Fingerprint(rounding[0], known)
-        if marked := fingerprint.likest([trial.arithmetic for trial in rounding]):
+        # The weights of a declared TF32 leave the same mark as those of half precision.
+        rivals = [] if declared.factors == SINGLE else [declared]
+        rivals += [trial.arithmetic for trial in rounding]
+        marked, left = _Fingerprint(rounding[0], known).likest(rivals)
+        bits = _bits_of_proof(rounding[0], left) if marked != declared else 0
+        if _BITS_OF_PROOF / 2 < bits < 3 * _BITS_OF_PROOF:
+            # Six samples may misjudge the degrees of freedom by a factor of two.
+            bits = _bits_of_proof(trial_under(rounding[0].arithmetic, True), left)
+        if bits > _BITS_OF_PROOF:
             return Fit(marked, has_marks=True)
     large = (trial for trial in agreeing if trial.spread.scores(trial.error)[WHOLE] > _SIZES[0])
     return next((Fit(trial.arithmetic, has_marks=False) for trial in large), None)
@@ -124,33 +136,36 @@ class _Fingerprint:
         self._trial, self._known = trial, known
         samples = [np.ravel(error / trial.spread.deviation) for error in trial.spread.errors]
         self._main = np.linalg.svd(finite_part(np.array(samples)), full_matrices=False).Vh[0]
-        self._freedom = _chance(samples) ** -2 - 1
         self._error = self._aside(trial.got)
 
-    def likest(self, candidates: Sequence[Arithmetic]) -> Arithmetic | None:
-        """The one whose replica leaves the least of the error's variance, unless chance may do so.
-
-        With d degrees of freedom, chance leaves a share s about once in s^((1 − d) / 2).
-        """
-        best, least = None, math.inf
+    def likest(self, candidates: Sequence[Arithmetic]) -> tuple[Arithmetic, float]:
+        """The one whose replica leaves the least of the error's variance, and that share."""
+        best, least = candidates[0], math.inf
         for arithmetic in candidates:
             left = functools.cache(functools.partial(self._left, arithmetic))
             by_weights = min(_ways_with_weights(self._trial.piece, arithmetic), key=left)
             share = min(map(left, [by_weights, *_ways_with_tensors(by_weights, arithmetic)]))
             if share < _CLEARLY_LESS * least:
                 best, least = arithmetic, share
-        is_beyond_chance = least ** ((self._freedom - 1) / 2) < 2.0**-_BITS_OF_PROOF
-        return best if is_beyond_chance and least < _MOST_LEFT else None
+        return best, least
 
     def _left(self, arithmetic: Arithmetic, habit: Habit) -> float:
         mark = self._aside(replica(self._trial.piece, self._known, arithmetic, habit))
-        if np.linalg.norm(mark) > 2 * np.linalg.norm(self._error):
-            return 1.0  # An error that contains a replica's cannot be much smaller than that.
-        return max(1 - max(_likeness(self._error, mark), 0) ** 2, _LEAST_LEFT)
+        if self._error @ mark <= _LEAST_CONTAINED * (mark @ mark):
+            return 1.0
+        return max(1 - _likeness(self._error, mark) ** 2, _LEAST_LEFT)
 
     def _aside(self, result: Array) -> Array:
         error = finite_part(np.ravel((result - self._trial.exact) / self._trial.spread.deviation))
         return np.asarray(error - (error @ self._main) * self._main)
+
+
+def _bits_of_proof(trial: Trial, left: float) -> float:
+    """With d degrees of freedom, chance leaves a share s of an error once in s^((1 − d) / 2).
+
+    One of them has gone with the main direction.
+    """
+    return (2 - _chance(trial) ** -2) / 2 * math.log2(left) if left < _MOST_LEFT else 0.0
 
 
 def _ways_with_weights(piece: Piece, arithmetic: Arithmetic) -> list[Habit]:
@@ -180,11 +195,11 @@ def _likeness(a: Array, b: Array) -> float:
     return float(np.vdot(a, b) / lengths) if lengths else 0.0
 
 
-def _chance(errors: Sequence[Array]) -> float:
+def _chance(trial: Trial) -> float:
     """The RMS likeness of errors that are unrelated."""
-    pairs = itertools.combinations(errors[: 2 * BATCH], 2)
-    mean_square = np.mean([_likeness(a, b) ** 2 for a, b in pairs])
-    return math.sqrt(max(float(mean_square), 1 / errors[0].size))
+    errors = [error / trial.spread.deviation for error in trial.spread.errors]
+    likenesses = [_likeness(a, b) for a, b in itertools.combinations(errors, 2)]
+    return math.sqrt(max(float(np.mean(np.square(likenesses))), 1 / trial.got.size))
 
 
 def _is_like_the_samples(trial: Trial) -> bool:
@@ -205,6 +220,6 @@ def _is_plain_noise(trial: Trial) -> bool:
         others = [finite_part(trial.exact), *(np.roll(scaled, 1, axis) for axis in axes)]
         return [abs(_likeness(scaled, other)) for other in others]
 
-    chance = _chance([error / trial.spread.deviation for error in trial.spread.errors])
+    chance = _chance(trial)
     most = np.max([forms(error) for error in trial.spread.errors], axis=0)
     return chance < _MOST_CHANCE and bool(np.all(forms(trial.error) < most + 2 * chance))
