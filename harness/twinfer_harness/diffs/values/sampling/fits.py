@@ -4,11 +4,10 @@ An error of the right size is not enough, since a fault can have any size. The a
 have left a mark: results that its format holds, or the error that its rounded weights give.
 """
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -83,13 +82,16 @@ def fitting(
         # The weights of a declared TF32 leave the same mark as those of half precision.
         rivals = [] if declared.factors == SINGLE else [declared]
         rivals += [trial.arithmetic for trial in rounding]
-        marked, left = _Fingerprint(rounding[0], known).likest(rivals)
-        bits = _bits_of_proof(rounding[0], left) if marked != declared else 0
+        fingerprint = _Fingerprint(rounding[0], known)
+        match = fingerprint.likest(rivals)
+        bits = fingerprint.bits_of_proof(match) if match.arithmetic != declared else 0
         if _BITS_OF_PROOF / 2 < bits < 3 * _BITS_OF_PROOF:
             # Six samples may misjudge the degrees of freedom by a factor of two.
-            bits = _bits_of_proof(trial_under(rounding[0].arithmetic, True), left)
+            bits = _Fingerprint(trial_under(rounding[0].arithmetic, True), known).bits_of_proof(
+                match
+            )
         if bits > _BITS_OF_PROOF:
-            return Fit(marked, has_marks=True)
+            return Fit(match.arithmetic, has_marks=True)
     large = (trial for trial in agreeing if trial.spread.scores(trial.error)[WHOLE] > _SIZES[0])
     return next((Fit(trial.arithmetic, has_marks=False) for trial in large), None)
 
@@ -125,6 +127,16 @@ def _is_stored_in(piece: Piece, got: Array, candidate: Arithmetic, declared: Ari
     return distinct * (format_.bits - candidate.stores.bits) >= _BITS_OF_PROOF
 
 
+@dataclass(frozen=True)
+class _Match:
+    arithmetic: Arithmetic
+    habit: Habit
+    result: Array
+    """The replica's."""
+    left: float
+    """The share of the error's variance that it does not explain."""
+
+
 class _Fingerprint:
     """Sets the error of a trial beside those of replicas.
 
@@ -134,38 +146,53 @@ class _Fingerprint:
 
     def __init__(self, trial: Trial, known: Mapping[str, Array]) -> None:
         self._trial, self._known = trial, known
-        samples = [np.ravel(error / trial.spread.deviation) for error in trial.spread.errors]
-        self._main = np.linalg.svd(finite_part(np.array(samples)), full_matrices=False).Vh[0]
+        errors = [np.ravel(error / trial.spread.deviation) for error in trial.spread.errors]
+        self._samples = finite_part(np.array(errors))
+        self._main = np.linalg.svd(self._samples, full_matrices=False).Vh[0]
         self._error = self._aside(trial.got)
 
-    def likest(self, candidates: Sequence[Arithmetic]) -> tuple[Arithmetic, float]:
-        """The one whose replica leaves the least of the error's variance, and that share."""
-        best, least = candidates[0], math.inf
-        for arithmetic in candidates:
-            left = functools.cache(functools.partial(self._left, arithmetic))
-            by_weights = min(_ways_with_weights(self._trial.piece, arithmetic), key=left)
-            share = min(map(left, [by_weights, *_ways_with_tensors(by_weights, arithmetic)]))
-            if share < _CLEARLY_LESS * least:
-                best, least = arithmetic, share
-        return best, least
+    def likest(self, candidates: Sequence[Arithmetic]) -> _Match:
+        """The replica that leaves the least of the error. The finest arithmetic wins a near tie."""
+        best, *others = map(self._likest_under, candidates)
+        for match in others:
+            if match.left < _CLEARLY_LESS * best.left:
+                best = match
+        return best
 
-    def _left(self, arithmetic: Arithmetic, habit: Habit) -> float:
-        mark = self._aside(replica(self._trial.piece, self._known, arithmetic, habit))
-        if self._error @ mark <= _LEAST_CONTAINED * (mark @ mark):
-            return 1.0
-        return max(1 - _likeness(self._error, mark) ** 2, _LEAST_LEFT)
+    def bits_of_proof(self, match: _Match) -> float:
+        """With d degrees of freedom, chance leaves a share s of an error once in s^((1 − d) / 2).
+
+        A fault and a replica may both be offsets of a few channels, and then have fewer degrees
+        of freedom than the samples. That shows in how like each of them is to the samples.
+        """
+        if match.left > _MOST_LEFT:
+            return 0.0
+        ours, theirs = (
+            float(np.mean([_likeness(error, sample) ** 2 for sample in self._samples]))
+            for error in (self._error, self._aside(match.result))
+        )
+        usual = _chance(self._trial) ** 2
+        freedom = 1 / max(usual, ours * theirs / usual) - 1  # The main direction took one.
+        return (1 - freedom) / 2 * math.log2(match.left)
+
+    def _likest_under(self, arithmetic: Arithmetic) -> _Match:
+        def least(habits: Iterable[Habit]) -> _Match:
+            return min((self._match(arithmetic, habit) for habit in habits), key=lambda x: x.left)
+
+        by_weights = least(_ways_with_weights(self._trial.piece, arithmetic))
+        by_tensors = least(_ways_with_tensors(by_weights.habit, arithmetic))
+        return by_tensors if by_tensors.left < by_weights.left else by_weights
+
+    def _match(self, arithmetic: Arithmetic, habit: Habit) -> _Match:
+        result = replica(self._trial.piece, self._known, arithmetic, habit)
+        mark, left = self._aside(result), 1.0
+        if self._error @ mark > _LEAST_CONTAINED * (mark @ mark):
+            left = max(1 - _likeness(self._error, mark) ** 2, _LEAST_LEFT)
+        return _Match(arithmetic, habit, result, left)
 
     def _aside(self, result: Array) -> Array:
         error = finite_part(np.ravel((result - self._trial.exact) / self._trial.spread.deviation))
         return np.asarray(error - (error @ self._main) * self._main)
-
-
-def _bits_of_proof(trial: Trial, left: float) -> float:
-    """With d degrees of freedom, chance leaves a share s of an error once in s^((1 − d) / 2).
-
-    One of them has gone with the main direction.
-    """
-    return (2 - _chance(trial) ** -2) / 2 * math.log2(left) if left < _MOST_LEFT else 0.0
 
 
 def _ways_with_weights(piece: Piece, arithmetic: Arithmetic) -> list[Habit]:
