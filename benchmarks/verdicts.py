@@ -134,10 +134,10 @@ def measure(name, scratch, given):
     is_quantized = name in QUANTIZED_MODELS or "quantized" in name
     for runtime, arithmetic, seed, dump in dumps(name, source, network, is_quantized, given):
         result = compare(source, dump, arithmetic=arithmetic, any_rounding=is_quantized)
-        has_nan = any(np.isnan(y).any() for y in dump.values())
-        counted = ["overflows" if has_nan else result.verdict.value]
+        overflows = any("overflow, if" in finding.pattern for finding in result.findings)
+        counted = ["overflows" if overflows else result.verdict.value]
         line = f"{result.verdict.value}, {described(result)}"
-        if not (has_nan or arithmetic.startswith("float32")):
+        if not (overflows or arithmetic.startswith("float32")):
             undeclared = compare(source, dump)
             counted += [f"undeclared {undeclared.verdict.value}", f"fits {undeclared.fits}"]
             line += f"; {', '.join(counted[1:])}, {described(undeclared)}"

@@ -67,7 +67,7 @@ def _is_saturated(piece: Piece, got: Array) -> bool:
         return False
     functions = (node.op.function for node in piece.nodes if isinstance(node.op, ops.Elementwise))
     size = np.linalg.norm(got.astype(np.float64)) / math.sqrt(got.size)
-    return bool(size < 4 * ABSOLUTE_ERROR) and not APPROXIMATED.isdisjoint(functions)
+    return bool(size < ABSOLUTE_ERROR / 2) and not APPROXIMATED.isdisjoint(functions)
 
 
 def _has_use_for_bounds(piece: Piece) -> bool:

@@ -87,9 +87,8 @@ def fitting(
         bits = fingerprint.bits_of_proof(match) if match.arithmetic != declared else 0
         if _BITS_OF_PROOF / 2 < bits < 3 * _BITS_OF_PROOF:
             # Six samples may misjudge the degrees of freedom by a factor of two.
-            bits = _Fingerprint(trial_under(rounding[0].arithmetic, True), known).bits_of_proof(
-                match
-            )
+            longer = trial_under(rounding[0].arithmetic, True)
+            bits = _Fingerprint(longer, known).bits_of_proof(match)
         if bits > _BITS_OF_PROOF:
             return Fit(match.arithmetic, has_marks=True)
     large = (trial for trial in agreeing if trial.spread.scores(trial.error)[WHOLE] > _SIZES[0])

@@ -13,7 +13,7 @@ from twinfer.numpy_backend.operators.elementwise import with_stored_parameters
 from twinfer_harness.diffs.values.float32 import peak
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling.ensemble import scaling_reader
-from twinfer_harness.diffs.values.sampling.machines import nearest
+from twinfer_harness.diffs.values.sampling.machines import holds, nearest, overflowed
 from twinfer_harness.results.arithmetic import FORMATS, HALF, SINGLE, Arithmetic, Format
 
 _STEP_STARTS = (ops.Filter, ops.MatMul, ops.Pool, ops.Softmax, ops.Normalize, ops.Reduce, ops.Pad)
@@ -89,7 +89,10 @@ def _bias_added_apart(op: ops.Op, operands: Sequence[Array], format_: Format) ->
 
 def half_overflow(piece: Piece, known: Mapping[str, Array], got: Array) -> str:
     """Where exact values first leave the range of half precision, if `got` looks as if they had."""
-    if got.dtype.kind != "f" or (np.isfinite(got) & (np.abs(got) != 65504)).all():
+    if got.dtype.kind != "f":
+        return ""
+    is_ordinary = (np.isfinite(got) & (np.abs(got) != 65504)).all()
+    if is_ordinary and not (piece.arithmetic.stores == HALF or holds(HALF, got)):
         return ""
     found: list[str] = []
     too_large: set[str] = set()
@@ -106,11 +109,24 @@ def half_overflow(piece: Piece, known: Mapping[str, Array], got: Array) -> str:
                 break
         return [y]
 
-    piece.run(known, compute)
-    if not found:
+    expected = piece.run(known, compute)
+    if not found or (is_ordinary and not _is_due_to_overflow(piece, known, got, expected)):
         return ""
     more = f", and so do {len(found) - 1} later tensors" if found[1:] else ""
     return f"overflow, if it ran in half precision: {found[0]}{more}"
+
+
+def _is_due_to_overflow(
+    piece: Piece, known: Mapping[str, Array], got: Array, expected: Array
+) -> bool:
+    """An infinity may leave no trace, as a variance does that a batch norm divides by."""
+
+    def compute(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+        read = [overflowed(x, HALF) if x.dtype.kind == "f" else x for x in operands]
+        return _exact(piece.network, node, read)
+
+    left, error = (np.linalg.norm(got - y) for y in (piece.run(known, compute), expected))
+    return bool(left < error / 4)
 
 
 def _exact(network: Network, node: Node, operands: Sequence[Array]) -> Sequence[Array]:

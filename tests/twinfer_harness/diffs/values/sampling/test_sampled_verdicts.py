@@ -418,3 +418,15 @@ def test_a_saturated_result_agrees_only_if_it_needs_no_absolute_error():
     assert finding.verdict is Verdict.INCONCLUSIVE
     assert "saturate" in finding.message
     assert compare(model, dump | {"p": dump["p"] + np.float32(1e-5)}).verdict is DISAGREE
+
+
+def test_an_overflow_that_leaves_finite_results_is_named_too():
+    ones, zeros = np.ones(4, np.float32), np.zeros(4, np.float32)
+    constants = {"gain": ones, "shift": normal(4), "mean": zeros, "variance": ones * 1e6}
+    node = make_node("BatchNormalization", ["x", *constants], ["y"])
+    inputs = {"x": 1000 * normal(8, 4, 8)}
+    model = make_model([node], inputs, ["y"], constants)
+    (finding,) = compare(model, dump_of(model, inputs, "float16"), arithmetic="float16").findings
+    assert "'variance' reaches 1e+06" in finding.pattern
+    doubled = inputs | {"y": halved(2 * dump_of(model, inputs, "float32")["y"])}
+    assert "overflow" not in compare(model, doubled, arithmetic="float16").findings[0].pattern
