@@ -1,4 +1,7 @@
-"""The OpenCL backend."""
+"""The OpenCL backend.
+
+The compiler is imported when it is first asked for, since a model from the cache needs none of it.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,18 +20,13 @@ from twinfer_accel.devices.device import open_device
 from twinfer_accel.devices.targets import device_class
 from twinfer_accel.execution.cpu import stored
 from twinfer_accel.execution.staging import create_stream
-from twinfer_accel.execution.workload import build_workloads
 from twinfer_accel.kernels.cpu import x86
-from twinfer_accel.kernels.generate import generate, refusal
 from twinfer_accel.kernels.program import distinct, program_source
 from twinfer_accel.memory.buffer import Buffer
 from twinfer_accel.memory.emulated import create_buffer
 from twinfer_accel.memory.storage import OpenCLStorage
-from twinfer_accel.planning.layout import channels_last
 from twinfer_accel.planning.lifetimes import lifetimes
-from twinfer_accel.planning.masked_attention import MaskedAttentionFusion
 from twinfer_accel.planning.order import lowest_peak_order
-from twinfer_accel.planning.siblings import SiblingFusion
 
 
 class OpenCLBackend(Backend):
@@ -64,15 +62,22 @@ class OpenCLBackend(Backend):
         return create_stream(self.device, self.threads)
 
     def refusal(self, node: Node, network: Network) -> str | None:
+        from twinfer_accel.kernels.generate import refusal
+
         tensors = (*node.inputs, *node.outputs)
         return refusal([network.types[name] for name in tensors], self.device.target)
 
     def lay_out(self, network: Network) -> Network:
+        from twinfer_accel.planning.layout import channels_last
+
         return channels_last(network)
 
     def fusion_policy(
         self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor]
     ) -> FusionPolicy:
+        from twinfer_accel.planning.masked_attention import MaskedAttentionFusion
+        from twinfer_accel.planning.siblings import SiblingFusion
+
         target = self.device.target
         policy = MaskedAttentionFusion if target.is_cpu else SiblingFusion
         return policy(graph, mem_map, target)
@@ -87,10 +92,14 @@ class OpenCLBackend(Backend):
         return lifetimes(steps, own, in_place)
 
     def write_code(self, group: KernelComponentGroup) -> str:
+        from twinfer_accel.kernels.generate import generate
+
         kernels = [kernel for kernel, _ in generate(group, self.device.target)]
         return program_source(distinct(kernels), self.device.target)
 
     def create_workloads(self, groups: Sequence[KernelComponentGroup]) -> list[Workload]:
+        from twinfer_accel.execution.building import build_workloads
+
         return list(build_workloads(self.device, groups, self.device.target))
 
     def cache_identity(self) -> str | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from support import chains, warpgroups, warps
-from twinfer_accel.execution import workload
+from twinfer_accel.execution import building
 from twinfer_accel.kernels.code import Code
 from twinfer_accel.kernels.gpu import ptx
 from twinfer_accel.kernels.gpu.hopper import chain
@@ -24,7 +24,7 @@ class Bench:
         self.keys, self.chosen = [], []
 
     def with_ptx(self, features=INLINE_PTX, **limits):
-        device, generate = self.backend.device, workload.generate
+        device, generate = self.backend.device, building.generate
         if not device.is_emulated:
             if not features <= device.target.features:
                 pytest.skip("this GPU lacks some of these instructions")
@@ -33,7 +33,7 @@ class Bench:
         target = replace(device.target, features=features, **{"units": 32, **limits})
         self.monkeypatch.setattr(device, "target", target)
         self.monkeypatch.setattr(
-            workload, "generate", lambda *x: [(warps.portable(k), c) for k, c in generate(*x)]
+            building, "generate", lambda *x: [(warps.portable(k), c) for k, c in generate(*x)]
         )
         return self
 

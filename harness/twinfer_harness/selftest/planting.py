@@ -14,7 +14,7 @@ from twinfer.compiler import planner
 from twinfer.errors import TwinferError
 from twinfer.placement.blocks import MemoryStrategy
 from twinfer_accel.backend import OpenCLBackend
-from twinfer_accel.execution import workload
+from twinfer_accel.execution import building, workload
 from twinfer_harness.selftest.sites import Site
 
 Original: TypeAlias = Callable[..., Any]
@@ -132,7 +132,7 @@ class Planter(Patches):
 
 def _generated(backend: OpenCLBackend, group: KernelComponentGroup) -> list[object]:
     """Through the name that the workloads use, which a fault may have patched."""
-    parts = vars(workload)["generate"](group, backend.device.target)
+    parts = vars(building)["generate"](group, backend.device.target)
     return [(kernel, packed.tobytes()) for kernel, packed in parts]
 
 

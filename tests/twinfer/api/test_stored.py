@@ -194,7 +194,7 @@ def test_a_decoders_plans_share_one_copy_of_the_weights(tmp_path, folder):
 
 
 @pytest.mark.full
-def test_a_warm_start_does_not_import_the_format(path):
+def test_a_warm_start_imports_neither_the_format_nor_the_compiler(path):
     proto = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["": 17]>
         graph (float[8] x) => (bfloat16[8] y) { y = Cast <to = 16> (x) }
@@ -203,7 +203,8 @@ def test_a_warm_start_does_not_import_the_format(path):
     program = f"""if True:
         import sys, numpy, twinfer
         outputs = twinfer.load({str(path)!r}, device="cpu").run({{"x": numpy.ones(8, "f")}})
-        print(float(outputs["y"].sum()), "onnx" in sys.modules)
+        slow = "onnx", "twinfer_accel.kernels.generate"
+        print(float(outputs["y"].sum()), any(name in sys.modules for name in slow))
     """
     environment = os.environ | {"TWINFER_CACHE_DIR": str(path.parent / "cache")}
     said = [subprocess.check_output([sys.executable, "-c", program], env=environment) for _ in "12"]

@@ -14,7 +14,7 @@ from twinfer import DataLayout, ops
 from twinfer.compiler.options import options_for
 from twinfer_accel.devices import probe
 from twinfer_accel.devices.program import Program
-from twinfer_accel.execution import workload
+from twinfer_accel.execution import building
 from twinfer_accel.execution.grid import GridKernel
 from twinfer_accel.kernels.code import Code
 from twinfer_accel.kernels.gpu import ptx
@@ -148,7 +148,7 @@ def test_the_parts_of_a_concat_share_launches(bench, count, launches):
     (group,) = (
         x.group for x in twinfer.load(network, bench.backend).compiled.plan.steps if x.group
     )
-    assert len(list(workload.generate(group, bench.backend.device.target))) == launches
+    assert len(list(building.generate(group, bench.backend.device.target))) == launches
 
 
 def test_a_small_gate_runs_within_the_convolution_that_reads_it(bench):

@@ -13,7 +13,7 @@ from twinfer import MemBin, State, ops
 from twinfer.compiler import pipeline
 from twinfer.compiler.passes import affine
 from twinfer_accel import backend as opencl
-from twinfer_accel.execution import workload
+from twinfer_accel.execution import building, workload
 from twinfer_accel.execution.stream import OpenCLStream
 from twinfer_accel.memory.buffer import Buffer
 from twinfer_accel.memory.storage import OpenCLStorage
@@ -47,13 +47,13 @@ def summary(finding):
 
 def tamper(monkeypatch, chosen, change):
     """Pass the kernel and constants of each group that `chosen` picks through `change`."""
-    generate = workload.generate
+    generate = building.generate
 
     def tampered(group, target):
         for kernel, packed in generate(group, target):
             yield change(kernel, packed) if chosen(group) else (kernel, packed)
 
-    monkeypatch.setattr(workload, "generate", tampered)
+    monkeypatch.setattr(building, "generate", tampered)
 
 
 def edit_source(pattern, replacement, count=0):

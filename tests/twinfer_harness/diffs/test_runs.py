@@ -8,7 +8,7 @@ from support.checking import Sketch
 from twinfer import ops
 from twinfer.runtime import runner
 from twinfer.runtime.execution import Recording
-from twinfer_accel.execution import workload
+from twinfer_accel.execution import building, workload
 from twinfer_harness.diffs.check import check
 from twinfer_harness.verdict import Verdict
 
@@ -115,13 +115,13 @@ def test_a_replay_that_writes_to_the_previous_result(monkeypatch, first_finding)
 
 
 def test_a_kernel_that_only_the_resident_plan_has(monkeypatch, first_finding):
-    generate = workload.generate
+    generate = building.generate
 
     def all_but_the_last_copy(group, target):
         parts = list(generate(group, target))
         return parts[:-1] if isinstance(group.components[0].op, ops.Concat) else parts
 
-    monkeypatch.setattr(workload, "generate", all_but_the_last_copy)
+    monkeypatch.setattr(building, "generate", all_but_the_last_copy)
     finding = first_finding()
     assert finding.nodes == ("join",)
     assert finding.message.startswith("in a resident run")

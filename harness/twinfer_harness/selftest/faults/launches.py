@@ -8,7 +8,7 @@ from twinfer.backends.workload import WorkingMemDescriptor
 from twinfer.graph import ops
 from twinfer.graph.types import Array
 from twinfer.tensors.handles import TensorHandle
-from twinfer_accel.execution import workload
+from twinfer_accel.execution import building, workload
 from twinfer_accel.execution.launcher import Place
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.fused import Fused
@@ -33,7 +33,7 @@ def change_parts(patches: Patches, change: Callable[[Kernel, Array], Kernel]) ->
         for kernel, packed in original(*given):
             yield change(kernel, packed), packed
 
-    patches.wrap(workload, "generate", generate)
+    patches.wrap(building, "generate", generate)
 
 
 @family.kernel_fault(lambda site: any(k.items > k.group_size for k in site.kernels))

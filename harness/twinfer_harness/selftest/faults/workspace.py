@@ -7,7 +7,7 @@ from twinfer.backends.plan import Plan
 from twinfer.compiler.planner import place
 from twinfer.placement.blocks import ALIGNMENT
 from twinfer.placement.search import SearchStrategy
-from twinfer_accel.execution import workload
+from twinfer_accel.execution import building
 from twinfer_harness.selftest.faults.launches import change_parts
 from twinfer_harness.selftest.planting import Devices, Effect, Family, Patches, Planter
 from twinfer_harness.selftest.sites import Site
@@ -27,7 +27,7 @@ def workspace_declared_too_small(patches: Patches, group: Group) -> None:
 
 @family.kernel_fault(lambda site: site.uses_winograd, on=Devices.EMULATED)
 def workspace_read_but_never_filled(patches: Patches, group: Group) -> None:
-    patches.wrap(workload, "generate", lambda original, *given: list(original(*given))[1:])
+    patches.wrap(building, "generate", lambda original, *given: list(original(*given))[1:])
 
 
 @family.fault(_has_workspace, Effect.CERTAIN, on=Devices.EMULATED)

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from twinfer.errors import TwinferError
-from twinfer.graph.types import DTYPE_NAMES, DType
 
 _PACKAGES = ("twinfer", "twinfer_accel")
 _COMPARISONS = {"lt": operator.lt, "ge": operator.ge, "ne": operator.ne}
@@ -33,7 +32,7 @@ def encode(value: Any) -> bytes:
 def decode(data: bytes) -> Any:
     """Raises `ValueError` if `encode` did not make this."""
     first, _, second = data.partition(b"\n")
-    builders = _CONTAINERS | {"text": json.loads(first).__getitem__, "dtype": _dtype}
+    builders = _CONTAINERS | {"text": json.loads(first).__getitem__, "dtype": np.dtype}
     builders["comparison"] = _COMPARISONS.__getitem__
 
     def build(entry: dict[str, Any]) -> Any:
@@ -79,12 +78,6 @@ def _arguments(value: Any) -> list[Any]:
     if isinstance(value, tuple):
         return list(value)
     return [getattr(value, field.name) for field in dataclasses.fields(value)]
-
-
-def _dtype(name: str) -> DType:
-    if name not in DTYPE_NAMES:
-        import ml_dtypes  # noqa: F401 (It teaches NumPy the names of its types.)
-    return np.dtype(name)
 
 
 def _is_record(kind: Any) -> bool:
