@@ -77,6 +77,13 @@ def test_a_fault_is_placed_at_its_node(mlp, checked):
     assert (status, report["findings"][0]["nodes"]) == (1, ["matmul1"])
 
 
+def test_a_fault_that_leaves_the_class_unchanged_is_found(tmp_path, checked):
+    nodes = [node("MatMul", "x w", "p"), node("Add", "p b", "s"), node("ArgMax", "s", "y", axis=1)]
+    path = saved(tmp_path, nodes, {"x": (2, 4)}, {"w": noise(4, 3), "b": np.float32([0, 99, 0])})
+    status, report = checked(path, f"{PLANTED}:lossy", "--in-process", node="p")
+    assert (status, report["findings"][0]["nodes"]) == (1, ["p"])
+
+
 def test_a_fault_in_a_fusion_is_not_lost(mlp, checked):
     fault = {"node": "matmul1", "follower": "relu1"}
     status, report = checked(mlp, f"{PLANTED}:lossy", "--in-process", "--html", "r.html", **fault)

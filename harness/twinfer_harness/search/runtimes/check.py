@@ -27,6 +27,8 @@ from twinfer_harness.search.runtimes.trials import Examiner, Trial
 from twinfer_harness.system.text import NAMES_SHOWN, first_few
 from twinfer_harness.verdict import Verdict
 
+_BLUNT = 0.01
+"""Outputs that could hide a fault of this share of their size say too little about the layers."""
 _MOST_FAULTS = 3
 """How many faults are followed, where the cure of one lays bare the next."""
 
@@ -107,8 +109,13 @@ def check_case(examiner: Examiner, case: Case, bisect: bool = True) -> Result:
     )
 
 
-def inquire(examiner: Examiner, case: Case, places: bool = True) -> Inquiry:
-    """Raises `UnsupportedError` if the runtime refuses the model."""
+def inquire(
+    examiner: Examiner, case: Case, places: bool = True, is_shallow: bool = False
+) -> Inquiry:
+    """Raises `UnsupportedError` if the runtime refuses the model.
+
+    The outputs of a model that `is_shallow` are taken to show whatever goes wrong in it.
+    """
     runtime = examiner.runtime
     if case.file.suffix not in runtime.formats:
         raise UnsupportedError(f"{runtime.name} reads only {' and '.join(runtime.formats)} files")
@@ -122,6 +129,8 @@ def inquire(examiner: Examiner, case: Case, places: bool = True) -> Inquiry:
         run.failure or run.coverage.is_none
     ):
         inquiry.evidence = _with_inner_tensors(examiner, inquiry.evidence)
+    elif inquiry.evidence.verdict is Verdict.AGREE and not is_shallow:
+        inquiry.evidence = _behind_blunt_outputs(examiner, inquiry.evidence)
     if places:
         _locate(examiner, inquiry)
     return inquiry
@@ -206,6 +215,21 @@ def _with_inner_tensors(examiner: Examiner, undecided: Trial) -> Trial:
             own = examiner.judged(opened, run)
             return replace(own, result=replace(own.result, notes=[*own.result.notes, note]))
     return undecided
+
+
+def _behind_blunt_outputs(examiner: Examiner, agreed: Trial) -> Trial:
+    """A class, a quantised score or a saturated sigmoid can stay right while a layer is wrong."""
+    case, judgements = agreed.case, agreed.result.judgements
+    is_discrete = any(y.dtype.kind != "f" for y in agreed.run.outputs.values())
+    is_vague = any(x.sampled and x.sampled.smallest_fault > _BLUNT for x in judgements)
+    if not ((is_discrete or is_vague) and case.inner_tensors):
+        return agreed
+    opened = case.exposing(case.inner_tensors)
+    run = examiner.run(opened)
+    if not same_bits(agreed.run.outputs, run.outputs):
+        return agreed
+    trial = examiner.judged(opened, run)
+    return agreed if trial.verdict is Verdict.INCONCLUSIVE else trial
 
 
 def _ask_the_standard(examiner: Examiner, inquiry: Inquiry, piece: Trial) -> None:

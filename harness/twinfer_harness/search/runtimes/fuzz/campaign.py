@@ -24,7 +24,7 @@ def runtime_campaign(
 def _run(examiner: Examiner, seed: int) -> CaseResult:
     case = onnx_case(seed)
     try:
-        inquiry = inquire(examiner, case)
+        inquiry = inquire(examiner, case, is_shallow=True)
     except UnsupportedError as error:
         return CaseResult(seed, len(case.steps), None, Symptom.of_error(error))
     verdict = inquiry.evidence.verdict

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
+import numpy as np
+
 from twinfer.errors import DeviceError, TwinferError
 from twinfer_harness.runtimes.case import Case
 from twinfer_harness.runtimes.files.onnx_file import OnnxModel
@@ -121,14 +123,11 @@ class FileReducer:
 
 def _worst_ratio(trial: Trial) -> float:
     """An integer that is off by one may be mere rounding, though its bound is zero."""
-    worst, got = trial.fault.worst, trial.run.outputs.get(trial.fault.tensor)
-    if (
-        worst
-        and got is not None
-        and got.dtype.kind in "iu"
-        and abs(worst.got - worst.expected) <= 1
-    ):
-        return 1
+    got = trial.run.outputs.get(trial.fault.tensor)
+    is_comparable = trial.fault.worst and trial.case.has_pieces
+    if got is not None and got.dtype.kind in "iu" and is_comparable:
+        errors = got.astype(np.float64) - trial.case.values[trial.fault.tensor]
+        return 1 if np.abs(errors).max() <= 1 else np.inf
     return max((judgement.worst_ratio for judgement in trial.result.judgements), default=0)
 
 
