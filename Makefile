@@ -9,6 +9,8 @@ BASELINE_CHECK := $(BIN)/twinfer check zoo:mobilenet_v2
 
 # The tests start many processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
+# The benchmarks import ONNX Runtime themselves, and it would send usage statistics.
+export ORT_DISABLE_TELEMETRY = 1
 
 .PHONY: demo test test-full coverage damage conformance bench endurance bench-gpu check-gpu verdicts drivers baseline regressions lint wheel picture clean
 

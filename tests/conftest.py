@@ -15,6 +15,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # Many tests patch the compiler, so none may meet a model that another has compiled.
 os.environ.setdefault("TWINFER_MODEL_CACHE_MB", "0")
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Many tests import ONNX Runtime themselves.
+
 import twinfer
 
 _LISTED = os.environ.get("TWINFER_TEST_DEVICES") or "cpu,emulated"

@@ -33,7 +33,9 @@ def compare(got: Array, estimate: Estimate) -> Comparison:
     if not error.any():
         return Comparison(unbounded=unbounded)
     ratio = _ratios(error, got, estimate)
-    index = np.unravel_index(ratio.argmax(), ratio.shape)
+    # Where no error is allowed, every ratio is infinite, and the largest error is the worst.
+    ranks = np.where(np.isinf(ratio), error, -1) if np.isinf(ratio).any() else ratio
+    index = np.unravel_index(ranks.argmax(), ratio.shape)
     worst = Element(
         tuple(map(int, index)),
         got[index].item(),

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from onnx.shape_inference import InferenceError
 
 from twinfer_harness.search.runtimes.fuzz.graph import Graph, Tensor
 from twinfer_harness.search.runtimes.fuzz.pointwise import activation
@@ -117,6 +118,8 @@ def _padded(g: Graph, x: Tensor) -> Tensor:
     starts, ends = ([0, g.usually(0, 1), g.pick(0, 1, 1), g.usually(1, -1, 2)] for _ in range(2))
     value = [g.constant(g.usually(0, 1, -5))] if g.maybe() else []
     mode = g.usually("constant", "reflect", "edge")
+    if mode == "reflect" and any(max(0, *sides) >= n for *sides, n in zip(starts, ends, x.shape)):
+        raise InferenceError("the standard does not say how to reflect beyond an axis")
     return g("Pad", x, g.integers([*starts, *ends]), *value, mode=mode)
 
 
