@@ -66,17 +66,18 @@ def fitting(
         if any(candidate.factors.bits < x.arithmetic.factors.bits < SINGLE.bits for x in agreeing):
             break
         trial = trial_under(candidate, False)
-        if trial.judgement().verdict is not Verdict.AGREE:
+        verdict = trial.judgement().verdict
+        if verdict is Verdict.DISAGREE:
             continue
-        if candidate in established:
-            return Fit(candidate, has_marks=True)
         if _sums_otherwise(candidate, declared):
-            has_marks = _is_like_the_samples(trial) and _is_plain_noise(trial)
+            is_noise = _is_like_the_samples(trial) and _is_plain_noise(trial)
+            has_marks = verdict is Verdict.AGREE and is_noise
         else:
             has_marks = _is_stored_in(piece, got, candidate, declared)
-        if has_marks:
+        if has_marks or candidate in established:
             return Fit(candidate, has_marks=True)
-        agreeing.append(trial)
+        if verdict is Verdict.AGREE:
+            agreeing.append(trial)
     rounding = [trial for trial in agreeing if not _sums_otherwise(trial.arithmetic, declared)]
     if rounding and got.dtype.kind == "f":
         # The weights of a declared TF32 leave the same mark as those of half precision.
