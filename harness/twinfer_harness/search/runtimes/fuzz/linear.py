@@ -118,7 +118,9 @@ def _padded(g: Graph, x: Tensor) -> Tensor:
     starts, ends = ([0, g.usually(0, 1), g.pick(0, 1, 1), g.usually(1, -1, 2)] for _ in range(2))
     value = [g.constant(g.usually(0, 1, -5))] if g.maybe() else []
     mode = g.usually("constant", "reflect", "edge")
-    if mode == "reflect" and any(max(0, *sides) >= n for *sides, n in zip(starts, ends, x.shape)):
+    sides = np.array([starts, ends])
+    cropped = x.shape + np.minimum(sides, 0).sum(axis=0)
+    if mode == "reflect" and (sides.max(axis=0) >= cropped).any():
         raise InferenceError("the standard does not say how to reflect beyond an axis")
     return g("Pad", x, g.integers([*starts, *ends]), *value, mode=mode)
 
