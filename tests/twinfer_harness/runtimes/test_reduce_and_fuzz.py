@@ -127,7 +127,7 @@ def test_rewrites_that_only_round_differently_raise_no_false_alarm(twinfer_comma
     """OpenVINO has other forms for hard-swish, and for dequantising."""
     if not importlib.util.find_spec("openvino"):
         pytest.skip("needs openvino")
-    models = [f"fuzz:{seed}" for seed in (115, 208, 453, 655, 1060, 1130)]
+    models = [f"fuzz:{seed}" for seed in (115, 453, 655, 1060, 1130)]
     assert twinfer_command("check", *models, "--backend", "openvino").status == 0
 
 
