@@ -95,16 +95,19 @@ def test_memory_over_two_thousand_tokens(bench):
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_memory_of_attention(spelling, bench):
+@pytest.mark.parametrize("device", ["cpu", "emulated"])
+def test_memory_of_attention(spelling, device, bench):
     def arena_mib(length):
         sizes = replace(SMOL, vocabulary=576, layers=1, positions=length)
         inputs = tokens(0, length, sizes=sizes) | cache(0, sizes=sizes)
         network, _ = padded_case(decoder(spelling, sizes=sizes), inputs)
-        optimized = twinfer.optimize(network, [twinfer.backend("opencl", "cpu")])
+        optimized = twinfer.optimize(network, [twinfer.backend("opencl", device)])
         return make_plan(optimized, builds=False).arena_size / 2**20
 
     short, long = arena_mib(409), arena_mib(4090)
-    bench.row(f"{spelling}, arena for 4,090 and 409 tokens", "MiB", long, short, long / short)
+    bench.row(
+        f"{spelling}, {device}, arena for 4,090 and 409 tokens", "MiB", long, short, long / short
+    )
 
 
 def anonymous_mib():

@@ -1,4 +1,7 @@
-"""Attention's two products and all between them are one group: on a CPU, and for one query."""
+"""Attention's two products and all between them are one group, for each kernel that reads masks.
+
+Those are the CPU's, and a GPU's for one query or for very many scores.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,6 +11,7 @@ from twinfer.graph import ops
 from twinfer.graph.ops import Function
 from twinfer_accel.kernels.addressing import ADDRESS_MAPS
 from twinfer_accel.kernels.cpu import attention
+from twinfer_accel.kernels.gpu.attention import long
 from twinfer_accel.kernels.gpu.attention.blocks import Sizes
 from twinfer_accel.kernels.gpu.attention.one_query import ranked_shares
 from twinfer_accel.kernels.scalars import FLOAT
@@ -61,6 +65,8 @@ class MaskedAttentionFusion(AttentionFusion):
     def _has_kernel(self, sizes: Sizes, after_softmax: Sequence[KernelComponent]) -> bool:
         if self.target.is_cpu:
             return attention.fits(sizes.keys, sizes.depth, sizes.columns, self.target)
+        if long.suits(sizes, self.graph.context.precision, self.target):
+            return True
         # A GPU's group has only its share of the keys, and so never knows a probability.
         only_views = all(isinstance(c.op, ops.Reshape) for c in after_softmax[:-1])
         return only_views and bool(ranked_shares(sizes, self.target))

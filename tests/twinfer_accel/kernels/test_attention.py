@@ -14,6 +14,7 @@ from support.onnx_models import run_onnxruntime
 from twinfer import ops
 from twinfer.importers.lengths import masks
 from twinfer_accel.kernels.cpu import attention, gemm, packed
+from twinfer_accel.kernels.gpu.attention import long
 from twinfer_harness.diffs.check import check
 from twinfer_harness.inputs.language.decoders import Sizes, cache, decoder, tokens
 from twinfer_harness.inputs.lengths import padded_case
@@ -57,6 +58,26 @@ def test_sizes_around_every_tile(lanes, require_device, monkeypatch):
     network = s.done(*(attending(s, *each) for each in sizes), *products)
     result = assert_agrees(network, "cpu", noise(network, 0))
     assert [label.count("MatMul") for label in softmax_steps(result)] == [2] * len(sizes)
+
+
+def test_a_gpu_stores_no_scores_past_its_share(require_device, monkeypatch):
+    monkeypatch.setattr(long, "STORED_SCORES", 1)
+    s = Sketch()
+    sizes = [(2, 24, 16, 72, 9), (9, 33, 3, 6), (35, 70, 12, 8, 33)]
+    network = s.done(*(attending(s, *each) for each in sizes))
+    result = assert_agrees(network, require_device("emulated"), noise(network, 0))
+    assert [label.count("MatMul") for label in softmax_steps(result)] == [2] * len(sizes)
+
+
+@pytest.mark.parametrize("spelling", ["pytorch", "onnxruntime"])
+def test_a_long_prompt_on_a_gpu(spelling, require_device, monkeypatch):
+    monkeypatch.setattr(long, "STORED_SCORES", 1)
+    network, inputs = padded_case(decoder(spelling), tokens(0, 19) | cache(0))
+    result = assert_agrees(network, require_device("emulated"), inputs)
+    assert {label.count("MatMul") for label in softmax_steps(result)} == {2}
+
+    monkeypatch.setattr(long.LongAttention, "_mapped", lambda self, maker, value, *_: value)
+    assert check(network, twinfer.backend("opencl", "emulated"), inputs).verdict is Verdict.DISAGREE
 
 
 def test_rows_that_are_all_masked_stay_nan(require_device):

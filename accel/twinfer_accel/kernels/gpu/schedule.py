@@ -14,7 +14,7 @@ from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.gpu import depthwise, gemm, loops, recurrence, teams
 from twinfer_accel.kernels.gpu.attention import kernel as attention
-from twinfer_accel.kernels.gpu.attention import one_query
+from twinfer_accel.kernels.gpu.attention import long, one_query
 from twinfer_accel.kernels.gpu.attention.blocks import Block
 from twinfer_accel.kernels.gpu.few_rows import kernel as few_rows
 from twinfer_accel.kernels.gpu.hopper.instructions import WARPGROUPS
@@ -123,8 +123,7 @@ def write(kernel: Fused) -> None:
     if depthwise.applies(kernel):
         depthwise.write(kernel)
     elif attention.applies(kernel):
-        writer = one_query.OneQuery if one_query.applies(kernel) else attention.Attention
-        writer(kernel).write()
+        _write_attention(kernel)
     elif few_rows.applies(kernel):
         few_rows.FewRows(kernel, [kernel]).write()
     elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
@@ -135,3 +134,12 @@ def write(kernel: Fused) -> None:
         teams.write(kernel)
     else:
         loops.pointwise(kernel, kernel.shape(kernel.anchor.destinations[0]), whole_anchor)
+
+
+def _write_attention(kernel: Fused) -> None:
+    if long.applies(kernel):
+        long.LongAttention(kernel).write()
+    elif one_query.applies(kernel):
+        one_query.OneQuery(kernel).write()
+    else:
+        attention.Attention(kernel).write()

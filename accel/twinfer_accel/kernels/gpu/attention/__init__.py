@@ -1,1 +1,1 @@
-"""Attention on tensor cores, as one kernel that never stores the scores."""
+"""Attention as one kernel that never stores the scores."""

@@ -75,20 +75,20 @@ def ranked_shares(sizes: Sizes, target: Target) -> list[Share]:
     return sorted(filter(fits, itertools.starmap(Share, shares)), key=cost)
 
 
-def _member(kernel: Fused, kind: type[ops.Op]) -> KernelComponent:
+def member(kernel: Fused, kind: type[ops.Op]) -> KernelComponent:
     return next(c for c in kernel.group.components if isinstance(c.op, kind))
 
 
-def _sizes(kernel: Fused) -> Sizes:
+def sizes_of(kernel: Fused) -> Sizes:
     *leading, queries, columns = kernel.shape(kernel.anchor.destinations[0])
-    depth = kernel.shape(_member(kernel, ops.MatMul).sources[0])[-1]
+    depth = kernel.shape(member(kernel, ops.MatMul).sources[0])[-1]
     keys = kernel.shape(kernel.anchor.sources[0])[-1]
     return Sizes(math.prod(leading), queries, keys, depth, columns)
 
 
 def applies(kernel: Fused) -> bool:
     """To a kernel of attention."""
-    return bool(ranked_shares(_sizes(kernel), kernel.target))
+    return bool(ranked_shares(sizes_of(kernel), kernel.target))
 
 
 def _larger(m: Math, a: str, b: str) -> str:
@@ -100,9 +100,9 @@ class OneQuery:
     """The anchor is the product with the values."""
 
     def __init__(self, kernel: Fused) -> None:
-        self._kernel, self._code, self._sizes = kernel, kernel.code, _sizes(kernel)
-        self._first = _member(kernel, ops.MatMul)
-        self._logits = _member(kernel, ops.Softmax).sources[0]
+        self._kernel, self._code, self._sizes = kernel, kernel.code, sizes_of(kernel)
+        self._first = member(kernel, ops.MatMul)
+        self._logits = member(kernel, ops.Softmax).sources[0]
         shares = ranked_shares(self._sizes, kernel.target)
         legal: dict[tuple[int, ...], Share] = {share: share for share in shares}
         self._share = self._code.choose(key_of(kernel, "one_query"), lambda: shares, legal.get)
