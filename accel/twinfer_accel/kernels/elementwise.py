@@ -49,6 +49,11 @@ class Math:
     def is_float(self) -> bool:
         return self.dtype.kind == "f"
 
+    @property
+    def _is_gpu_byte(self) -> bool:
+        """Rusticl's compiler crashes on a maximum of these and a constant that is spelled out."""
+        return self.dtype.itemsize == 1 and not self.code.target.is_cpu
+
     def number(self, value: float) -> str:
         return literal(value, self.dtype, self.width)
 
@@ -129,13 +134,20 @@ class Math:
 
     def extreme(self, a: str, relation: str, b: str) -> str:
         """The larger (>) or smaller (<) value. NaN wins."""
+        if self._is_gpu_byte:
+            return f"{'max' if relation == '>' else 'min'}({a}, {b})"
         keeps_a = f"({a} {relation} {b}) | ({a} != {a})" if self.is_float else f"{a} {relation} {b}"
         return f"({keeps_a}) ? {a} : {b}"
 
     def clamp(self, x: str, low: float, high: float) -> str:
         for bound, relation, unbounded in (low, "<", -math.inf), (high, ">", math.inf):
-            if bound != unbounded:
-                x = self.let(f"{x} {relation} {self.number(bound)} ? {self.number(bound)} : {x}")
+            if bound == unbounded:
+                continue
+            limit = self.number(bound)
+            if self._is_gpu_byte:
+                x = self.let(f"{'max' if relation == '<' else 'min'}({x}, {limit})")
+            else:
+                x = self.let(f"{x} {relation} {limit} ? {limit} : {x}")
         return x
 
     def absolute(self, x: str) -> str:
