@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from twinfer.errors import ArgumentError, BindingError
 from twinfer.graph.loops import unrolled
 from twinfer.graph.network import Network
@@ -61,6 +63,7 @@ def compare(
     `BindingError` or `ArgumentError` if the dump does not fit the model, or holds nothing that the
     model computes.
     """
+    dump = {name: np.asarray(x) for name, x in dump.items()}
     declared = None if arithmetic is None else arithmetic_named(arithmetic)
     (outputs, read), unknown_nodes = around_unknown_nodes(
         model, dump, lambda source: _open(source, dump, shapes or {})

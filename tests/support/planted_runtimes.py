@@ -76,3 +76,18 @@ if __name__ == "__main__":
     inputs = {name: np.load(f"{given}/{at}.npy") for at, name in enumerate(names)}
     for at, y in enumerate(lossy(path, inputs, *fault)):
         np.save(f"{taken}/{at}.npy", y)
+
+
+def wrong_when_repeated(path, inputs, calls=[]):  # noqa: B006
+    calls.append(path)
+    return [y * np.float32(1.01 if calls.count(path) % 2 == 0 else 1) for y in honest(path, inputs)]
+
+
+def only_whole(path, inputs, whole, node=None):
+    """Runs the model `whole`, whatever it is given, on its first input."""
+    given = {onnx.load(whole).graph.input[0].name: next(iter(inputs.values()))}
+    return lossy(whole, given, node) if node else honest(whole, given)
+
+
+def leaving(path, inputs):
+    sys.exit(0)

@@ -97,6 +97,8 @@ def check(
     if choice and follow_lengths:
         raise ArgumentError("--follow-lengths is for twinfer's own backends")
     flags = [*(choice.flags if choice else options.as_flags(template)), "--seed", str(seed)]
+    if timeout != STEP_SECONDS:
+        flags += ["--timeout", f"{timeout:g}"]
     if signature:
         flags += ["--signature", signature]
     if follow_lengths:
@@ -133,8 +135,8 @@ def check(
             result, setting = on_runtime(model, choice) if choice else on_backend(model, update)
         result = old.compared(model, setting, result) if old else result
         command = shlex.join(["twinfer", "check", model, *flags])
-        say_report(report.as_lines(result, model, command), _status(result))
-        if new and result.verdict is Verdict.AGREE and not result.regressions:
+        say_report(report.as_lines(result, model, command), Exit[result.overall.name])
+        if new and result.overall is Verdict.AGREE:
             new.record(model, setting, result)
         return result
 
@@ -166,12 +168,8 @@ def _examine_all(
             statuses.append(complain(error, about=model if models[1:] else ""))
         else:
             outcomes.append((model, result))
-            statuses.append(_status(result))
+            statuses.append(Exit[result.overall.name])
     return outcomes, statuses
-
-
-def _status(result: Result) -> Exit:
-    return Exit.DISAGREE if result.regressions else Exit[result.verdict.name]
 
 
 def _diagnosed(job: Job, run: Callable[[Job], Result]) -> Result:

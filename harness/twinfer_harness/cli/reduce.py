@@ -3,7 +3,7 @@
 import itertools
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -22,7 +22,7 @@ from twinfer_harness.search.runtimes.check import inquire
 from twinfer_harness.search.runtimes.opinions import STANDARD, standard_opinion
 from twinfer_harness.search.runtimes.reduce.script import report_paths, write_report
 from twinfer_harness.search.runtimes.reduce.search import FileReducer
-from twinfer_harness.system.destinations import NPZ, REDUCED_TEST, STDOUT
+from twinfer_harness.system.destinations import NPZ, REDUCED_TEST, STDOUT, FileKind
 from twinfer_harness.verdict import Verdict
 
 
@@ -60,14 +60,14 @@ def reduce(
     if choice:
         case = runtime_options.case_for(model, shape, input_files, seed, image, signature)
         output = _model_path(output, case.file.suffix)
-        require_destinations(report_paths(output), [model], input_files)
+        _require_own(output, report_paths(output), model, input_files)
         with InProcess() if in_process else Checker(timeout) as checker:
             _reduce_file(model, case, choice, checker, output, seconds)
     output = output or _unused_path("test_reduced", ".py")
     if output == STDOUT or not output.name:
         raise ArgumentError(f"--output is a file for pytest to run, which {output} is not")
     paths = {REDUCED_TEST: output, NPZ: output.with_suffix(ARRAYS_SUFFIX)}
-    require_destinations(paths, [model], input_files)
+    _require_own(output, paths, model, input_files)
     template = Job(
         trivial_network(), backends, device, None, seed, precision, arithmetic=arithmetic
     )
@@ -97,6 +97,8 @@ def _reduce_file(
         inquiry = inquire(examiner, case)
     if inquiry.evidence.verdict is not Verdict.DISAGREE:
         _end_without_fault(inquiry.evidence.verdict, model, [choice.runtime.name])
+    if not inquiry.takes_parts:
+        raise UnsupportedError(f"{model} disagrees, but cannot be reduced: {inquiry.notes[-1]}")
     reducer = FileReducer(examiner, inquiry)
     ending = _search(model, reducer, seconds)
     written = write_report(output, reducer.smallest, choice.runtime)
@@ -122,6 +124,17 @@ def _end_with_fault(
     raise typer.Exit(Exit.DISAGREE)
 
 
+def _require_own(
+    output: Path, paths: Mapping[FileKind, Path], model: str, inputs: Sequence[str] | None
+) -> None:
+    """A file beside `output` is replaced only together with an earlier reduced case."""
+    require_destinations(paths, [model], inputs)
+    is_earlier_case = output.is_file() and output.stat().st_size
+    for path in () if is_earlier_case else paths.values():
+        if path != output and path.exists():
+            raise ArgumentError(f"cannot write {path}: it exists; remove it or name another file")
+
+
 def _model_path(output: Path | None, suffix: str) -> Path:
     if output and output.suffix != suffix:
         raise ArgumentError(f"--output is the reduced model, so its name must end in {suffix}")
@@ -130,7 +143,7 @@ def _model_path(output: Path | None, suffix: str) -> Path:
 
 def _unused_path(stem: str, suffix: str) -> Path:
     paths = (Path(f"{stem}_{n}{suffix}" if n > 1 else stem + suffix) for n in itertools.count(1))
-    return next(path for path in paths if not path.exists())
+    return next(path for path in paths if not any(Path().glob(f"{path.stem}.*")))
 
 
 def _search(model: str, reducer: Reducer | FileReducer, seconds: float) -> str:

@@ -33,7 +33,10 @@ def fit_dump(network: Network, dump: Mapping[str, Array]) -> FittedDump:
         declared = network.types[network.outputs[name]]
         typed = _as_type(array, declared.dtype)
         if typed is None:
-            faults.append(f"{name!r} is {TensorType(array.shape, array.dtype)}, not {declared}")
+            given = TensorType(array.shape, array.dtype)
+            are_floats = array.dtype.kind == declared.dtype.kind == "f"
+            hint = "; converting it would round, so cast it yourself" if are_floats else ""
+            faults.append(f"{name!r} is {given}, not {declared}{hint}")
         elif typed.shape == declared.shape:
             fitted.arrays[name] = typed
         elif (moved := _in_other_layout(typed, declared.shape)) is not None:

@@ -31,7 +31,7 @@ def as_json(result: Result, model: str) -> dict[str, Any]:
         "signatures_left_out": list(result.signature.left_out),
         "steps": result.coverage._asdict(),
         "runs": list(result.runs),
-        "verdict": result.verdict.value,
+        "verdict": result.overall.value,
         "arithmetic": result.arithmetic,
         "fits": result.fits,
         "runtime_runs": result.runtime_runs,
@@ -123,7 +123,7 @@ def against_bound(size: int, bound: int) -> str:
 
 def as_lines(result: Result, model: str, command: str) -> Iterator[str]:
     """The verdict, a line for each diff, then the first finding and how to see it again."""
-    yield f"{result.verdict.value}: {model}, {result.subject}"
+    yield f"{result.headline}: {model}, {result.subject}"
     yield from (f"  {line}" for line in result.scope)
     yield from _diff_lines(result)
     if result.runs:

@@ -137,6 +137,15 @@ class Result:
         return Verdict.AGREE if self.judgements else Verdict.INCONCLUSIVE
 
     @property
+    def overall(self) -> Verdict:
+        """The verdict of the diffs, unless the run is worse than its baseline."""
+        return Verdict.DISAGREE if self.regressions else self.verdict
+
+    @property
+    def headline(self) -> str:
+        return self.verdict.value if self.overall is self.verdict else "regressed"
+
+    @property
     def scope(self) -> list[str]:
         return list(scope_lines(self.signature, self.coverage, self.backend, self.other_backends))
 

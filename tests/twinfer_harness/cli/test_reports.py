@@ -43,8 +43,13 @@ def test_a_baseline_says_what_got_worse(key, better, words, check, baseline, mod
     (entry,) = content["models"][model_file.name].values()
     entry[key] = better
     baseline.write_text(json.dumps(content))
-    status, out, _ = check(model_file, "--baseline", baseline)
-    assert (status, words in out) == (1, True)
+    before, report, page = baseline.read_text(), *map(baseline.with_name, ("r.json", "r.html"))
+    flags = "--baseline", baseline, "--save-baseline", baseline, "--json", report, "--html", page
+    status, out, _ = check(model_file, *flags)
+    assert (status, out.startswith("regressed: "), words in out) == (1, True, True)
+    assert json.loads(report.read_text())["verdict"] == "disagree"
+    assert ">regressed</b>" in page.read_text()
+    assert baseline.read_text() == before
 
 
 def test_a_damaged_entry_never_passes(check, baseline, model_file):

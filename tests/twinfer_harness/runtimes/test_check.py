@@ -84,6 +84,29 @@ def test_a_fault_that_leaves_the_class_unchanged_is_found(tmp_path, checked):
     assert (status, report["findings"][0]["nodes"]) == (1, ["p"])
 
 
+def test_a_class_alone_is_no_evidence(tmp_path, checked):
+    nodes = [node("MatMul", "x w", "p"), node("Add", "p b", "s"), node("ArgMax", "s", "y", axis=1)]
+    path = saved(tmp_path, nodes, {"x": (2, 4)}, {"w": noise(4, 3), "b": np.float32([0, 99, 0])})
+    status, report = checked(path, f"{PLANTED}:only_whole", "--in-process", whole=str(path))
+    assert (status, "too few different values" in report["findings"][0]["message"]) == (4, True)
+
+
+@pytest.mark.full
+def test_a_runtime_of_one_model_gets_no_place(mlp, checked, twinfer_command):
+    backend = f"{PLANTED}:only_whole"
+    status, report = checked(mlp, backend, "--in-process", whole=mlp, node="matmul1")
+    assert (status, report["findings"][0]["tensor"]) == (1, onnx.load(mlp).graph.output[0].name)
+    assert "only the whole model" in report["notes"][0]
+    flags = f"--backend={backend}", f"--option=whole={mlp}", "--option=node=matmul1", "--in-process"
+    assert twinfer_command("reduce", mlp, *flags).status == 2
+
+
+def test_a_function_is_judged_on_its_second_call_too(mlp, twinfer_command):
+    flags = f"--backend={PLANTED}:wrong_when_repeated", "--in-process", "--no-bisect", "--timeout=7"
+    ended = twinfer_command("check", mlp, *flags)
+    assert (ended.status, "--timeout 7" in ended.out) == (1, True)
+
+
 def test_a_fault_in_a_fusion_is_not_lost(mlp, checked):
     fault = {"node": "matmul1", "follower": "relu1"}
     status, report = checked(mlp, f"{PLANTED}:lossy", "--in-process", "--html", "r.html", **fault)
@@ -241,6 +264,7 @@ def test_the_c_program_reads_raw_files_with_fixed_shapes(mlp, checked):
         ("--backend command --option 'run=./absent {outputs}'", 2, "cannot start ./absent"),
         ("--backend command --option \"run=sh -c 'exit 77' {outputs}\"", 2, "status 77"),
         ("--backend absent.py:run", 2, "cannot load the function"),
+        ("--backend shlex:quote --option mod=1", 2, "does not take these arguments"),
         ("--backend reference --option threads=1", 2, "not for the backend reference"),
     ],
 )

@@ -49,10 +49,19 @@ def test_nodes_and_axes_shrink(mlp, twinfer_command):
     )
 
 
+@pytest.mark.full
+def test_a_script_fails_while_its_runtime_ends_the_process(mlp, twinfer_command):
+    flags = f"--backend={PLANTED}:leaving", "--seconds=0", "--output=bug.onnx"
+    assert twinfer_command("reduce", mlp, *flags).status == 1
+    assert script_status("bug.py") == 1
+
+
 def test_no_other_file_is_replaced(mlp, twinfer_command):
     Path("other.onnx").write_bytes(Path(mlp).read_bytes())
     Path("bug.py").write_text("print('mine')")
-    for output in mlp, "other.onnx", "bug.onnx", "test_bug.py":
+    for name in "mine", "yours.expected":
+        np.savez(f"{name}.npz", x=np.ones(3))
+    for output in mlp, "other.onnx", "bug.onnx", "test_bug.py", "mine.onnx", "yours.onnx":
         ended = twinfer_command("reduce", mlp, "--backend", "onnxruntime", "--output", output)
         assert ended.status == 2
     ended = twinfer_command("reduce", mlp, "--backend", "onnxruntime", "--in-process")

@@ -1,5 +1,6 @@
 """A Python function of a model's path and its inputs."""
 
+import inspect
 import os
 import pkgutil
 import runpy
@@ -23,10 +24,12 @@ class Function(Runtime):
     target: str | Callable[..., Any] = ""
     """The function, `module:function` or `file.py:function`."""
 
-    keeps_state = False
-
     def load(self, request: Request) -> Session:
         function = _resolved(self.target) if isinstance(self.target, str) else self.target
+        try:
+            inspect.signature(function).bind(request.path, request.inputs, **self._keywords)
+        except TypeError as error:
+            raise ArgumentError(f"{self.name} does not take these arguments: {error}") from None
 
         def run(inputs: Mapping[str, Array]) -> list[Array]:
             results = function(str(request.path), dict(inputs), **self._keywords)

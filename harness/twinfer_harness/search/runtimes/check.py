@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from twinfer.api.arrays import as_input, require_input_names
 from twinfer.compiler.options import Options
 from twinfer.errors import UnsupportedError
@@ -13,6 +15,7 @@ from twinfer.importers import ModelSource, read_model
 from twinfer.importers.shapes import Shapes
 from twinfer_harness.inputs.generated import generate_inputs
 from twinfer_harness.isolation import STEP_SECONDS, Checker, InProcess
+from twinfer_harness.results.findings import Finding, Kind
 from twinfer_harness.results.result import NO_PLAN, Result
 from twinfer_harness.runtimes.adapters.function import Function
 from twinfer_harness.runtimes.base import Runtime
@@ -22,7 +25,7 @@ from twinfer_harness.runtimes.files import open_file
 from twinfer_harness.runtimes.registry import runtime_named
 from twinfer_harness.search.runtimes.cures import find_cures, working
 from twinfer_harness.search.runtimes.opinions import STANDARD, standard_opinion
-from twinfer_harness.search.runtimes.placing import is_wrong_alike, place
+from twinfer_harness.search.runtimes.placing import ONLY_WHOLE, is_wrong_alike, place
 from twinfer_harness.search.runtimes.trials import Examiner, Trial
 from twinfer_harness.system.text import NAMES_SHOWN, first_few
 from twinfer_harness.verdict import Verdict
@@ -44,6 +47,8 @@ class Inquiry:
     """The fewest nodes that fail as a model of their own."""
     is_confirmed: bool = False
     """Whether onnx.reference gives twinfer's result for the piece."""
+    takes_parts: bool = True
+    """Whether the runtime runs the models that it is given, as far as is known."""
     cures: list[str] | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -143,6 +148,7 @@ def _locate(examiner: Examiner, inquiry: Inquiry) -> None:
         return
     placement = place(examiner, failed)
     inquiry.evidence, inquiry.piece = placement.evidence, placement.piece
+    inquiry.takes_parts = placement.note != ONLY_WHOLE
     inquiry.notes += filter(None, [placement.note])
     if inquiry.piece and not inquiry.piece.run.failure:
         _ask_the_standard(examiner, inquiry, inquiry.piece)
@@ -226,6 +232,13 @@ def _behind_blunt_outputs(examiner: Examiner, agreed: Trial) -> Trial:
         return agreed
     opened = case.exposing(case.inner_tensors)
     run = examiner.run(opened)
+    if run.failure and all(len(np.unique(y)) <= 2 for y in agreed.run.outputs.values()):
+        message = (
+            "the outputs are right, but hold too few different values for a fault to show, and "
+            f"{examiner.runtime.name} gives no inner tensors; try inputs that do not saturate them"
+        )
+        doubt = Finding(Kind.VALUE, 0, (), "", message, verdict=Verdict.INCONCLUSIVE)
+        return replace(agreed, result=replace(agreed.result, findings=[doubt]))
     if not same_bits(agreed.run.outputs, run.outputs):
         return agreed
     trial = examiner.judged(opened, run)

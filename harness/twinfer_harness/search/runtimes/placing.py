@@ -17,6 +17,9 @@ from twinfer_harness.runtimes.driver import same_bits
 from twinfer_harness.search.runtimes.trials import Examiner, Trial
 from twinfer_harness.verdict import Verdict
 
+ONLY_WHOLE = "the runtime seems to run only the whole model, so the fault has no place"
+
+_LACKS_OUTPUTS = ("gave", "wrote")
 _HUGE = 1e40
 _LONGEST_FUSION = 16
 """A part with more nodes than this says less than one wrong tensor among right ones."""
@@ -42,6 +45,8 @@ def place(examiner: Examiner, failed: Trial) -> Placement:
     if failed.run.failure or not case.inner_tensors:
         return _by_parts(examiner, failed, "")
     opened = examiner.trial(case.exposing(case.inner_tensors))
+    if opened.run.ending in _LACKS_OUTPUTS and not _runs_a_part(examiner, case):
+        return Placement(failed, note=ONLY_WHOLE)
     if opened.run.failure:
         return _by_parts(examiner, failed, "")
     has_same_bits = same_bits(failed.run.outputs, opened.run.outputs)
@@ -61,6 +66,11 @@ def place(examiner: Examiner, failed: Trial) -> Placement:
     if parts.piece and len(parts.piece.case.steps) <= _LONGEST_FUSION:
         return parts
     return Placement(opened, parts.piece, "these nodes fail in the model, but not on their own")
+
+
+def _runs_a_part(examiner: Examiner, case: Case) -> bool:
+    """Otherwise its own model's outputs would be taken for those of each part."""
+    return examiner.trial(case.piece(case.steps[:1])).verdict is Verdict.AGREE
 
 
 def is_wrong_alike(failed: Trial, other: Trial, expected: Mapping[str, Array]) -> bool:

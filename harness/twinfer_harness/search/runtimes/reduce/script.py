@@ -58,7 +58,10 @@ def is_near(got, expected, tolerance):
 
 
 inputs = dict(zip(INPUTS, arrays({inputs_file!r}, INPUTS)))
-results = list(map(np.asarray, run(beside({model_file!r}), inputs)))
+try:
+    results = list(map(np.asarray, run(beside({model_file!r}), inputs)))
+except SystemExit:
+    sys.exit("The runtime ended the process.")
 is_wrong = False
 for name, got, expected, tolerance in zip(OUTPUTS, results, EXPECTED, TOLERANCES, strict=True):
     if not is_near(got, expected, tolerance):
