@@ -21,7 +21,11 @@ from support.control_flow_cases import tflite_accumulator
 from support.models import FLOAT_MODELS, QUANTIZED_MODELS, model_source
 from support.more_models import MINILM_SHAPES, minilm
 from support.onnx_models import make_model
+from twinfer import ops
 from twinfer.importers.from_onnx import reader
+from twinfer.numpy_backend.operators import evaluate
+from twinfer_harness.cli.runtime_options import case_for
+from twinfer_harness.compare import compare
 from twinfer_harness.runtimes import Request, Session, registry
 from twinfer_harness.runtimes.adapters import litert, onnx_runtime
 from twinfer_harness.runtimes.adapters.onnx_runtime import OnnxRuntime
@@ -432,3 +436,27 @@ def test_no_runtime_starts_its_telemetry(mlp):
         assert not [name for name, module in sys.modules.items() if module and "telemetry" in name]
     """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layers", [3, 5])
+def test_a_rounding_rule_of_its_own_agrees_over_several_layers(layers):
+    """Samples that only repeat a few named rules would make its worst element look a fault."""
+    whole = case_for(model_source("mobilenet_v2_1.0_224_quant.tflite"), None, None, 0, None, None)
+    case, random = whole.piece(whole.steps[:layers]), np.random.default_rng(0)
+    values = {**case.network.constants, **case.inputs}
+    for each in case.network.nodes:
+        operands = [values[name] for name in each.inputs]
+        if isinstance(each.op, ops.Rescale):
+            sums, multiplier, shift = operands
+            real = sums * np.ldexp(multiplier.astype(float), shift - 31)
+            values[each.output] = np.int32(np.rint(real + random.uniform(-1, 1, real.shape) / 300))
+        else:
+            values.update(zip(each.outputs, evaluate(each.op, operands)))
+    (name,) = case.file.outputs
+    for error, verdict in (0, Verdict.AGREE), (8, Verdict.DISAGREE):
+        y = values[case.network.outputs[name]].copy()
+        y[..., 3] ^= error
+        with case.request(litert.LiteRt("litert")) as request:
+            result = compare(request.path, {**case.inputs, name: y}, any_rounding=True)
+        assert result.verdict is verdict

@@ -220,6 +220,18 @@ def _with_inner_tensors(examiner: Examiner, undecided: Trial) -> Trial:
             note = "the outputs alone show too little; this is a run with more outputs"
             own = examiner.judged(opened, run)
             return replace(own, result=replace(own.result, notes=[*own.result.notes, note]))
+    return _with_last_tensors(examiner, undecided)
+
+
+def _with_last_tensors(examiner: Examiner, undecided: Trial) -> Trial:
+    """Judged with as many of the last inner tensors as leave the outputs their bits."""
+    case, names = undecided.case, undecided.case.inner_tensors
+    while names := names[(len(names) + 1) // 2 :]:
+        run = examiner.run(opened := case.exposing(names))
+        if run.failure:
+            break
+        if same_bits(undecided.run.outputs, run.outputs):
+            return examiner.judged(opened, run)
     return undecided
 
 

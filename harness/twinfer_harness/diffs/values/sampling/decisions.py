@@ -112,10 +112,16 @@ def pushed(
 
 
 def requantized(machine: Machine, node: Node, operands: Sequence[Array], y: Array) -> Array:
-    """The result `y` of a node that `requantizes`, under a rule that `--rounding any` accepts."""
-    if isinstance(node.op, ops.Rescale):
-        return under_rule(AT_TIES[machine.number % len(AT_TIES)], node, operands)[0]
+    """The result `y` of a node that `requantizes`, under a rule that `--rounding any` accepts.
+
+    Some elements follow another rule than the machine's own. Two machines would otherwise give
+    equal samples, and those would hide how far chance takes a third.
+    """
     random, limits = np.random.default_rng(machine.number), np.iinfo(y.dtype)
+    if isinstance(node.op, ops.Rescale):
+        turns = machine.number, machine.number + 1
+        own, other = (under_rule(AT_TIES[n % len(AT_TIES)], node, operands)[0] for n in turns)
+        return np.where(random.random(y.shape, np.float32) < RARE, other, own)
     steps = random.choice([-1, 0, 1], y.shape, p=[RARE / 2, 1 - RARE, RARE / 2])
     is_inside = (y > limits.min) & (y < limits.max) & (y != 0)
     return np.asarray(y + (steps * is_inside).astype(y.dtype))
