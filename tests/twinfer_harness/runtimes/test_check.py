@@ -62,7 +62,7 @@ def python(code):
 def test_the_diffs_that_do_not_apply_never_agree(mlp, checked):
     flags = "--junit", "r.xml", "--html", "r.html", "--in-process"
     status, report = checked(mlp, "onnxruntime", *flags)
-    assert (status, report["plan"], report["runtime_runs"]) == (0, None, 1)
+    assert (status, report["plan"], report["runtime_runs"]) == (0, None, 2)
     assert list(report["diffs"].values()) == ["agree", "not applicable", "not applicable"]
     assert len(ElementTree.parse("r.xml").findall(".//skipped")) == 2
     assert "Memory plan" not in Path("r.html").read_text()
@@ -84,6 +84,13 @@ def test_a_fault_is_placed_at_its_node(mlp, checked):
 def test_a_fault_that_leaves_the_class_unchanged_is_found(tmp_path, checked):
     nodes = [node("MatMul", "x w", "p"), node("Add", "p b", "s"), node("ArgMax", "s", "y", axis=1)]
     path = saved(tmp_path, nodes, {"x": (2, 4)}, {"w": noise(4, 3), "b": np.float32([0, 99, 0])})
+    status, report = checked(path, f"{PLANTED}:lossy", "--in-process", node="p")
+    assert (status, report["findings"][0]["nodes"]) == (1, ["p"])
+
+
+def test_a_fault_behind_a_saturated_sigmoid_is_found(tmp_path, checked):
+    nodes = [node("MatMul", "x w", "p"), node("Add", "p b", "s"), node("Sigmoid", "s", "y")]
+    path = saved(tmp_path, nodes, {"x": (2, 4)}, {"w": noise(4, 3), "b": np.float32([-30] * 3)})
     status, report = checked(path, f"{PLANTED}:lossy", "--in-process", node="p")
     assert (status, report["findings"][0]["nodes"]) == (1, ["p"])
 

@@ -125,6 +125,11 @@ def test_fuzzed_models_are_valid_and_repeatable():
 
 
 @pytest.mark.full
+def test_rare_near_misses_still_make_a_model():
+    assert all(onnx_case(seed).steps for seed in range(500, 1000))
+
+
+@pytest.mark.full
 def test_unoptimised_kernels_raise_no_false_alarm(twinfer_command):
     flags = "--backend=onnxruntime", "--option=optimization=none", "--option=threads=1"
     ended = twinfer_command("fuzz", "--cases", 200, *flags)

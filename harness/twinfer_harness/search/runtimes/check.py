@@ -236,15 +236,20 @@ def _with_last_tensors(examiner: Examiner, undecided: Trial) -> Trial:
 
 
 def _behind_blunt_outputs(examiner: Examiner, agreed: Trial) -> Trial:
-    """A class, a quantised score or a saturated sigmoid can stay right while a layer is wrong."""
+    """A class, a quantised score or a saturated sigmoid can stay right while a layer is wrong.
+
+    Only sampling measures how much an output shows, so one within a bound may be blunt too.
+    """
     case, judgements = agreed.case, agreed.result.judgements
     is_discrete = any(y.dtype.kind != "f" for y in agreed.run.outputs.values())
     is_vague = any(x.sampled and x.sampled.smallest_fault > _BLUNT for x in judgements)
-    if not ((is_discrete or is_vague) and case.inner_tensors):
+    is_blunt = is_discrete or is_vague
+    if not case.inner_tensors or (not is_blunt and all(x.sampled for x in judgements)):
         return agreed
     opened = case.exposing(case.inner_tensors)
     run = examiner.run(opened)
-    if run.failure and all(len(np.unique(y)) <= 2 for y in agreed.run.outputs.values()):
+    is_flat = all(len(np.unique(y)) <= 2 for y in agreed.run.outputs.values())
+    if run.failure and is_blunt and is_flat:
         message = (
             "the outputs are right, but hold too few different values for a fault to show, and "
             f"{examiner.runtime.name} gives no inner tensors; try inputs that do not saturate them"

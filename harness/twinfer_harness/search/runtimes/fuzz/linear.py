@@ -130,7 +130,7 @@ def _prologue(g: Graph, x: Tensor) -> Tensor:
     if g.maybe(0.2):
         x = g("Transpose", x, perm=g.usually([0, 3, 1, 2], [0, 2, 3, 1], [0, 1, 3, 2]))
     if g.maybe(0.2):
-        x = g.binary(g.pick("Mul", "Add"), x, g.along(x, 1))
+        x = g.with_rank(g.binary(g.pick("Mul", "Add"), x, g.along(x, 1)), 4)
     return _padded(g, x) if g.maybe(0.4) else x
 
 
