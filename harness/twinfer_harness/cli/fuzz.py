@@ -80,7 +80,7 @@ def fuzz(
 def _campaign(
     subject: Job | runtime_options.Choice, seeds: Iterable[int], jobs: int, timeout: float
 ) -> Iterator[CaseResult]:
-    if isinstance(subject, Job):
+    if not isinstance(subject, runtime_options.Choice):
         return campaign(subject, seeds, jobs, timeout)
     if ONNX not in subject.runtime.formats:
         raise ArgumentError(f"fuzz writes ONNX models, which {subject.runtime.name} does not read")

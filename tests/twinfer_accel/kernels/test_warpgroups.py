@@ -100,9 +100,10 @@ def hard_floats(kind, terms=floats.FEWEST_TERMS):
 
 
 def test_two_teams_take_tiles_in_turn(gpu_device, monkeypatch):
-    bench = on_warpgroups(gpu_device, monkeypatch, 0, lambda tile: tile == (2, 1, 64, 32))
+    wanted = WarpgroupTile(2, 1, 64, 32)
+    bench = on_warpgroups(gpu_device, monkeypatch, 0, lambda tile: tile == wanted)
     assert_agrees(product(), bench.backend)
-    assert set(bench.chosen) == {(2, 1, 64, 32)}
+    assert set(bench.chosen) == {wanted}
 
 
 @pytest.mark.full

@@ -62,5 +62,5 @@ def test_the_suite_passes_the_example_and_fails_a_broken_one(python, tmp_path):
     source = tmp_path / "toy_backend.py"
     source.write_text(source.read_text().replace("@ operands[1]]", "@ operands[1] * 1.001]"))
     ended = python(*suite, "-k", "family")
-    assert (ended.returncode, "2 failed" in ended.stdout) == (1, True)
+    assert (ended.returncode, "3 failed" in ended.stdout) == (1, True)
     assert "test_kernel_family[matrix_product]" in ended.stdout

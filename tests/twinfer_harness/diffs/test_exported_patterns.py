@@ -23,7 +23,8 @@ def test_log_softmax_is_conclusive(main_device):
 
 
 def test_masked_attention_with_a_nan_guard_warns_of_nothing(main_device):
-    attention = network("""(float[2, 4, 4] x, bool[4, 4] mask) => (float[2, 4, 4] y)
+    attention = network("""(float[2, 4, 4] x, bool[4, 4] mask)
+    => (float[2, 4, 4] y, float[2, 4, 4] weights)
     <float zero = {0}, float lowest = {-3.4028235e38}> {
         scores = MatMul(x, x)
         bias = Where(mask, zero, lowest)

@@ -22,6 +22,12 @@ def narrow_store(x: Estimate, dtype: DType, context: Context) -> Estimate:
     return _rounded(x, dtype, format_.floor if context.tiny else 0) if x.bound.any() else x
 
 
+def before_store(stored: Array, dtype: DType) -> Estimate:
+    """The float32 values that `dtype` would hold as `stored`."""
+    allowance = FORMATS[dtype].unit * finite_part(np.abs(stored, dtype=np.float64))
+    return Estimate(stored, Error.of(allowance + FORMATS[dtype].floor))
+
+
 def half_result(x: Estimate, context: Context, is_last: bool) -> Estimate:
     """The result of a float16 operator. A step may pass it on rounded or not.
 

@@ -24,7 +24,7 @@ from twinfer_harness.diffs.values.bounds.movement import only_moves
 from twinfer_harness.diffs.values.estimate import Context, Estimate
 from twinfer_harness.diffs.values.evidence import blindness
 from twinfer_harness.diffs.values.float32 import SMALL
-from twinfer_harness.diffs.values.half import half_result, narrow_store
+from twinfer_harness.diffs.values.half import before_store, half_result, narrow_store
 from twinfer_harness.diffs.values.independence import effective_count
 from twinfer_harness.results.arithmetic import FORMATS, HALF, NATIVE, SINGLE, Arithmetic, coarsest
 from twinfer_harness.results.judgement import HALF_STORAGE, HALF_WEIGHTS
@@ -42,6 +42,8 @@ class Piece:
     """What the device may do. The fields below say what one of its steps has done."""
     stored_as: DType | None = None
     """The 16-bit type of a target that is float32 in the model."""
+    carried: str = ""
+    """A source that is known only as it was stored, while the step may have kept all its bits."""
     half_weights: Mapping[str, Estimate] = field(default_factory=dict)
     """By the name of its result, the weights that a sum of products has in place of its own."""
     winograd: Mapping[str, int] = field(default_factory=dict)
@@ -104,6 +106,8 @@ class Piece:
             name: Estimate(known[name], verbatim=True, constant=name in self.network.constants)
             for name in self.sources
         }
+        if self.carried in live and self.stored_as is not None:
+            live[self.carried] = before_store(known[self.carried], self.stored_as)
         reads = Counter([self.target, *(name for node in self.nodes for name in node.inputs)])
         inside = reads.keys() - self.sources - {self.target}
         draws, addends, blind = math.inf, Addends(), ""

@@ -34,4 +34,5 @@ def trip_by_trip(
     opened = spelling.finish(network, op.trip([*present, before, *weights], spelling.add)[-1])
     known = {**known, stored: np.reshape(got[:-1], (-1, width))}
     cut = Piece.cut(opened, piece.target, {*piece.sources, stored})
-    return replace(piece, network=opened, nodes=cut.nodes, sources=cut.sources), known
+    trips = replace(piece, network=opened, nodes=cut.nodes, sources=cut.sources, carried=stored)
+    return trips, known

@@ -5,9 +5,11 @@ import pytest
 
 from support.models import FLOAT_MODELS, model_source
 from support.random_graphs import random_inputs, random_network
+from support.recurrent import recurrent
 from twinfer.compiler.passes import run_passes
 from twinfer.compiler.passes.half_weights import round_weights_to_half
 from twinfer.graph import ops
+from twinfer.graph.network import Derivation
 from twinfer.importers import read_model
 from twinfer.numpy_backend.operators import evaluate_network
 from twinfer_harness.diffs.values import ValueJudge
@@ -65,6 +67,18 @@ def test_random_networks_in_half_raise_no_alarm(device, seed):
         declared = [derivations[0].source] if rounded.intersection(node.inputs) else []
         for judgement in judge.step(list(zip(derivations, stored)), declared):
             assert judgement.verdict is not Verdict.DISAGREE, judgement
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1, Verdict.AGREE), (1.01, Verdict.DISAGREE)])
+def test_a_loop_may_carry_more_bits_than_it_stores(gain, verdict):
+    model, inputs = recurrent("RNN", 20, 2, 16)
+    network = read_model(model)
+    loop = next(node for node in network.nodes if isinstance(node.op, ops.Recur))
+    values = evaluate_network(network, inputs)
+    judge = ValueJudge(network, inputs)
+    judge.step([(Derivation(loop.inputs[0]), values[loop.inputs[0]])])
+    (judgement,) = judge.step([(Derivation(loop.output), np.float16(gain * values[loop.output]))])
+    assert judgement.verdict is verdict
 
 
 @pytest.mark.full
