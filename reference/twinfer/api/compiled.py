@@ -172,6 +172,7 @@ class CompiledModel:
         self.runtime.execute(memory, arrays, targets)
         return self._in_declared_types(results)
 
+    @np.errstate(invalid="ignore")
     def _in_declared_types(self, results: dict[str, Array]) -> dict[str, Array]:
         for name, dtype in self.optimized.signature.small_types.items():
             if name in results:
