@@ -1,4 +1,4 @@
-"""The library into which PoCL has compiled a CPU's program, on x86-64 Linux."""
+"""The library into which PoCL has compiled a CPU's program, on Linux."""
 
 import ctypes
 import functools

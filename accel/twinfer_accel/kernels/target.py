@@ -34,7 +34,7 @@ class Target:
     """Measured schedules, by the shape of the work."""
     argument_bytes: int = FULL_PROFILE_ARGUMENT_BYTES
     is_launched: bool = False
-    """Whether a CPU's programs must be left to the driver's threads, even on x86-64 Linux."""
+    """Whether a CPU's programs must be left to the driver's threads, even on Linux."""
 
     @property
     def max_tensors(self) -> int:

@@ -113,7 +113,7 @@ os.environ["PATH"] = {os.environ["PATH"]!r}
 
 @pytest.mark.full
 def test_workers_that_are_all_work_groups_give_the_same_result():
-    """The team as it runs away from x86-64 Linux."""
+    """The team as it runs away from Linux."""
     code = """
 from twinfer_accel.kernels.cpu import team
 team.CALLER_LEADS = False
@@ -211,7 +211,7 @@ def test_a_full_disk_or_device_is_named(monkeypatch):
     assert (model.run(X)["y"] == 1 / 64).all()
 
 
-@pytest.mark.skipif(not team.CALLER_LEADS, reason="callers have helpers only on x86-64 Linux")
+@pytest.mark.skipif(not team.CALLER_LEADS, reason="callers have helpers only on Linux")
 def test_helpers_are_launched_once_they_are_ready():
     backend = twinfer.backend("opencl", "cpu", threads=2)
     if backend.device.target.units < 2:

@@ -5,9 +5,13 @@ and one job runs many. A worker takes the items of its own share first, which ke
 its own cache from step to step, and then helps the others. It waits only for items that a running
 worker has taken, so the team needs no promise that its members run at once.
 
-On x86-64 Linux the thread that submits a job is its first worker, and calls `lead` directly. The
-kernel's work-groups are the other workers, and stay a moment for the next job. Elsewhere the
-work-groups are the whole team, and leave with the job.
+On Linux for x86-64 and aarch64, the thread that submits a job is its first worker, and calls `lead`
+directly. The kernel's work-groups are the other workers, and stay a moment for the next job.
+Elsewhere the work-groups are the whole team, and leave with the job.
+
+Arm may reorder plain loads and stores. So whatever one worker writes for another is followed by a
+release on a counter, which the reader acquires first: `done` for a step's results, the seats for
+a job and its cleared counters, and the job's first counter for a helper's leaving.
 
 A step is a row of words: its program's `run_item`, its function's number there, its items, the
 row's length, then addresses.
@@ -19,9 +23,10 @@ import sys
 from collections.abc import Sequence
 
 from twinfer_accel.kernels.code import Kernel
+from twinfer_accel.kernels.cpu import processors
 
 NAME = "run_steps"
-CALLER_LEADS = sys.platform == "linux" and platform.machine() == "x86_64"
+CALLER_LEADS = sys.platform == "linux" and platform.machine() in processors.SOURCES
 HEAD_WORDS = 4
 LINE = 16
 """Counters lie a cache line apart."""
@@ -77,7 +82,8 @@ APART void work(__global const Job *job, int worker, int workers)
 {{
     __global const ulong *step = (__global const ulong *)job->table;
     __global int *shares = (__global int *)job->counters + {line};
-    const uint mode = swap_float_mode(0x1F80);
+    // Every worker rounds alike, whatever mode another library has left the caller's thread in.
+    const uint mode = swap_float_mode(IEEE_MODE);
     for (int left = job->steps; left > 0; left--, step += step[3]) {{
         const long items = step[2];
         if (workers == 1) {{
@@ -116,6 +122,7 @@ static void clear_counters(__global const Job *job)
 _PORTABLE_DISPATCH = """\
 #define dispatch run_item
 static void relax(uint spins) {}
+#define IEEE_MODE 0
 static uint swap_float_mode(uint mode) { return mode; }"""
 
 _PORTABLE_ENTRIES = f"""\
@@ -130,41 +137,11 @@ void {NAME}(__global ulong *words, int task)
     if (TAKE(counters + 1, 1) == get_global_size(0) - 1) clear_counters(job);
 }}"""
 
-_X86_DISPATCH = """\
-#ifdef __AVX512F__
-#define AVX512_REGISTERS , "k0", "k1", "k2", "k3", "k4", "k5", "k6", "k7", \\
-    "xmm16", "xmm17", "xmm18", "xmm19", "xmm20", "xmm21", "xmm22", "xmm23", \\
-    "xmm24", "xmm25", "xmm26", "xmm27", "xmm28", "xmm29", "xmm30", "xmm31"
-#else
-#define AVX512_REGISTERS
-#endif
-
-// Calls the run_item whose address starts the step: OpenCL C has no function pointers, and a job's
-// steps may lie in several programs. PoCL may inline this, so it keeps the whole calling
-// convention itself: it skips the red zone, aligns the stack and names every register it may lose.
-static void dispatch(__global const ulong *step, int item)
-{
-    __asm__ volatile(
-        "mov %%rsp, %%r12; sub $128, %%rsp; and $-16, %%rsp; call *(%%rdi); mov %%r12, %%rsp"
-        : "+D"(step), "+S"(item)
-        :
-        : "memory", "cc", "rax", "rcx", "rdx", "r8", "r9", "r10", "r11", "r12",
-          "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7",
-          "xmm8", "xmm9", "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15" AVX512_REGISTERS);
-}
-
-enum { SCHED_YIELD = 24, SET_AFFINITY = 203, GET_AFFINITY = 204, GETCPU = 309 };
-
-static long linux_call(long number, long a, long b, long c)
-{
-    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c) : "rcx", "r11", "memory");
-    return number;
-}
-
+_LINUX_THREADS = """\
 // The thread that is waited for may have lost its core, so a long wait gives this one away.
 static void relax(uint spins)
 {
-    __asm__ volatile("pause");
+    pause();
     if (spins % 256 == 0) linux_call(SCHED_YIELD, 0, 0, 0);
 }
 
@@ -186,19 +163,9 @@ static void step_aside(int core)
     linux_call(SET_AFFINITY, 0, size, (long)allowed);
     allowed[core / 8] ^= 1 << core % 8;
     linux_call(SET_AFFINITY, 0, size, (long)allowed);
-}
-
-// Every worker rounds alike, whatever mode another library has left the caller's thread in.
-static uint swap_float_mode(uint mode)
-{
-    uint former;
-    __asm__ volatile("stmxcsr %0; ldmxcsr %1" : "=m"(former) : "m"(mode) : "memory");
-    return former;
 }"""
 
-_X86_ENTRIES = f"""\
-#define PATIENCE 1000000  // Clock ticks: about a third of a millisecond.
-
+_LINUX_ENTRIES = f"""\
 // The crew serves one job at a time. Another that comes meanwhile is its caller's alone.
 APART void lead(__global const Job *job)
 {{
@@ -219,8 +186,8 @@ APART void lead(__global const Job *job)
 
 static void help(__global int *crew)
 {{
-    ulong idle_since = __builtin_ia32_rdtsc();
-    for (uint spins = 1; (ulong)__builtin_ia32_rdtsc() - idle_since < PATIENCE; spins++) {{
+    ulong idle_since = ticks();
+    for (uint spins = 1; ticks() - idle_since < PATIENCE; spins++) {{
         if (PEEK(crew + {Pool.IS_DISMISSED})) break;
         if (spins % 256 == 1) step_aside(PEEK(crew + {Pool.LEADERS_CORE}));
         const int seat = PEEK(crew + {Pool.SEATS});
@@ -228,7 +195,7 @@ static void help(__global int *crew)
             __global const Job *job = (__global const Job *)*(__global ulong *)(crew + {Pool.JOB});
             work(job, seat, job->workers);
             TAKE((__global int *)job->counters, 1);
-            idle_since = __builtin_ia32_rdtsc();
+            idle_since = ticks();
         }}
         relax(spins);
     }}
@@ -263,5 +230,6 @@ def team_source(kernels: Sequence[Kernel], caller_leads: bool) -> str:
     )
     parts = {"dispatch": _PORTABLE_DISPATCH, "entries": _PORTABLE_ENTRIES}
     if caller_leads and CALLER_LEADS:
-        parts = {"dispatch": _X86_DISPATCH, "entries": _X86_ENTRIES}
+        dispatch = f"{processors.SOURCES[platform.machine()]}\n\n{_LINUX_THREADS}"
+        parts = {"dispatch": dispatch, "entries": _LINUX_ENTRIES}
     return _COMMON.format(line=LINE, cases="\n".join(cases), **parts)
