@@ -20,7 +20,7 @@ from twinfer_accel.devices.device import open_device
 from twinfer_accel.devices.targets import device_class
 from twinfer_accel.execution.cpu import stored
 from twinfer_accel.execution.staging import create_stream
-from twinfer_accel.kernels.cpu import x86
+from twinfer_accel.kernels.cpu import arm, x86
 from twinfer_accel.kernels.program import distinct, program_source
 from twinfer_accel.memory.buffer import Buffer
 from twinfer_accel.memory.emulated import create_buffer
@@ -38,8 +38,9 @@ class OpenCLBackend(Backend):
     def __init__(self, device: str | int | None = None) -> None:
         super().__init__()
         self.device = open_device(device)
-        self.has_workspaces = not self.device.target.is_cpu
-        self.sums_in_integers = x86.is_available(self.device.target)
+        target = self.device.target
+        self.has_workspaces = not target.is_cpu
+        self.sums_in_integers = x86.is_available(target) or arm.has_dot_products(target)
 
     @property
     def device_name(self) -> str:

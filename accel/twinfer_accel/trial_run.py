@@ -13,6 +13,7 @@ from twinfer_accel.devices import linker
 from twinfer_accel.devices.device import open_entry
 from twinfer_accel.devices.discovery import list_devices
 from twinfer_accel.devices.trials import Way
+from twinfer_accel.kernels.cpu import arm
 
 _COLUMNS = 256
 _RUNS = 6
@@ -38,6 +39,21 @@ def _run(index: int, way: Way) -> None:
         if not np.array_equal(found, whole - whole.sum(axis=1, keepdims=True)):
             raise twinfer.DeviceError("a sum of small whole numbers came out wrong")
         _wait_for_other_threads()
+    if device.target.features & arm.FEATURES:
+        _multiply(index)
+
+
+def _multiply(index: int) -> None:
+    """Products of bytes and of bfloat16, whose instructions a compiler may not assemble."""
+    x, w = np.random.default_rng(0).integers(-4, 4, (2, 8, 8), np.int8)
+    builder = twinfer.NetworkBuilder()
+    given = builder.input("x", x.shape, x.dtype)
+    exact = builder.add(ops.MatMul(), given, builder.constant(w))
+    stored = builder.add(ops.Cast(np.dtype(np.float32)), exact)
+    builder.output(builder.add(ops.MatMul(), stored, builder.constant(w.astype(np.float32))), "y")
+    model = twinfer.load(builder.build(), OpenCLBackend(index), precision="bfloat16")
+    if not np.array_equal(model.run({"x": x})["y"], x.astype(np.int32) @ w @ w):
+        raise twinfer.DeviceError("a product of small whole numbers came out wrong")
 
 
 def _wait_for_other_threads() -> None:

@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from twinfer_accel.devices import pocl
+from twinfer_accel.devices.cpu_flags import cpu_flags
 from twinfer_accel.devices.discovery import DeviceEntry
 from twinfer_accel.kernels.target import Target
 
@@ -13,7 +13,7 @@ _USUAL_CACHE = 512 * 1024
 
 
 def cpu_target(entry: DeviceEntry, limits: Target) -> Target:
-    flags = frozenset(pocl.cpu_flags())
+    flags = cpu_flags()
     lanes = 16 if "avx512f" in flags else max(entry.handle.native_vector_width_float, 4)
     return replace(
         limits,

@@ -5,7 +5,8 @@ import os
 
 import pyopencl as cl
 
-from twinfer_accel.devices import pocl, variables
+from twinfer_accel.devices import variables
+from twinfer_accel.devices.cpu_flags import cpu_flags
 from twinfer_accel.devices.discovery import DeviceEntry
 
 
@@ -28,7 +29,7 @@ def cache_key(entry: DeviceEntry, source: str) -> str:
         variables.history(),
     ]
     if entry.kind != "gpu":
-        identity.append((entry.substituted_cpu, sorted(pocl.cpu_flags())))
+        identity.append((entry.substituted_cpu, sorted(cpu_flags())))
     if entry.is_pocl:
         # PyOpenCL adds its own folder to the options, and PoCL names its files after those.
         identity.append(cl.__file__)

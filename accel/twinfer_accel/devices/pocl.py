@@ -1,7 +1,6 @@
 """Settings for PoCL, and a repair for its wheel on CPUs that are newer than its compiler."""
 
 import ctypes
-import functools
 import os
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import pyopencl as cl
 
 from twinfer_accel.devices import scratch
+from twinfer_accel.devices.cpu_flags import cpu_flags
 
 _WHEEL_RELEASE = "PoCL 3.0-rc2 "
 _TRIPLE_OFFSET, _CPU_OFFSET = 632, 640
@@ -23,15 +23,6 @@ _KNOWN_CPUS: tuple[tuple[str, set[str]], ...] = (
     ("x86-64", set()),
 )
 """Names that LLVM 14 knows, best first, with the flags that each needs."""
-
-
-@functools.cache
-def cpu_flags() -> frozenset[str]:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        return frozenset()
-    return frozenset(next((line for line in lines if line.startswith("flags")), "").split()[2:])
 
 
 def substitute_cpu(flags: frozenset[str]) -> str:

@@ -8,6 +8,7 @@ from twinfer_accel.devices import probe, tuning_files
 from twinfer_accel.devices.cpu_target import cpu_target
 from twinfer_accel.devices.discovery import DeviceEntry
 from twinfer_accel.devices.trials import Way
+from twinfer_accel.kernels.cpu import arm
 from twinfer_accel.kernels.target import FULL_PROFILE_ARGUMENT_BYTES, Target
 
 PHONE = Target(is_cpu=False, lanes=4, units=4, max_group=128, local_bytes=16 * 1024)
@@ -27,7 +28,11 @@ def target_of(entry: DeviceEntry, context: cl.Context, way: Way) -> Target:
         argument_bytes=min(handle.max_parameter_size, FULL_PROFILE_ARGUMENT_BYTES),
     )
     if entry.is_pocl_cpu:
-        return replace(cpu_target(entry, limits), is_launched=way is Way.LAUNCHED)
+        target = cpu_target(entry, limits)
+        if way is Way.CALLED:
+            return target
+        # Arm's assembly has failed its trial, or has had none.
+        return replace(target, is_launched=True, features=target.features - arm.FEATURES)
     tuned = tuning_files.schedules_of(entry)
     if entry.kind in ("emulated", "oclgrind"):
         return replace(

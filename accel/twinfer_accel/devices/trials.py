@@ -25,7 +25,7 @@ class Way(enum.StrEnum):
     """How a device's kernels are started."""
 
     CALLED = "called"
-    """The thread that runs a model calls PoCL's machine code itself."""
+    """The thread that runs a model calls PoCL's machine code itself, with all its assembly."""
     LAUNCHED = "launched"
     """Through the driver alone, as OpenCL intends."""
 

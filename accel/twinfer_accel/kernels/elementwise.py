@@ -26,7 +26,7 @@ from twinfer_accel.kernels.scalars import (
 _NEAREST = """\
 static inline __attribute__((always_inline)) {f} nearest_{f}({f} x)
 {{
-#if defined(__SSE4_1__) && __has_builtin(__builtin_elementwise_roundeven)
+#if (defined(__SSE4_1__) || defined(__aarch64__)) && __has_builtin(__builtin_elementwise_roundeven)
     return __builtin_elementwise_roundeven(x);
 #else
     const {f} size = as_{f}(as_{i}(x) & 0x7FFFFFFF);

@@ -8,6 +8,7 @@ import pytest
 
 from twinfer import DeviceError
 from twinfer_accel.devices import advice, discovery, pocl
+from twinfer_accel.devices.cpu_flags import cpu_flags
 
 RUN_A_KERNEL = """
 import numpy as np, twinfer
@@ -51,7 +52,7 @@ def test_the_wheel_is_repaired_for_a_cpu_that_it_does_not_know(wheel, tmp_path):
     )
     assert "unknown target CPU 'generic'" in unrepaired.stderr
     repaired = python(FORGET_THE_CPU + RUN_A_KERNEL, tmp_path)
-    assert repaired.stdout.split() == ["0.03125", pocl.substitute_cpu(pocl.cpu_flags())]
+    assert repaired.stdout.split() == ["0.03125", pocl.substitute_cpu(cpu_flags())]
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,21 @@
 """Integer kernels give the reference's bits, whichever instructions a CPU has."""
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import twinfer
 from support.checking import Sketch
+from support.other_cpus import imitate
 from twinfer import DataLayout, ops
-from twinfer_accel.kernels.code import Code
 from twinfer_harness.inputs.generated import generate_inputs
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 CPUS = {
     "avx512_vnni": {"lanes": 16, "registers": 32, "features": frozenset({"avx2", "avx512_vnni"})},
     "avx_vnni": {"lanes": 8, "registers": 16, "features": frozenset({"avx2", "avx_vnni"})},
+    "arm_dot": {"lanes": 4, "registers": 32, "features": frozenset({"asimddp"})},
     "no_avx2": {"lanes": 4, "registers": 16, "features": frozenset()},
 }
 
@@ -26,12 +26,7 @@ CPUS = {
 def cpu(request, monkeypatch):
     """Another CPU's schedules run here with its instructions spelled in plain C."""
     if request.param in CPUS:
-        device, helper = twinfer.backend("opencl", "cpu").device, Code.helper
-        monkeypatch.setattr(device, "target", replace(device.target, **CPUS[request.param]))
-        monkeypatch.setattr(device, "_programs", {})
-        monkeypatch.setattr(
-            Code, "helper", lambda code, text: helper(code, text.replace("(__AVX", "(__NO_AVX"))
-        )
+        imitate(monkeypatch, **CPUS[request.param])
     return "cpu"
 
 

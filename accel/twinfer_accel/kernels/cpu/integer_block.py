@@ -18,6 +18,8 @@ from twinfer_accel.kernels.rows import across_lanes
 from twinfer_accel.kernels.scalars import CHAR, INT, UCHAR, c_type, literal
 
 _COPY_WIDTH = 16
+_LIFTS = {(CHAR, UCHAR): 128, (UCHAR, CHAR): -128}
+"""What takes a byte to the type of the other sign, by flipping its top bit."""
 
 
 class Block:
@@ -28,7 +30,7 @@ class Block:
         self.dtype, self.words = dtype, ceil_div(product.terms * dtype.itemsize, 4)
         self.length = self.words * 4 // dtype.itemsize
         self._source = self.kernel.dtype(product.x)
-        self._lift = 128 if (self._source, dtype) == (CHAR, UCHAR) else 0
+        self._lift = _LIFTS.get((self._source, dtype), 0)
         self.zero = product.zero_point + self._lift
         self.name = self.code.name("block")
 

@@ -1,4 +1,4 @@
-"""A contraction of small integers on x86, where one lane multiplies two or four terms at once.
+"""A contraction of small integers, where one lane multiplies two or four terms at once.
 
 An item first copies the terms of a block of rows to its stack, in the type that the instruction
 takes and with the padding filled in. So the inner loop knows nothing of taps, borders or strides.
@@ -14,7 +14,7 @@ from twinfer.graph import ops
 from twinfer.graph.types import Array, DType
 from twinfer_accel.kernels.code import Address, splat
 from twinfer_accel.kernels.contraction import Contraction
-from twinfer_accel.kernels.cpu import x86
+from twinfer_accel.kernels.cpu import arm, x86
 from twinfer_accel.kernels.cpu.integer_block import Block
 from twinfer_accel.kernels.cpu.loops import between, run_of
 from twinfer_accel.kernels.cpu.tiles import MAX_ROWS, Tile
@@ -26,6 +26,7 @@ from twinfer_accel.kernels.index import (
     vector_pieces,
 )
 from twinfer_accel.kernels.scalars import CHAR, INT, SHORT, UCHAR, c_type, swizzle
+from twinfer_accel.kernels.target import Target
 from twinfer_accel.kernels.windows import is_depthwise
 
 _BLOCK_BYTES = 16 * 1024
@@ -34,11 +35,15 @@ _ITEMS_PER_CORE = 8
 _MIN_PRODUCTS = 2**16
 """Less work than this is not worth an item."""
 _DEEP = 32
-"""From this many terms on, multiplying four at once pays for adding up each row."""
+"""From this many terms on, multiplying four at once, not two, pays for adding up each row."""
 
 
 def _holds(dtype: DType, values: Array) -> bool:
     return np.can_cast(values.dtype, dtype) or np.array_equal(values.astype(dtype), values)
+
+
+def fits_a_block(terms: int, target: Target) -> bool:
+    return terms > 0 and MAX_ROWS * terms * SHORT.itemsize + 2 * _BLOCK_BYTES <= target.local_bytes
 
 
 def applies(kernel: Fused) -> bool:
@@ -46,13 +51,15 @@ def applies(kernel: Fused) -> bool:
     if not isinstance(op, ops.Conv | ops.MatMul) or is_depthwise(kernel):
         return False
     x, w = kernel.anchor.sources[:2]
-    if not x86.is_available(kernel.target) or kernel.dtype(x) not in (CHAR, UCHAR, SHORT):
+    if kernel.dtype(x) not in (CHAR, UCHAR, SHORT):
         return False
     terms = math.prod(kernel.shape(w)[1:]) if isinstance(op, ops.Conv) else kernel.shape(x)[-1]
     weights = kernel.constant(w)
-    stack = MAX_ROWS * terms * SHORT.itemsize + 2 * _BLOCK_BYTES
-    fits = terms > 0 and stack <= kernel.target.local_bytes
-    return fits and weights is not None and _holds(SHORT, weights)
+    if weights is None or not fits_a_block(terms, kernel.target):
+        return False
+    if x86.is_available(kernel.target):
+        return _holds(SHORT, weights)
+    return _centre_for_quads(kernel, weights, terms) is not None
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,7 @@ def _choose_tile(product: Contraction) -> Tile:
     target = product.kernel.target
     lanes, registers = (16, 32) if target.lanes == 16 and product.columns > 8 else (8, 16)
     tiles = (
-        _WordTile(rows, vectors, lanes, latency=4 if x86.has_vnni(target) else 1)
+        _WordTile(rows, vectors, lanes, latency=4 if _has_quads(target) else 1)
         for rows in range(1, min(product.rows, MAX_ROWS) + 1)
         for vectors in range(1, min(ceil_div(product.columns, lanes), 4) + 1)
     )
@@ -83,31 +90,39 @@ def _choose_tile(product: Contraction) -> Tile:
     return min(fitting, key=lambda tile: tile.cycles(product.rows, product.columns))
 
 
-def _centre_for_quads(product: Contraction, weights: Array) -> int | None:
+def _has_quads(target: Target) -> bool:
+    return x86.has_vnni(target) or arm.has_dot_products(target)
+
+
+def _centre_for_quads(kernel: Fused, weights: Array, terms: int) -> int | None:
     """If four terms can be multiplied at once, what to take from the weights so that they fit.
 
     Unsigned weights less their zero point span 256 values, but not those of a signed byte.
     """
-    if not x86.has_vnni(product.kernel.target) or product.kernel.dtype(product.x).itemsize > 1:
+    if not _has_quads(kernel.target) or kernel.dtype(kernel.anchor.sources[0]).itemsize > 1:
         return None
     if _holds(CHAR, weights):
         return 0
     low, high = int(weights.min()), int(weights.max())
-    return low + 128 if high - low < 256 and product.terms >= _DEEP else None
+    pays = terms >= _DEEP or not x86.is_available(kernel.target)
+    return low + 128 if pays and high - low < 256 and _holds(SHORT, weights) else None
 
 
-class _Writer:
+class Writer:
     def __init__(self, product: Contraction) -> None:
         self.product, self.kernel, self.code = product, product.kernel, product.kernel.code
         weights = self.kernel.constant(product.w)
         assert weights is not None
         self.tile = tile = _choose_tile(product)
         self.panels = ceil_div(product.columns, tile.columns)
-        centre = _centre_for_quads(product, weights)
+        centre = _centre_for_quads(self.kernel, weights, product.terms)
         by_quads, self.centre = centre is not None, centre or 0
-        define_dot = x86.dot_quads if by_quads else x86.dot_pairs
+        term: DType
+        define_dot, term = (x86.dot_quads, UCHAR) if by_quads else (x86.dot_pairs, SHORT)
+        if arm.has_dot_products(self.kernel.target):
+            define_dot, term = arm.dot_quads, CHAR
         self.dot = define_dot(self.code, tile.lanes)
-        self.block = Block(product, UCHAR if by_quads else SHORT)
+        self.block = Block(product, term)
         # Weights that are read only once are cheaper to widen than to fetch wide.
         stay_bytes = product.rows == tile.rows and _holds(CHAR, weights)
         stored = CHAR if by_quads or stay_bytes else SHORT
@@ -218,4 +233,4 @@ class _Writer:
 
 
 def write(product: Contraction) -> None:
-    _Writer(product).write()
+    Writer(product).write()

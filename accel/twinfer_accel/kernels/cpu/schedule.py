@@ -6,6 +6,7 @@ from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.cpu import (
     attention,
     best_index,
+    bfloat16_gemm,
     depthwise,
     gemm,
     integer_gemm,
@@ -41,8 +42,12 @@ def write(kernel: Fused) -> None:
         winograd.Writer(kernel, plan).write()
     elif isinstance(op, ops.Filter | ops.MatMul) and not windows.is_depthwise(kernel):
         product = contraction_of(kernel)
-        schedule = narrow if narrow.applies(product) else gemm
-        schedule.write(product)
+        if narrow.applies(product):
+            narrow.write(product)
+        elif bfloat16_gemm.applies(product):
+            bfloat16_gemm.write(product)
+        else:
+            gemm.write(product)
     elif isinstance(op, ops.Recur):
         recurrence.CpuLoop(kernel).write()
     elif isinstance(op, ROW_OPERATORS):
