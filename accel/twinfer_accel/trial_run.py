@@ -13,7 +13,6 @@ from twinfer_accel.devices import linker
 from twinfer_accel.devices.device import open_entry
 from twinfer_accel.devices.discovery import list_devices
 from twinfer_accel.devices.trials import Way
-from twinfer_accel.kernels.cpu import arm
 
 _COLUMNS = 256
 _RUNS = 6
@@ -39,12 +38,12 @@ def _run(index: int, way: Way) -> None:
         if not np.array_equal(found, whole - whole.sum(axis=1, keepdims=True)):
             raise twinfer.DeviceError("a sum of small whole numbers came out wrong")
         _wait_for_other_threads()
-    if device.target.features & arm.FEATURES:
+    if device.target.is_cpu:
         _multiply(index)
 
 
 def _multiply(index: int) -> None:
-    """Products of bytes and of bfloat16, whose instructions a compiler may not assemble."""
+    """Products of bytes and of bfloat16, which are in assembly on some CPUs."""
     x, w = np.random.default_rng(0).integers(-4, 4, (2, 8, 8), np.int8)
     builder = twinfer.NetworkBuilder()
     given = builder.input("x", x.shape, x.dtype)

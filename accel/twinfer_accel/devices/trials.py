@@ -15,7 +15,7 @@ from twinfer_accel.devices.builders import child_python, has_interpreter
 from twinfer_accel.devices.cache import ProgramCache
 from twinfer_accel.devices.discovery import DeviceEntry, list_devices
 from twinfer_accel.devices.identity import cache_key
-from twinfer_accel.kernels.cpu import team
+from twinfer_accel.kernels.cpu import arm, team
 
 _SECONDS = 120
 """A trial takes a few seconds, so after this long it has hung."""
@@ -83,4 +83,5 @@ def _is_as_tested(entry: DeviceEntry) -> bool:
 
 
 def _key(entry: DeviceEntry) -> str:
-    return cache_key(entry, f"trial of {entry.kind} {team.team_source([], caller_leads=True)}")
+    assembly = team.team_source([], caller_leads=True), *arm.SOURCES
+    return cache_key(entry, f"trial of {entry.kind} {assembly}")

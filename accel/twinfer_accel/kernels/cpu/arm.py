@@ -1,8 +1,8 @@
 """Instructions of aarch64 that a compiler does not find by itself, as C functions.
 
-The CPU's flags choose an instruction. They are assembly that names its own architecture, since a
-distribution's PoCL compiles for the oldest CPU. That takes a line: LLVM drops what follows `.arch`
-after a semicolon. On any other processor they are plain C.
+The CPU's flags choose an instruction. Each is given by its encoding: a distribution's PoCL compiles
+for the oldest CPU, and leaves out a mnemonic that this lacks, with no error. On any other
+processor they are plain C.
 """
 
 from twinfer_accel.kernels.code import Code
@@ -13,11 +13,27 @@ FEATURES = frozenset({DOT_PRODUCTS, BRAIN_FLOATS})
 
 _INLINE = "static inline __attribute__((always_inline))"
 
+
+def _assembly(encoding: int) -> str:
+    """A statement that applies an instruction to `sum`, `a` and `b`, in whichever registers."""
+    numbers = ",".join(map(str, range(32)))
+    lines = [
+        ".ifndef .Lv0",
+        f".irp number,{numbers}",
+        r".set .Lv\\number, \\number",
+        ".endr",
+        ".endif",
+        f".inst {encoding:#x} | .L%0 | (.L%1 << 5) | (.L%2 << 16)",
+    ]
+    text = r"\n".join(lines)
+    return f'__asm__("{text}" : "+w"(sum) : "w"(a), "w"(b));'
+
+
 _SIGNED_QUADS = f"""\
 {_INLINE} int4 signed_quads_int4(int4 sum, int4 a, int4 b)
 {{
 #if defined(__aarch64__)
-    __asm__(".arch armv8.4-a\\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+    {_assembly(0x4E809400)}  // sdot
 #else
     for (int n = 0; n < 32; n += 8) sum += (a << n >> 24) * (b << n >> 24);
 #endif
@@ -33,7 +49,7 @@ _BRAIN_SQUARE = f"""\
 {_INLINE} float4 brain_square(float4 sum, int4 a, int4 b)
 {{
 #if defined(__aarch64__)
-    __asm__(".arch armv8.6-a\\n bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+    {_assembly(0x6E40EC00)}  // bfmmla
 #else
     for (int word = 0; word < 2; word++, a = a.s1032, b = b.s1032) {{
         sum += as_float4(a.s0022 << 16) * as_float4(b.s0202 << 16);
@@ -42,6 +58,8 @@ _BRAIN_SQUARE = f"""\
 #endif
     return sum;
 }}"""
+
+SOURCES = (_SIGNED_QUADS, _BRAIN_SQUARE)
 
 
 def has_dot_products(target: Target) -> bool:
