@@ -17,7 +17,7 @@ from twinfer_harness.diffs.values.dumps.assumptions import Importer, best_readin
 from twinfer_harness.diffs.values.dumps.cuts import cuts_of
 from twinfer_harness.diffs.values.dumps.readings import Reading
 from twinfer_harness.diffs.values.evidence import NO_EVIDENCE
-from twinfer_harness.diffs.values.sampling.fits import Fit
+from twinfer_harness.diffs.values.naming.fits import Fit
 from twinfer_harness.inputs.dumps import FittedDump
 from twinfer_harness.inputs.unknown_nodes import around_unknown_nodes
 from twinfer_harness.results.arithmetic import FORMATS, Arithmetic, arithmetic_named

@@ -18,10 +18,10 @@ from twinfer_harness.diffs.values.dumps.fusions import if_fused
 from twinfer_harness.diffs.values.estimate import Estimate, NoBoundError
 from twinfer_harness.diffs.values.float32 import peak
 from twinfer_harness.diffs.values.half_weights import folded_gain, rounded_weights
+from twinfer_harness.diffs.values.naming.fits import Fit, fitting
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.rule import unjudged
 from twinfer_harness.diffs.values.sampling.ensemble import Sampler
-from twinfer_harness.diffs.values.sampling.fits import Fit, fitting
 from twinfer_harness.diffs.values.sampling.replicas import half_overflow
 from twinfer_harness.diffs.values.sampling.verdict import Trial, can_sample, sample
 from twinfer_harness.diffs.values.trips import trip_by_trip
@@ -141,8 +141,8 @@ class ValueJudge:
         if not (has_floats and can_sample(piece)):
             return None
 
-        def trial_under(arithmetic: Arithmetic, draws_all: bool) -> Trial:
-            return sample(self._sampler(piece, known, arithmetic), piece, got, draws_all)
+        def trial_under(arithmetic: Arithmetic) -> Trial:
+            return sample(self._sampler(piece, known, arithmetic), piece, got)
 
         return fitting(piece, known, got, piece.coarsest, established, trial_under)
 

@@ -1,5 +1,6 @@
 """Runs a piece with the very roundings of an arithmetic, whose errors a real run then shares."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from twinfer.numpy_backend.operators import exact
 from twinfer.numpy_backend.operators.elementwise import with_stored_parameters
 from twinfer_harness.diffs.values.float32 import peak
 from twinfer_harness.diffs.values.pieces import Piece
+from twinfer_harness.diffs.values.sampling.decisions import decides
 from twinfer_harness.diffs.values.sampling.ensemble import scaling_reader
 from twinfer_harness.diffs.values.sampling.machines import holds, nearest, overflowed
 from twinfer_harness.results.arithmetic import FORMATS, HALF, SINGLE, Arithmetic, Format
@@ -24,21 +26,32 @@ _STEP_STARTS = (ops.Filter, ops.MatMul, ops.Pool, ops.Softmax, ops.Normalize, op
 class Habit:
     """One of the usual ways to put an arithmetic into practice."""
 
-    factor: Callable[[Array, Format], Array] = nearest
+    rounding: Callable[[Array, Format], Array] = nearest
     folds: bool = False
     """Weights are scaled by a batch norm before they are rounded."""
     depth: float = 0
     """So many products in a row have their operands rounded too, and not only their weights."""
     rounds_inputs: bool = True
-    rounds_depthwise: bool = True
-    """Tensor cores take no depthwise convolution, so TF32 may leave those alone."""
-    stores_depthwise: bool = True
-    """If not, a depthwise convolution is fused into the next one."""
+    rounds_thin: bool = True
+    """Tensor cores take no depthwise convolution and no single row, so TF32 may leave those."""
+    spared: int = 0
+    """So many other products at the start are left alone too, as too narrow for tensor cores."""
+    fused: int = 0
+    """So many depthwise convolutions at the start are fused into the next, and not stored."""
     splits_bias: bool = False
     """A convolution's sums are stored before the bias is added, as PyTorch does.
 
     The bias then loses the same bits to every sum of a size.
     """
+    stretch: float = 1.0
+    """Any other than 1 makes a decoy, which rounds as a `Machine` does."""
+
+    def rounded(self, x: Array, format_: Format) -> Array:
+        y = self.rounding(x, format_)
+        if self.stretch == 1:
+            return y
+        elsewhere = self.rounding(np.multiply(x, self.stretch, dtype=np.float64), format_)
+        return np.where(y == x, x, np.divide(elsewhere, self.stretch, dtype=np.float64))
 
 
 def replica(
@@ -46,38 +59,83 @@ def replica(
 ) -> Array:
     """The target, with the roundings of `habit` and no others."""
     network, stores = piece.network, arithmetic.stores != SINGLE
+    fused = [node.output for node in piece.nodes if is_depthwise(node)][: habit.fused]
+    stored = _stored_tensors(piece, set(fused)) if stores else set()
     depths: dict[str, int] = {}
-    from_depthwise: set[str] = set()
 
     def factor(node: Node, at: int, x: Array) -> Array:
         name = node.inputs[at]
         if name in network.constants:
-            gain = _folded_gain(network, node) if habit.folds and at else np.ones(())
-            return np.asarray(habit.factor(x * gain, arithmetic.factors) / gain)
+            if not (habit.folds and at):
+                return habit.rounded(x, arithmetic.factors)
+            gain = _folded_gain(network, node)
+            return np.asarray(habit.rounded(x * gain, arithmetic.factors) / gain)
         depth = depths.get(name, 0)
         rounds = not stores if depth else habit.rounds_inputs
-        return habit.factor(x, arithmetic.factors) if rounds and depth < habit.depth else x
+        is_tracked = depth < habit.spared + habit.depth
+        return habit.rounded(x, arithmetic.factors) if rounds and is_tracked else x
 
     def compute(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
         is_product = isinstance(node.op, ops.Filter | ops.MatMul) and operands[0].dtype.kind == "f"
-        is_depthwise = isinstance(node.op, ops.Filter) and node.op.groups > 1
-        if is_product and (habit.rounds_depthwise or not is_depthwise):
+        counts = is_product and (habit.rounds_thin or not _is_thin(network, node))
+        step = counts and node.output not in fused
+        depth = depths[node.output] = step + max(depths.get(x, 0) for x in node.inputs)
+        if counts and (depth > habit.spared or not step):
             operands = [factor(node, 0, operands[0]), factor(node, 1, operands[1]), *operands[2:]]
         if habit.splits_bias and is_product and operands[2:]:
             y = _bias_added_apart(node.op, operands, arithmetic.stores)
         else:
             (y,) = _exact(network, node, operands)
-        name = node.output
-        depths[name] = is_product + max(depths.get(x, 0) for x in node.inputs)
-        if is_depthwise or (not is_product and node.inputs[0] in from_depthwise):
-            from_depthwise.add(name)
-        ends_a_step = any(isinstance(x.op, _STEP_STARTS) for x in network.readers[name])
-        is_stored = ends_a_step and (habit.stores_depthwise or name not in from_depthwise)
-        if stores and is_stored and 0 < depths[name] <= habit.depth and y.dtype.kind == "f":
-            y = nearest(y, arithmetic.stores)
+        if node.output in stored and 0 < depth <= habit.depth and y.dtype.kind == "f":
+            y = habit.rounded(y, arithmetic.stores)
         return [y]
 
     return piece.run(known, compute)
+
+
+def exact_decisions(piece: Piece, known: Mapping[str, Array]) -> dict[str, Array]:
+    """The results of the piece's quantisers, comparisons and ranks, where nothing is rounded."""
+    decided: dict[str, Array] = {}
+
+    def compute(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+        (y,) = _exact(piece.network, node, operands)
+        if decides(piece, node):
+            decided[node.output] = y
+        return [y]
+
+    if any(decides(piece, node) for node in piece.nodes):
+        piece.run(known, compute)
+    return decided
+
+
+def is_depthwise(node: Node) -> bool:
+    return isinstance(node.op, ops.Filter) and node.op.groups > 1
+
+
+def _is_thin(network: Network, node: Node) -> bool:
+    if isinstance(node.op, ops.MatMul):
+        return math.prod(network.types[node.output].shape[:-1]) == 1
+    return is_depthwise(node)
+
+
+def _stored_tensors(piece: Piece, fused: set[str]) -> set[str]:
+    """Those that start a step or must wait for a later product, unless they follow the `fused`."""
+    stored: set[str] = set()
+    latest: dict[str, int] = {}
+    """The position of the last product that each tensor follows from."""
+    for position, node in enumerate(piece.nodes):
+        is_product = isinstance(node.op, ops.Filter | ops.MatMul)
+        last = max(latest.get(name, -1) for name in node.inputs)
+        latest[node.output] = position if is_product else last
+        if isinstance(node.op, _STEP_STARTS):
+            stored.update(node.inputs)
+        else:
+            stored.update(name for name in node.inputs if latest.get(name, -1) < last)
+        if isinstance(node.op, ops.Concat):
+            stored.add(node.output)
+        if not is_product and node.inputs[0] in fused:
+            fused.add(node.output)
+    return stored - fused - {piece.target}
 
 
 def _bias_added_apart(op: ops.Op, operands: Sequence[Array], format_: Format) -> Array:

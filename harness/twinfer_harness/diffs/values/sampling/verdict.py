@@ -161,7 +161,7 @@ def can_sample(piece: Piece) -> bool:
     return all(dtype in FORMATS or dtype.kind in "iub" for dtype in types)
 
 
-def sample(sampler: Sampler, piece: Piece, got: Array, draws_all: bool = False) -> Trial:
+def sample(sampler: Sampler, piece: Piece, got: Array) -> Trial:
     """Draws samples until the verdict is clear. They are the same ones every time."""
     arithmetic = sampler.arithmetic
     has_steps = _has_steps(piece, arithmetic)
@@ -183,7 +183,7 @@ def sample(sampler: Sampler, piece: Piece, got: Array, draws_all: bool = False) 
         trial = Trial(piece, arithmetic, got, exact, spread, wild, drawn.blindness)
         is_outside = trial.excess > _CLEARLY_OUTSIDE and not has_steps
         is_inside = trial.excess < _CLEARLY_INSIDE and trial.sizes.smallest_fault <= _LARGEST_UNSEEN
-        if (is_inside or is_outside) and not draws_all:
+        if is_inside or is_outside:
             break
     habit = _biasing_habit(piece, arithmetic)
     if trial.excess <= 1 or habit is None or got.dtype not in FORMATS:

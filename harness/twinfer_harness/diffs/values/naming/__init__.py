@@ -1,0 +1,1 @@
+"""Names the undeclared arithmetic that explains a disagreement."""
