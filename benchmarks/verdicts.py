@@ -8,6 +8,7 @@ import importlib.util
 import sys
 import tempfile
 import time
+import timeit
 import tracemalloc
 from collections import Counter, defaultdict
 from functools import cache, partial
@@ -84,9 +85,8 @@ def as_file(name, scratch):
 
 
 def seconds(work):
-    start = time.process_time()
-    work()
-    return time.process_time() - start
+    """The least CPU time of three calls."""
+    return min(timeit.repeat(work, timer=time.process_time, repeat=3, number=1))
 
 
 def peak_memory(work):

@@ -7,11 +7,11 @@ import numpy as np
 
 from twinfer.errors import ArgumentError, BindingError
 from twinfer.graph.loops import unrolled
-from twinfer.graph.network import Network
+from twinfer.graph.network import Network, Signature
 from twinfer.graph.types import Array
-from twinfer.importers import ModelSource, read_model
+from twinfer.importers import ModelSource
 from twinfer.importers.arguments import Arguments
-from twinfer.importers.shapes import OpenDimensionError, Shapes
+from twinfer.importers.shapes import DeclaredShape, Shapes
 from twinfer.importers.sources import is_tflite, open_model
 from twinfer_harness.diffs.values.dumps.assumptions import Importer, best_reading
 from twinfer_harness.diffs.values.dumps.cuts import cuts_of
@@ -65,10 +65,10 @@ def compare(
     """
     dump = {name: np.asarray(x) for name, x in dump.items()}
     declared = None if arithmetic is None else arithmetic_named(arithmetic)
-    (outputs, read), unknown_nodes = around_unknown_nodes(
+    (network, read), unknown_nodes = around_unknown_nodes(
         model, dump, lambda source: _open(source, dump, shapes or {})
     )
-    network = read(())
+    outputs = [x for x in network.model_outputs if x not in network.signature.inner_outputs]
     declared = replace(
         declared or _of_types(network, outputs),
         any_rounding=any_rounding,
@@ -101,28 +101,27 @@ def compare(
 
 def _open(
     model: ModelSource, dump: Mapping[str, Array], shapes: Shapes
-) -> tuple[list[str], Importer]:
-    """The model's outputs, and what imports it with every tensor as an output."""
-    try:
-        network = read_model(model, shapes, inputs=dump)
-    except OpenDimensionError as error:
-        _require_inputs(error.trial_shapes, dump)
-        shapes = {**{name: dump[name].shape for name in error.trial_shapes}, **shapes}
-        network = read_model(model, shapes, inputs=dump)
+) -> tuple[Network, Importer]:
+    """The model with every tensor as an output, and what imports it on other assumptions."""
+
+    def settled(declared: Mapping[str, DeclaredShape], signature: Signature) -> Shapes:
+        inputs = [name for name in declared if name not in signature.optional_inputs]
+        _require_inputs(inputs, dump)
+        return {**{name: dump[name].shape for name in inputs}, **signature.unaliased(shapes)}
+
+    def read(found: Sequence[bytes]) -> Network:
+        try:
+            return unrolled(open_model(model, every_tensor=True)(settled, Arguments(dump, found)))
+        except ArgumentError as error:
+            raise BindingError(str(error)) from None
+
+    network = read(())
     _require_inputs(network.inputs, dump)
     if missing := [name for name in network.signature.random_tensors if name not in dump]:
         raise BindingError(
             f"it lacks the random tensors {listed(missing)}, which no judge can know"
         )
-    shapes = {**{name: dump[name].shape for name in network.inputs}, **shapes}
-
-    def read(found: Sequence[bytes]) -> Network:
-        try:
-            return unrolled(open_model(model, every_tensor=True)(shapes, Arguments(dump, found)))
-        except ArgumentError as error:
-            raise BindingError(str(error)) from None
-
-    return network.model_outputs, read
+    return network, read
 
 
 def _require_inputs(inputs: Collection[str], dump: Mapping[str, Array]) -> None:

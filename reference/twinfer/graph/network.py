@@ -71,6 +71,8 @@ class Signature:
     """
     random_tensors: tuple[str, ...] = ()
     """The results of the model's random nodes, which the network holds as constants."""
+    inner_outputs: frozenset[str] = frozenset()
+    """The outputs that only `every_tensor` has added."""
     kept: frozenset[str] = frozenset()
     """The inputs and outputs that may stay in working memory between runs, as a cache does."""
     variables: Mapping[str, Array] = field(default_factory=dict, compare=False)

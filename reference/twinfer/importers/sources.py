@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol, Self, TypeAlias
 from twinfer.errors import ArgumentError, GraphError, ModelError
 from twinfer.graph.network import Network, Signature
 from twinfer.importers.arguments import Arguments, InputSource
-from twinfer.importers.files import Part, read_content, read_external
+from twinfer.importers.files import Part, read_content, read_external, reading, regular_size
 from twinfer.importers.limits import Limits, admit_network, default_limits
 from twinfer.importers.shapes import DeclaredShape, Shapes, ShapeSource, resolve_shapes
 
@@ -138,7 +138,9 @@ def model_files(source: ModelSource) -> list[Path]:
 def is_tflite(source: ModelSource) -> bool:
     if not isinstance(source, str | os.PathLike) or is_zoo_name(source):
         return False
-    return read_content(Path(source), default_limits())[4:8] == _TFLITE_IDENTIFIER
+    regular_size(Path(source))
+    with reading(), open(source, "rb") as file:
+        return file.read(8)[4:] == _TFLITE_IDENTIFIER
 
 
 def is_zoo_name(source: ModelSource) -> bool:
@@ -174,8 +176,13 @@ def _read_network(
     fixed = {name: DeclaredShape(network.types[name].shape) for name in network.inputs}
     resolve_shapes(fixed, shapes, network.signature)
     admit_network(limits, network)
+    if not every_tensor:
+        return network
     names = {name: name for name in network.types} | dict(network.outputs)
-    return replace(network, outputs=names) if every_tensor else network
+    inner = network.signature.inner_outputs | (names.keys() - network.outputs.keys())
+    return replace(
+        network, outputs=names, signature=replace(network.signature, inner_outputs=inner)
+    )
 
 
 def _open_proto(source: object, every_tensor: bool, limits: Limits) -> Reader:

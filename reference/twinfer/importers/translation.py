@@ -158,6 +158,8 @@ class Translation:
             for name in dict.fromkeys([*self._outputs, *(self._values if every_tensor else ())]):
                 self.builder.output(self._value(name).name, name)
             network = self.builder.build()
+        if every_tensor:
+            signature = replace(signature, inner_outputs=frozenset(self._values) - {*self._outputs})
         return replace(network, signature=self._completed(signature, network))
 
     def _completed(self, signature: Signature, network: Network) -> Signature:

@@ -81,8 +81,10 @@ def terms_of(op: ops.Op, weights: Shape) -> int:
 
 
 def _scattered(deviation: Array) -> Disturbance:
-    deviation = finite_part(np.asarray(deviation))
-    return lambda machine, y: y + deviation * machine.noise(y)
+    # No result is wider than float32, so its deviation need not be, and takes half the memory.
+    largest = np.finfo(np.float32).max / 2
+    narrow = np.clip(finite_part(np.asarray(deviation)), -largest, largest).astype(np.float32)
+    return lambda machine, y: y + narrow * machine.noise(y)
 
 
 def _of_sum(total: Array, squares: Array, count: int, repeats: float) -> Array:

@@ -176,16 +176,28 @@ class _Run:
         requantizes = self._arithmetic.any_rounding and decisions.requantizes(self._piece, node)
         reaches = self._doubts(node, live)
 
-        def run(machine: Machine, held: Sequence[Held]) -> Held:
-            if _ignores_scale(op) and all(x.stretch == machine.stretch for x in held):
-                numbers = OPERATORS[type(op)](op, *(x.numbers for x in held))
-                return Held(np.asarray(numbers), machine.stretch)
-            operands = self._as_read(machine, node, [x.value for x in held], live)
+        if isinstance(op, ops.Filter | ops.MatMul) and format_:
+            values[1] = values[1].astype(np.float64, copy=False)  # Once, for all the machines.
+
+        def taken(lane: int) -> list[Held]:
+            held = [x.held[lane] if x else Held(value) for x, value in zip(live, values)]
+            for x in spent:
+                x.held[lane] = Held(x.exact)
+            return held
+
+        def computed(machine: Machine, operands: list[Array]) -> Array:
+            operands = self._as_read(machine, node, operands, live)
             operands = decisions.pushed(machine, op, operands, reaches)
             is_same = all(a is b for a, b in zip(operands, values))
             sample = y if is_same else exact(op, operands)[0]
-            if requantizes:
-                sample = decisions.requantized(machine, node, operands, sample)
+            return decisions.requantized(machine, node, operands, sample) if requantizes else sample
+
+        def run(lane: int, machine: Machine) -> Held:
+            is_stretched = all(x and x.held[lane].stretch == machine.stretch for x in live)
+            if _ignores_scale(op) and is_stretched:
+                numbers = OPERATORS[type(op)](op, *(x.numbers for x in taken(lane)))
+                return Held(np.asarray(numbers), machine.stretch)
+            sample = computed(machine, [x.value for x in taken(lane)])
             if disturb:
                 sample = np.asarray(disturb(machine, sample))
             if not (format_ and rounds):
@@ -194,14 +206,7 @@ class _Run:
                 return Held(overflowed(machine.stored(sample, format_).value, HALF))
             return machine.stored(sample, format_)
 
-        samples = []
-        for lane, machine in enumerate(self._machines):
-            samples.append(
-                run(machine, [x.held[lane] if x else Held(v) for x, v in zip(live, values)])
-            )
-            for x in spent:
-                x.held[lane] = Held(x.exact)
-        return Ensemble(y, samples, blind)
+        return Ensemble(y, [run(*each) for each in enumerate(self._machines)], blind)
 
     def _as_read(
         self, machine: Machine, node: Node, operands: list[Array], live: Sequence[Ensemble | None]

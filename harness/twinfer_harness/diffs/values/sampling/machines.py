@@ -56,7 +56,8 @@ class Machine:
         return cls(number, 0.5 ** ((number + 1) * _GOLDEN % 1), salt, multiplier | 1, lean)
 
     def rounded(self, x: Array, format_: Format) -> Held:
-        return Held(nearest(np.multiply(x, self.stretch, dtype=np.float64), format_), self.stretch)
+        stretched = np.multiply(x, self.stretch, np.empty_like(x, np.float32), dtype=np.float64)
+        return Held(stretched if format_ == SINGLE else nearest(stretched, format_), self.stretch)
 
     def stored(self, x: Array, format_: Format) -> Held:
         """As `rounded`, but a tensor that needs no rounding, such as a mask, stays as it is."""
