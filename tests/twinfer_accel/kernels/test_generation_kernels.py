@@ -8,6 +8,7 @@ from support.checking import Sketch, assert_agrees
 from support.gpu_bench import Bench
 from twinfer import ops
 from twinfer.compiler.options import options_for
+from twinfer_accel.devices.program import Program
 from twinfer_accel.kernels.gpu.attention.one_query import OneQuery, Share
 from twinfer_accel.kernels.gpu.few_rows import weights
 from twinfer_harness.diffs.check import check
@@ -127,3 +128,17 @@ def test_a_share_of_the_keys_that_is_lost_is_caught(gpu_device, monkeypatch):
 
     monkeypatch.setattr(OneQuery, "_live_keys", without_the_last)
     assert check(attention(keys=100), bench.backend).verdict is Verdict.DISAGREE
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("network", [products, lambda: attention(70)])
+def test_a_kernel_is_written_again_for_a_small_group(network, gpu_device, monkeypatch):
+    monkeypatch.setattr(Program, "largest_group", lambda program, name: 24)
+    assert_agrees(network(), gpu_device)
+
+
+@pytest.mark.full
+def test_a_step_that_fits_no_smaller_group_is_refused_by_name(gpu_device, monkeypatch):
+    monkeypatch.setattr(Program, "largest_group", lambda program, name: 2)
+    with pytest.raises(twinfer.DeviceError, match=r"attention .* work-groups of 2"):
+        twinfer.load(attention(70), device=gpu_device)

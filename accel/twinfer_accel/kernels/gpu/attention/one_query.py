@@ -71,7 +71,8 @@ def ranked_shares(sizes: Sizes, target: Target) -> list[Share]:
         waves = ceil_div(sizes.batches * share.splits * share.threads, target.units * 512)
         return waves * (turns + _MEETING) + share.splits / 8 + share.threads / 1024
 
-    shares = itertools.product((64, 128, 256, 512), (2**n for n in range(8)))
+    fewest = min(64, max(1 << target.max_group.bit_length() - 1, _PARTS))
+    shares = itertools.product((fewest, 128, 256, 512), (2**n for n in range(8)))
     return sorted(filter(fits, itertools.starmap(Share, shares)), key=cost)
 
 

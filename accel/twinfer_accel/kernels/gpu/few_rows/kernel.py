@@ -32,7 +32,7 @@ from twinfer_accel.kernels.scalars import FLOAT, in_registers
 from twinfer_accel.kernels.target import Target
 
 _MOST_ROWS, _FEWEST_TERMS = 4, 64
-_SMALLEST_GROUP, _SMALLEST_LOCAL_MEMORY = 64, 16 * 1024
+_SMALLEST_LOCAL_MEMORY = 16 * 1024
 _LONGEST_RUN = 32
 _IN_FLIGHT = 8
 """The vectors of the rows that an item asks for before it waits."""
@@ -53,7 +53,6 @@ def kind_of(graph: KernelComponentGraph, anchor: KernelComponent, target: Target
         and depth >= _FEWEST_TERMS
         and depth % LANES == 0
         and all(in_registers(context.types[t].dtype) == FLOAT for t in (x, w))
-        and target.max_group >= _SMALLEST_GROUP
         and target.local_bytes >= _SMALLEST_LOCAL_MEMORY
     ):
         return None
@@ -117,12 +116,13 @@ def _ranked(sizes: _Sizes, format_: Format, target: Target) -> list[Panel]:
         group = vectors * layout.threads * WIDEST * starving + _OVERHEAD * layout.phases
         return ceil_div(sum(layout.counts), target.units) * (group + 8 * layout.threads)
 
+    fewest = min(64, 1 << target.max_group.bit_length() - 1)
     panels = [
         Panel(across, threads // across, words)
         for threads, across, words in itertools.product(
-            (64, 128, 256, 512), (1, 2, 4, 8, 16, 32, 64), (4, 8, 2, 1)
+            (fewest, 128, 256, 512), (1, 2, 4, 8, 16, 32, 64), (4, 8, 2, 1)
         )
-        if threads <= target.max_group
+        if across <= threads <= target.max_group
         and format_.has_runs_of(words)
         and words * format_.per_word <= _LONGEST_RUN
     ]
