@@ -18,6 +18,7 @@ from twinfer.graph.types import Array
 from twinfer_accel.devices.driver import Process, driver_errors
 from twinfer_accel.devices.machine_code import libc
 from twinfer_accel.devices.program import TeamProgram
+from twinfer_accel.execution.cpu.headcount import Headcount
 from twinfer_accel.host_memory import aligned_bytes
 from twinfer_accel.kernels.cpu import team
 
@@ -25,9 +26,6 @@ _GROUPS_PER_WORKER = 4
 """PoCL deals out groups in shrinking runs. With this many, every thread gets some."""
 _WORKERS = 3
 """The position of their count among a job's words."""
-_TIMED_RUNS = 8
-_BRIEF_SECONDS = 20e-6
-"""A job that takes less than this is not worth waking helpers for."""
 _STACK_BYTES = 2 * 2**20
 """Twice what a step's private arrays may take."""
 
@@ -74,6 +72,10 @@ class ThreadPool:
             self._queue = cl.CommandQueue(context, properties=unordered)
             self._memory = cl.Buffer(context, cl.mem_flags.USE_HOST_PTR, hostbuf=counters)
         atexit.register(self._dismiss)
+
+    @property
+    def is_ready(self) -> bool:
+        return self._kernel is not None
 
     def start_helpers(self, helpers: int, program: TeamProgram) -> None:
         """Launch as many helpers as are missing, without waiting for them. Any program will do."""
@@ -138,7 +140,7 @@ class Job:
             words = np.array(fields, np.uint64)
             self._parts.append((part[0].program, words, ctypes.c_void_p(words.ctypes.data)))
             start += self.table.itemsize * sum(len(step.words) for step in part)
-        self._runs_to_time = _TIMED_RUNS if self._helpers else 0
+        self._headcount = Headcount() if self._helpers else None
         self._launches: dict[int, tuple[cl.Kernel, cl.Buffer]] = {}
 
     def run(self) -> None:
@@ -149,17 +151,28 @@ class Job:
             if program.code is None or not _stack.is_large:
                 self._launch(program, words)
                 continue
-            if self._helpers:
-                self._pool.start_helpers(self._helpers, program)
-            if not self._runs_to_time:
+            if (headcount := self._headcount) is None:
                 program.code.lead(address)
-                continue
-            start = time.perf_counter()
-            program.code.lead(address)
-            self._runs_to_time -= 1
-            if time.perf_counter() - start < _BRIEF_SECONDS:
-                words[_WORKERS] = 1
-                self._helpers = self._runs_to_time = 0
+            elif headcount.untimed_runs:
+                headcount.untimed_runs -= 1
+                if headcount.is_helped:
+                    self._pool.start_helpers(self._helpers, program)
+                program.code.lead(address)
+            else:
+                self._time(headcount, program, words, address)
+
+    def _time(
+        self, headcount: Headcount, program: TeamProgram, words: Array, address: ctypes.c_void_p
+    ) -> None:
+        """Do one run of a trial. It does not count until helpers can be had."""
+        assert program.code is not None
+        start = time.perf_counter()
+        if headcount.is_helped:
+            self._pool.start_helpers(self._helpers, program)
+        program.code.lead(address)
+        if self._pool.is_ready:
+            headcount.note(time.perf_counter() - start)
+            words[_WORKERS] = 1 + self._helpers * headcount.is_helped
 
     def _launch(self, program: TeamProgram, words: Array) -> None:
         with driver_errors("running a job"):

@@ -61,6 +61,7 @@ _COMMON = """\
 #define POST(counter, value) __atomic_store_n(counter, value, __ATOMIC_RELEASE)
 #define SWAP(counter, value) __atomic_exchange_n(counter, value, __ATOMIC_ACQ_REL)
 #define APART static __attribute__((noinline))
+#define GRACE 200  // Spins: a few microseconds.
 
 typedef struct {{ ulong table, counters, steps, workers, crew; }} Job;
 
@@ -97,6 +98,12 @@ APART void work(__global const Job *job, int worker, int workers)
             const int first = (items * owner + workers - 1) / workers;
             const int stop = (items * (owner + 1) + workers - 1) / workers;
             __global int *taken = shares + {line} * owner;
+            if (turn == 1 && PEEK(taken)) {{
+                // An item that changes cores takes its data along, so one who is at work gets time.
+                if (finished) TAKE(done, finished);
+                finished = 0;
+                for (int spins = 1; spins < GRACE && PEEK(done) < items; spins++) relax(spins);
+            }}
             int item;
             while (first + PEEK(taken) < stop && (item = first + TAKE(taken, 1)) < stop) {{
                 dispatch(step, item);
