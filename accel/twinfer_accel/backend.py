@@ -70,8 +70,9 @@ class OpenCLBackend(Backend):
 
     def lay_out(self, network: Network) -> Network:
         from twinfer_accel.planning.layout import channels_last
+        from twinfer_accel.planning.scalings import with_scalings
 
-        return channels_last(network)
+        return channels_last(with_scalings(network))
 
     def fusion_policy(
         self, graph: KernelComponentGraph, mem_map: Mapping[int, MemoryDescriptor]

@@ -36,7 +36,8 @@ _MAX_INLINED = 10
 
 @dataclass
 class _Group:
-    position: int
+    position: tuple[int, ...]
+    """Groups run in the order of these."""
     anchor: KernelComponent
     members: list[KernelComponent]
     frames: dict[int, int] = field(default_factory=dict)
@@ -66,7 +67,8 @@ class OpenCLFusion(AnchoredPolicy):
                 self._start_group(tree)
 
     def walk(self) -> Sequence[KernelComponent]:
-        return [member for group in self._groups for member in group.members]
+        groups = sorted(self._groups, key=lambda group: group.position)
+        return [member for group in groups for member in group.members]
 
     def accepts(self, members: Sequence[KernelComponent], joiner: KernelComponent) -> bool:
         return self._group_of[members[0].id] is self._group_of[joiner.id]
@@ -92,8 +94,14 @@ class OpenCLFusion(AnchoredPolicy):
                 if self._has_room([*inlined, *tree], reader) and self._suits(tree, reader):
                     inlined += tree
                 else:
-                    self._start_group(tree)
+                    self._start_group(tree, is_early=self._is_vector_of(tensor, reader))
         return inlined
+
+    def _is_vector_of(self, tensor: int, reader: KernelComponent) -> bool:
+        """Whether it is a gain or an offset, which would keep its reader out of an epilogue."""
+        shape, size = self._shape(tensor), math.prod(self._shape(reader.destinations[0]))
+        is_vector = math.prod(shape) == max(shape, default=1) < size
+        return self.target.is_cpu and is_vector and isinstance(reader.op, ops.ELEMENTWISE)
 
     def _has_room(self, inlined: Sequence[KernelComponent], reader: KernelComponent) -> bool:
         tensors = {t for c in (*inlined, reader) for t in (*c.sources, *c.destinations)}
@@ -129,18 +137,21 @@ class OpenCLFusion(AnchoredPolicy):
             return view.op.steps[-1:] == (1,)
         return before[-1:] == after[-1:]
 
-    def _join_epilogue(self, tree: list[KernelComponent]) -> bool:
-        """Join the latest group that feeds the last of `tree`; all else it reads is then ready."""
-        joiner = tree[-1]
-        if not isinstance(joiner.op, (*ops.ELEMENTWISE, *_VIEWS)):
-            return False
-        feeding = [
+    def _feeding(self, tree: list[KernelComponent]) -> list[tuple[_Group, KernelComponent, int]]:
+        """Each group that `tree` reads from, with the reader and the tensor."""
+        return [
             (self._group_of[producer.id], component, tensor)
             for component in tree
             for tensor in component.sources
             if (producer := self.graph.producers.get(tensor)) and producer.id in self._group_of
         ]
-        if not feeding:
+
+    def _join_epilogue(self, tree: list[KernelComponent]) -> bool:
+        """Join the latest group that feeds the last of `tree`; all else it reads is then ready."""
+        joiner = tree[-1]
+        if not isinstance(joiner.op, (*ops.ELEMENTWISE, *_VIEWS)):
+            return False
+        if not (feeding := self._feeding(tree)):
             return False
         group = max((group for group, _, _ in feeding), key=lambda group: group.position)
         edges = [(component, tensor) for source, component, tensor in feeding if source is group]
@@ -213,9 +224,13 @@ class OpenCLFusion(AnchoredPolicy):
         merges = separable.merges if self.target.is_cpu else gpu_schedule.merges
         return merges(depthwise, pointwise, self.graph.context, self.target)
 
-    def _start_group(self, tree: list[KernelComponent]) -> None:
+    def _start_group(self, tree: list[KernelComponent], is_early: bool = False) -> None:
+        """An early group runs as soon as its sources are made, and any other last so far."""
         anchor, tree = tree[-1], [*self._merge_source(tree), *tree]
-        group = _Group(len(self._groups), anchor, tree)
+        after: tuple[int, ...] = ()
+        if is_early:
+            after = max((group.position for group, _, _ in self._feeding(tree)), default=(-1,))
+        group = _Group((*after, len(self._groups)), anchor, tree)
         result = anchor.destinations[0]
         if not isinstance(anchor.op, _NO_EPILOGUE):
             group.frames[result] = result
