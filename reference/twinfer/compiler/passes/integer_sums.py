@@ -2,6 +2,8 @@
 
 The sums are exact, and are scaled once. That errs by at most six roundings of the terms' total
 size, which the bound of a float sum covers from eight terms on. So nothing is declared.
+
+An operator that only picks elements, between a dequantiser and its inverse, picks the bytes.
 """
 
 from dataclasses import replace
@@ -14,6 +16,7 @@ from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array
 
 _ADD, _DIV, _MUL, _SUB = (ops.Elementwise(ops.Function[x]) for x in ("ADD", "DIV", "MUL", "SUB"))
+_ROUND = ops.Elementwise(ops.Function.ROUND)
 _FLOAT = np.dtype(np.float32)
 _MOST_STEPS = 255
 _TERMS = range(8, 2**31 // _MOST_STEPS**2)
@@ -28,10 +31,38 @@ def sum_in_integers(network: Network) -> Network:
     """A copy, for a backend that fuses the scaling into the sum and so never stores the latter."""
     draft = Draft(network)
     for node in network.nodes:
-        if node.outputs[0] not in draft.producers and not _rewritten(draft, network, node):
+        if node.outputs[0] in draft.producers or _picks_bytes(draft, network, node):
+            continue
+        if not _rewritten(draft, network, node):
             draft.add(node.op, node.inputs, node.outputs, node.origin)
     draft.close(network.outputs)
     return draft.network()
+
+
+def _picks_bytes(draft: Draft, network: Network, node: Node) -> bool:
+    op = node.op
+    if isinstance(op, ops.Resize):
+        picks = op.interpolation is ops.Interpolation.NEAREST and op.extrapolation is None
+    else:
+        picks = isinstance(op, ops.MaxPool | ops.Reorder | ops.Reshape | ops.Slice)
+    if not picks or not (source := _stored(network, node.inputs[0])):
+        return False
+    steps, scale, zero_point = source
+    if not 1 / _MODERATE < scale < _MODERATE:
+        return False
+    quantizer: list[tuple[ops.Op, list[float]]] = [(_DIV, [scale]), (_ROUND, [])]
+    quantizer += [(_ADD, [zero_point])] if zero_point else []
+    last, origin = node, list(node.origin)
+    for stage, numbers in *quantizer, (ops.Cast(network.types[steps].dtype), []):
+        readers = network.readers[last.output]
+        if len(readers) != 1 or last.output in network.output_tensors:
+            return False
+        last = readers[0]
+        if last.op != stage or [_number(network, name) for name in last.inputs[1:]] != numbers:
+            return False
+        origin += last.origin
+    draft.add(op, [steps], last.outputs, origin)
+    return True
 
 
 def _rewritten(draft: Draft, network: Network, node: Node) -> bool:
@@ -72,13 +103,18 @@ def _rewritten(draft: Draft, network: Network, node: Node) -> bool:
     return True
 
 
+def _number(network: Network, name: str) -> float | None:
+    constant = network.constants.get(name)
+    return constant.item() if constant is not None and constant.ndim == 0 else None
+
+
 def _divided(network: Network, node: Node) -> tuple[Node, float]:
     """The division by a number that alone reads the sum, and that number. Else `node`, and 1."""
     readers = network.readers[node.output]
     if len(readers) == 1 and readers[0].op == _DIV and node.output not in network.output_tensors:
-        number = network.constants.get(readers[0].inputs[1])
-        if number is not None and number.ndim == 0 and 1 / _MODERATE < number < _MODERATE:
-            return readers[0], number.item()
+        number = _number(network, readers[0].inputs[1])
+        if number is not None and 1 / _MODERATE < number < _MODERATE:
+            return readers[0], number
     return node, 1.0
 
 
@@ -87,10 +123,9 @@ def _stored(network: Network, x: str) -> tuple[str, float, int] | None:
     numbers = []
     for op in _MUL, _SUB:
         node = network.producers.get(x)
-        number = network.constants.get(node.inputs[1]) if node and node.op == op else None
-        if node and number is not None and number.ndim == 0:
+        if node and node.op == op and (number := _number(network, node.inputs[1])) is not None:
             x = node.inputs[0]
-            numbers.append(number.item())
+            numbers.append(number)
         else:
             numbers.append(int(op == _MUL))
     cast, (scale, zero_point) = network.producers.get(x), numbers

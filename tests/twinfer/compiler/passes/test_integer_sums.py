@@ -69,6 +69,35 @@ def test_weights_that_are_no_multiples_of_a_step_stay_floats():
     assert sum_types(sum_in_integers(qdq("padded", nudge=1.00001)[0])) == ["float32"]
 
 
+def pooled(scale=0.037, zero=99, outputs=("y",)):
+    constants = {"s": np.float32(0.037), "z": np.uint8(99)}
+    constants |= {"t": np.float32(scale), "u": np.uint8(zero)}
+    nodes = [
+        helper.make_node("DequantizeLinear", ["x", "s", "z"], ["real"]),
+        helper.make_node("MaxPool", ["real"], ["best"], kernel_shape=[2, 3], pads=[1, 1, 0, 1]),
+        helper.make_node("QuantizeLinear", ["best", "t", "u"], ["y"]),
+    ]
+    inputs = {"x": np.random.default_rng(0).integers(0, 256, (1, 9, 6, 7), np.uint8)}
+    return twinfer.read_model(make_model(nodes, inputs, list(outputs), constants)), inputs
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype"),
+    [
+        ({}, "uint8"),
+        ({"scale": 0.038}, "float32"),
+        ({"zero": 0}, "float32"),
+        ({"outputs": ("y", "best")}, "float32"),
+    ],
+)
+def test_a_pool_takes_bytes_only_between_a_dequantiser_and_its_inverse(settings, dtype):
+    network, inputs = pooled(**settings)
+    rewritten = sum_in_integers(network)
+    (pool,) = (node for node in rewritten.nodes if isinstance(node.op, ops.MaxPool))
+    assert rewritten.types[pool.output].dtype == dtype
+    np.testing.assert_equal(*(evaluate_network(x, inputs)["y"] for x in (network, rewritten)))
+
+
 @pytest.fixture
 def integer_backend(require_device):
     backend = twinfer.backend("opencl", require_device("cpu"))
@@ -89,6 +118,12 @@ def test_without_fusion_no_tensor_that_the_model_lacks_is_made(integer_backend):
 @pytest.mark.parametrize(("layer", "weights"), list(zip(LAYERS, reversed(WEIGHTS))))
 def test_check_agrees(layer, weights, requantized, integer_backend):
     network, inputs = qdq(layer, weights, requantized)
+    assert_agrees(network, integer_backend, inputs)
+
+
+@pytest.mark.full
+def test_check_agrees_on_a_pool_of_bytes(integer_backend):
+    network, inputs = pooled()
     assert_agrees(network, integer_backend, inputs)
 
 
