@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from twinfer.errors import OperandError
+from twinfer.errors import DeviceError, OperandError
 from twinfer.graph.types import BFLOAT16, Array, DType
 from twinfer_accel.host_memory import aligned_bytes
 from twinfer_accel.kernels.gpu import vectors
@@ -272,7 +272,9 @@ class Code:
         chosen = if_legal(tuned) if tuned else None
         if tuned and not chosen:
             warnings.warn(f"the tuned schedule of {key} is stale", RuntimeWarning, stacklevel=2)
-        chosen = chosen or ranked()[0]
+        chosen = chosen or next(iter(ranked()), None)
+        if chosen is None:
+            raise DeviceError(f"{key} does not fit in work-groups of {self.target.max_group}")
         self._choice = Choice(key, chosen, ranked)
         return chosen
 
@@ -395,9 +397,9 @@ class Code:
         if dtype == HALF:
             return f"vload_half{_suffix(width)}(0, {address})"
         if width == 1:
-            return f"{pointer}[{offset}]"
+            return self._element(address)
         if self.target.is_cpu:
-            return f"*(__global const {self._unaligned(dtype, width)} *)({address})"
+            return f"*(__global const {self._unaligned(dtype, width)} *)&{self._element(address)}"
         return f"vload{width}(0, {address})"
 
     @contextmanager
@@ -426,11 +428,10 @@ class Code:
         elif address.dtype == HALF:
             self.line(f"vstore_half{_suffix(width)}_rte({value}, 0, {address});")
         elif width == 1:
-            self.line(f"{address.pointer}[{address.offset}] = {value};")
+            self.line(f"{self._element(address)} = {value};")
         elif self.target.is_cpu:
-            self.line(
-                f"*(__global {self._unaligned(address.dtype, width)} *)({address}) = {value};"
-            )
+            vector = self._unaligned(address.dtype, width)
+            self.line(f"*(__global {vector} *)&{self._element(address)} = {value};")
         else:
             self.line(f"vstore{width}({value}, 0, {address});")
 
@@ -472,6 +473,12 @@ class Code:
             self.line(f"{total} = fma({a}, {b}, {total});")
         else:
             self.line(f"{total} += {a} * {b};")
+
+    def _element(self, address: Address) -> str:
+        """With a 32-bit offset, LLVM adds and widens anew for each access on a CPU."""
+        return (
+            f"{address.pointer}[{address.offset.spelled('(long)' if self.target.is_cpu else '')}]"
+        )
 
     def _aligned_lanes(self, address: Address, width: int) -> int:
         """How many of `width` elements a GPU can move at once."""

@@ -266,6 +266,14 @@ def cast(source: Math, x: str, dtype: DType) -> str:
     return code.convert(x, source.dtype, dtype, width)
 
 
+def narrowed(source: Math, x: str, dtype: DType) -> str:
+    """The cast of floats that an int can hold. A CPU saturates in the instruction that packs."""
+    code, width = source.code, source.width
+    ints = Math(code, INT, width)
+    whole = ints.let(code.convert(x, source.dtype, INT, width))
+    return code.convert(ints.clamp(whole, lowest(dtype), highest(dtype)), INT, dtype, width)
+
+
 def batch_norm(m: Math, operands: Sequence[str], epsilon: float) -> str:
     x, gamma, beta, mean, variance = operands
     scale = m.let(f"{gamma} * rsqrt({variance} + {m.number(epsilon)})")

@@ -19,6 +19,7 @@ from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fixed_point import rescale
 from twinfer_accel.kernels.gpu import ptx
 from twinfer_accel.kernels.index import Coords, Index, Point, dot, flatten
+from twinfer_accel.kernels.ranges import greatest_size
 from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type, in_registers, literal, swizzle
 from twinfer_accel.kernels.shortcuts import shortcut
 from twinfer_accel.kernels.target import Target
@@ -124,9 +125,9 @@ class Fused:
             return inner.result(tensor, point, inner.compute(inner.anchor, point))
         return self._rounded(tensor, point, self.compute(self._makers[tensor], point))
 
-    def factor(self, slot: int, value: str, width: int) -> str:
-        """A value of the anchor's left (0) or right (1) factor, in the type of the sum."""
-        op, dtype = self.anchor.op, self.dtype(self.anchor.destinations[0])
+    def factor(self, slot: int, value: str, width: int, dtype: DType | None = None) -> str:
+        """A value of the anchor's left (0) or right (1) factor, by default in the sum's type."""
+        op, dtype = self.anchor.op, dtype or self.dtype(self.anchor.destinations[0])
         assert isinstance(op, ops.Filter | ops.MatMul)
         wide = self.code.convert(value, self.dtype(self.anchor.sources[slot]), dtype, width)
         if slot == 0 and op.zero_point:
@@ -231,6 +232,32 @@ class Fused:
             return None
         return shortcut(m, op.function, x, number.item(), self.group.components)
 
+    def _narrows_moderate_floats(self, cast: KernelComponent) -> bool:
+        (x,), dtype = cast.sources, self.dtype(cast.destinations[0])
+        return (
+            self.target.is_cpu
+            and self.dtype(x) == FLOAT
+            and dtype.kind in "iu"
+            and dtype.itemsize <= 2
+            and greatest_size(self.group.context, self._makers, x) < 2**30
+        )
+
+    def _known_norm(self, norm: KernelComponent, point: Point, known: Mapping[int, str]) -> str:
+        """A batch norm with its gains worked out beforehand, if they are constant float32."""
+        op, (x, *statistics), m = norm.op, norm.sources, self.math(norm.sources[0], point)
+        assert isinstance(op, ops.BatchNorm)
+        gamma, beta, mean, variance = map(self.constant, statistics)
+        if gamma is None or beta is None or mean is None or variance is None:
+            return ""
+        if gamma.dtype != FLOAT:
+            return ""
+        with np.errstate(all="ignore"):
+            gains = (gamma / np.sqrt(variance.astype(float) + op.epsilon)).astype(FLOAT)
+        table = self.table(("norm", norm.id), lambda: np.stack([mean, gains, beta]))
+        first = table + point.coords[op.axis]
+        centre, gain, shift = (self.load(first + row * len(gains), point) for row in range(3))
+        return m.let(f"({known.get(x) or self.value(x, point)} - {centre}) * {gain} + {shift}")
+
     def _elementwise(
         self, component: KernelComponent, point: Point, known: Mapping[int, str]
     ) -> str:
@@ -241,6 +268,8 @@ class Fused:
             if filling is not None and filling.size == 1 and filling.item() == 0:
                 m = self.math(sources[2], point)
                 values[sources[2]] = m.let(m.number(filling.item()))
+        if isinstance(op, ops.BatchNorm) and (normed := self._known_norm(component, point, known)):
+            return normed
         for position, tensor in enumerate(sources):
             if tensor not in values:
                 shape = self.shape(tensor)
@@ -260,6 +289,8 @@ class Fused:
             expression = elementwise.batch_norm(m, operands, op.epsilon)
         elif isinstance(op, ops.Rescale):
             expression = rescale(m, operands, op.rounding, *map(self.constant, sources[1:]))
+        elif self._narrows_moderate_floats(component):
+            expression = elementwise.narrowed(m, operands[0], self.dtype(component.destinations[0]))
         else:
             expression = elementwise.cast(m, operands[0], self.dtype(component.destinations[0]))
         if expression.isidentifier():

@@ -156,7 +156,11 @@ class Index:
         return above + ([f"{self} < {stop}"] if self.high >= stop else [])
 
     def __str__(self) -> str:
-        parts = [(f, f"{atom}" if abs(f) == 1 else f"{atom} * {abs(f)}") for atom, f in self.terms]
+        return self.spelled()
+
+    def spelled(self, cast: str = "") -> str:
+        """As a C expression, with `cast` before each atom."""
+        parts = [(f, f"{cast}{x}" + (f" * {abs(f)}" if abs(f) > 1 else "")) for x, f in self.terms]
         if self.constant or not parts:
             parts.append((self.constant, str(abs(self.constant))))
         text = " ".join(f"{'-' if sign < 0 else '+'} {part}" for sign, part in parts)

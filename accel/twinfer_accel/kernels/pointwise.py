@@ -34,7 +34,11 @@ class Space:
             body(trial, self.point(outer, Variable("inner", self.inner), 2))
             return trial.split_vectors
 
-        self._split_at(min(long_axes, key=split_vectors) if len(long_axes) > 1 else long_axes[0])
+        counts = {axis: split_vectors(axis) for axis in long_axes if len(long_axes) > 1}
+        best = min(counts, key=counts.__getitem__, default=long_axes[0])
+        self.split_vectors = counts.get(best, 0)
+        """How many of a point's vectors go lane by lane, if there was a choice of rows."""
+        self._split_at(best)
 
     def _split_at(self, axis: int) -> None:
         self._axis = axis

@@ -120,17 +120,22 @@ def is_depthwise(kernel: Fused) -> bool:
     return isinstance(op, ops.Conv) and kernel.shape(kernel.anchor.sources[1])[:2] == (op.groups, 1)
 
 
-def depthwise_weights(kernel: Fused, tap: Coords, channel: Index, point: Point, k: int = 0) -> str:
-    """For a group's k-th input. Constants are packed with the channels last, to load as vectors."""
+def depthwise_weights(
+    kernel: Fused, tap: Coords, channel: Index, point: Point, k: int = 0, dtype: DType | None = None
+) -> str:
+    """For a group's k-th input. Constants are packed with the channels last, to load as vectors.
+
+    With `dtype`, they are packed and named in that type, and not in that of the sum.
+    """
     tensor = kernel.anchor.sources[1]
     weights = kernel.constant(tensor)
     if weights is None:
         value = kernel.value(tensor, point.at((channel, Index.of(k), *tap)))
-    else:
-        packed = np.moveaxis(weights, (1, 0), (-2, -1))
-        table = kernel.table("depthwise", lambda: packed.astype(kernel.dtype(tensor)))
-        value = kernel.load(table + flatten((*tap, Index.of(k), channel), packed.shape), point)
-    return kernel.factor(1, value, point.width)
+        return kernel.factor(1, value, point.width)
+    packed = np.moveaxis(weights, (1, 0), (-2, -1))
+    table = kernel.table("depthwise", lambda: packed.astype(dtype or kernel.dtype(tensor)))
+    value = kernel.load(table + flatten((*tap, Index.of(k), channel), packed.shape), point)
+    return value if dtype else kernel.factor(1, value, point.width)
 
 
 def with_bias(kernel: Fused, total: str, channel: Index, point: Point, dtype: DType) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.context import WorkloadContext
 from twinfer.graph import ops
-from twinfer.graph.types import Array, DataLayout
+from twinfer.graph.types import Array, DataLayout, DType
 from twinfer_accel.kernels.code import splat
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
@@ -34,7 +34,7 @@ INPUT: dict[int, Matrix] = {
         (0, 4, 0, -5, 0, 1),
     ),
 }
-_FILTER: dict[int, Matrix] = {
+FILTER: dict[int, Matrix] = {
     2: ((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
     4: (
         (1 / 4, 0, 0),
@@ -57,7 +57,13 @@ WORTHWHILE = 0.8
 
 
 def suitable_weights(conv: KernelComponent, context: WorkloadContext) -> Array | None:
-    """None unless the method applies, given that they are finite."""
+    """None unless the method applies in floats, given that they are finite."""
+    weights = square_weights(conv, context)
+    return weights if weights is not None and in_registers(weights.dtype) == FLOAT else None
+
+
+def square_weights(conv: KernelComponent, context: WorkloadContext) -> Array | None:
+    """None unless the convolution has the method's form."""
     op = conv.op
     if not isinstance(op, ops.Conv) or op.layout is not DataLayout.NHWC or op.groups > 1:
         return None
@@ -67,7 +73,6 @@ def suitable_weights(conv: KernelComponent, context: WorkloadContext) -> Array |
         or (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1))
         or min(map(min, window.pads)) < 0
         or weights is None
-        or in_registers(weights.dtype) != FLOAT
         or min(weights.shape[:2]) < _FEWEST_CHANNELS
         or len(weights) % 4
         or not all(context.infos[conv.destinations[0]].shape)
@@ -78,7 +83,7 @@ def suitable_weights(conv: KernelComponent, context: WorkloadContext) -> Array |
 
 def transformed(filters: Array, size: int) -> Array:
     """U as [places, depth, columns], worked out in float64 and rounded once."""
-    g, taps = np.array(_FILTER[size]), filters.transpose(2, 3, 1, 0).reshape(9, -1)
+    g, taps = np.array(FILTER[size]), filters.transpose(2, 3, 1, 0).reshape(9, -1)
     with np.errstate(over="ignore"):
         return np.asarray(np.kron(g, g) @ taps, FLOAT).reshape(-1, filters.shape[1], len(filters))
 
@@ -109,13 +114,13 @@ class Patches:
         )
         return image, row * self.size, column * self.size
 
-    def input(self, corner: Coords, tap: Coords, point: Point) -> str:
+    def input(self, corner: Coords, tap: Coords, point: Point, dtype: DType = FLOAT) -> str:
         """The channels `point` under a tap, or zero in the padding."""
-        kernel, m = self.kernel, Math(self.code, FLOAT, point.width)
+        kernel, m = self.kernel, Math(self.code, dtype, point.width)
         value, pixel = m.let(m.number(0)), under_tap(self.window, corner[1:], tap)
         with self.code.when(inside(pixel, kernel.shape(self.x)[1:3])):
             loaded = kernel.value(self.x, point.at((corner[0], *pixel, *point.coords)))
-            self.code.line(f"{value} = {kernel.factor(0, loaded, m.width)};")
+            self.code.line(f"{value} = {kernel.factor(0, loaded, m.width, dtype)};")
         return value
 
     def any_not_finite(self, value: str, width: int) -> str:
@@ -138,4 +143,4 @@ class Patches:
         kernel, pixel = self.kernel, (corner[1] + offset[0], corner[2] + offset[1])
         with self.code.when(inside(pixel, self.extents)):
             point = Point((corner[0], *pixel, Index.of(lane)), lane, m.width)
-            kernel.finish(point, with_bias(kernel, m.let(total), Index.of(lane), point, FLOAT))
+            kernel.finish(point, with_bias(kernel, m.let(total), Index.of(lane), point, m.dtype))

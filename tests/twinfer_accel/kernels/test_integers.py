@@ -9,12 +9,15 @@ import twinfer
 from support.checking import Sketch
 from support.other_cpus import imitate
 from twinfer import DataLayout, ops
+from twinfer_accel.kernels.cpu import integer_winograd, small_pairs, winograd, x86
 from twinfer_harness.inputs.generated import generate_inputs
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
 CPUS = {
     "avx512_vnni": {"lanes": 16, "registers": 32, "features": frozenset({"avx2", "avx512_vnni"})},
     "avx_vnni": {"lanes": 8, "registers": 16, "features": frozenset({"avx2", "avx_vnni"})},
+    "avx512": {"lanes": 16, "registers": 32, "features": frozenset({"avx2"})},
+    "avx2": {"lanes": 8, "registers": 16, "features": frozenset({"avx2"})},
     "arm_dot": {"lanes": 4, "registers": 32, "features": frozenset({"asimddp"})},
     "no_avx2": {"lanes": 4, "registers": 16, "features": frozenset()},
 }
@@ -102,6 +105,85 @@ def test_sizes_around_every_block(cpu):
         conv(s, s.x(1, 4, 5, 6, 5, dtype="uint8"), "int8", 9, (2, 2, 2), pads=((1, 0),) * 3),
     )
     assert_exact(s.done(*products, *others), cpu)
+
+
+def bell_shaped(s, deviation, *shape):
+    """As trained weights are, with a few that a byte cannot hold."""
+    values = s.random.normal(0, deviation, shape)
+    values.flat[s.random.integers(values.size, size=6)] = [255, -255, 255, 128, -129, -128]
+    values.flat[:2] = 255
+    return values.clip(-255, 255).astype(np.int16)
+
+
+@pytest.mark.parametrize("deviation", [1, 25, 32])
+def test_split_weights_add_up_and_cannot_saturate(deviation):
+    given = bell_shaped(Sketch(), deviation, 3, 40, 16, 4)
+    split = small_pairs.split(given)
+    total = split.words.astype(np.int16)
+    for panel, (first, stop) in enumerate(itertools.pairwise(split.firsts)):
+        np.add.at(total[panel], split.places[first:stop], split.excess[first:stop])
+    np.testing.assert_array_equal(total, given)
+    pairs = np.concatenate([split.words.reshape(-1, 2), split.excess.reshape(-1, 2)]).astype(int)
+    assert 255 * pairs.clip(0).sum(1).max() < 2**15
+    assert 255 * pairs.clip(max=0).sum(1).min() >= -(2**15)
+
+
+def test_weights_with_many_large_pairs_are_not_split():
+    assert small_pairs.split(np.full((1, 30, 16, 4), 65, np.int16)) is None
+
+
+def spied(monkeypatch, module, name):
+    """The results of its calls."""
+    results, function = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *x: results.append(function(*x)) or results[-1])
+    return results
+
+
+def is_plain_avx2(cpu):
+    target = twinfer.backend("opencl", cpu).device.target
+    return x86.is_available(target) and not x86.has_vnni(target)
+
+
+@pytest.mark.full
+def test_large_pairs_of_weights_on_the_largest_inputs(cpu, monkeypatch):
+    s, splits = Sketch(), spied(monkeypatch, small_pairs, "split")
+    inputs = {"a": np.full((2, 23, 203), 255, np.uint8), "b": np.full((1, 330), 127, np.int8)}
+    inputs["a"][:, 5:] = s.random.choice(np.uint8([0, 200, 255]), (2, 18, 203))
+    a, b = (s.input(name, x.shape, x.dtype) for name, x in inputs.items())
+    results = (
+        s.add(ops.MatMul(3), a, s.constant(bell_shaped(s, 27, 2, 203, 45))),
+        s.add(ops.MatMul(-128), b, s.constant(bell_shaped(s, 20, 330, 70))),
+    )
+    assert_exact(s.done(*results), cpu, inputs)
+    assert any(split and split.firsts[-1] for split in splits) == is_plain_avx2(cpu)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("depth", "largest", "size"), [(112, 127, 4), (128, 127, 2), (48, 700, 2)])
+def test_winograd_is_exact_at_the_edges_of_its_ranges(depth, largest, size, cpu, monkeypatch):
+    s, plans = Sketch(), spied(monkeypatch, integer_winograd, "schedule")
+    fastest = winograd.fastest.__wrapped__
+    monkeypatch.setattr(winograd, "WORTHWHILE", np.inf)
+    monkeypatch.setattr(winograd, "fastest", lambda *x: fastest(*x[:3], x[3][-1:]))
+    x = s.random.choice(np.int8([-128, 127]), (1, 23, 26, depth))
+    x[0, :6] = -128
+    filters = s.random.choice(np.int16([-largest, largest]), (36, depth, 3, 3))
+    filters[:2] = np.int16([largest, -largest])[:, None, None, None]
+    op = ops.Conv(ops.Window((3, 3), pads=((1, 1), (2, 0))), 1, DataLayout.NHWC, zero_point=127)
+    y = s.add(op, s.input("x", x.shape, x.dtype), s.constant(filters), weights(s, "int32", 36))
+    assert_exact(s.done(y), cpu, {"x": x})
+    assert {plan and plan.size for plan in plans} == {size if is_plain_avx2(cpu) else None}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("gain", [0.37, 3e5, 1e30, np.nan])
+def test_scaled_integers_saturate(gain):
+    s = Sketch()
+    x = np.int16([*range(-700, 700, 7), -32768, 32767, 0])
+    floats = s.add(ops.Cast(np.dtype("f4")), s.input("x", x.shape, x.dtype))
+    whole = s.f("round", s.f("mul", floats, s.constant(np.float32(gain))))
+    casts = (s.add(ops.Cast(np.dtype(name)), whole) for name in ("i1", "u1", "i2", "u2"))
+    assert_exact(s.done(*casts), "cpu", {"x": x})
 
 
 def assert_rescale_is_exact(device):

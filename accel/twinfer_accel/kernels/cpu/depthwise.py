@@ -18,7 +18,7 @@ from twinfer_accel.kernels.cpu.tiles import FMA_LATENCY, LOAD_COST
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Coords, Index, Point, ceil_div, unflatten, vector_pieces
-from twinfer_accel.kernels.scalars import c_type
+from twinfer_accel.kernels.scalars import CHAR, FLOAT, UCHAR, c_type
 from twinfer_accel.kernels.windows import (
     depthwise_weights,
     inside,
@@ -100,9 +100,20 @@ def write_row(
             _write_run(kernel, op, point, run, finish)
 
 
+def _sums_bytes_in_floats(kernel: Fused) -> bool:
+    """Whether every partial sum is exact so. Without VNNI, floats take half the instructions."""
+    x, w = kernel.anchor.sources[:2]
+    op, weights = kernel.anchor.op, kernel.constant(w)
+    assert isinstance(op, ops.Conv)
+    if kernel.dtype(x) not in (CHAR, UCHAR) or weights is None or x86.has_vnni(kernel.target):
+        return False
+    sizes = np.abs(weights.reshape(len(weights), -1), dtype=np.float64).sum(axis=1)
+    return bool(sizes.max() * (255 + abs(op.zero_point)) <= 2**24)
+
+
 def _accumulate(kernel: Fused, m: Math, total: str, value: str, weight: str) -> None:
     x, w = map(kernel.dtype, kernel.anchor.sources[:2])
-    are_shorts = x.itemsize == 1 and np.can_cast(w, np.int16)
+    are_shorts = not m.is_float and x.itemsize == 1 and np.can_cast(w, np.int16)
     if are_shorts and m.width >= 8 and x86.is_available(kernel.target):
         x86.accumulate_shorts(m.code, total, value, weight, m.width)
     else:
@@ -130,7 +141,9 @@ def _write_run(kernel: Fused, op: ops.Conv, point: Point, run: int, finish: Fini
     code, window, (x, w, *_) = kernel.code, op.window, kernel.anchor.sources
     image, *leading, first, channel = point.coords
     *heights, width = kernel.shape(x)[1:-1]
-    m, sums = kernel.math(kernel.anchor.destinations[0], point), code.name("sum")
+    result, sums = kernel.math(kernel.anchor.destinations[0], point), code.name("sum")
+    as_floats = FLOAT if _sums_bytes_in_floats(kernel) else None
+    m = Math(code, FLOAT, point.width) if as_floats else result
     code.line(f"{c_type(m.dtype, m.width)} {sums}[{run}] = {{{', '.join([m.number(0)] * run)}}};")
     taps = range(window.kernel[-1])
     uses = reaches(window, -1, run)
@@ -139,18 +152,22 @@ def _write_run(kernel: Fused, op: ops.Conv, point: Point, run: int, finish: Fini
         with code.when(inside(above, heights)):
             for k in range(kernel.shape(w)[1]):
                 weights = [
-                    depthwise_weights(kernel, (*tap, Index.of(t)), channel, point, k) for t in taps
+                    depthwise_weights(kernel, (*tap, Index.of(t)), channel, point, k, as_floats)
+                    for t in taps
                 ]
                 for reach, users in uses.items():
                     column = first * window.strides[-1] + reach
                     with code.when(column.within(0, width)):
                         value = _input(kernel, op, point.at((image, *above, column, channel)), k)
                         value = kernel.factor(0, value, m.width)
+                        if m.dtype != result.dtype:
+                            value = m.let(code.convert(value, result.dtype, m.dtype, m.width))
                         for pixel, t in users:
                             _accumulate(kernel, m, f"{sums}[{pixel}]", value, weights[t])
     with code.loop("pixel", run, unroll=run) as pixel_index:
         at = point.at((image, *leading, first + pixel_index, channel))
-        finish(at, with_bias(kernel, m.let(f"{sums}[{pixel_index}]"), channel, at, m.dtype))
+        total = result.let(code.convert(f"{sums}[{pixel_index}]", m.dtype, result.dtype, m.width))
+        finish(at, with_bias(kernel, total, channel, at, result.dtype))
 
 
 def is_transposed(kernel: Fused) -> bool:

@@ -6,18 +6,16 @@ It multiplies the stored values as they are; the zero point's share is where eac
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from twinfer.graph import ops
-from twinfer.graph.types import Array, DType
 from twinfer_accel.kernels.code import Address, splat
 from twinfer_accel.kernels.contraction import Contraction
-from twinfer_accel.kernels.cpu import arm, x86
 from twinfer_accel.kernels.cpu.integer_block import Block
+from twinfer_accel.kernels.cpu.integer_methods import WIDEST, choose_method, has_method
 from twinfer_accel.kernels.cpu.loops import between, run_of
-from twinfer_accel.kernels.cpu.tiles import MAX_ROWS, Tile
+from twinfer_accel.kernels.cpu.tiles import MAX_ROWS, prefetch
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import (
     Index,
@@ -34,12 +32,8 @@ _BLOCK_BYTES = 16 * 1024
 _ITEMS_PER_CORE = 8
 _MIN_PRODUCTS = 2**16
 """Less work than this is not worth an item."""
-_DEEP = 32
-"""From this many terms on, multiplying four at once, not two, pays for adding up each row."""
-
-
-def _holds(dtype: DType, values: Array) -> bool:
-    return np.can_cast(values.dtype, dtype) or np.array_equal(values.astype(dtype), values)
+_FEW_ROWS = 256
+"""With more, the first block's wait for the weights is of no account."""
 
 
 def fits_a_block(terms: int, target: Target) -> bool:
@@ -57,87 +51,27 @@ def applies(kernel: Fused) -> bool:
     weights = kernel.constant(w)
     if weights is None or not fits_a_block(terms, kernel.target):
         return False
-    if x86.is_available(kernel.target):
-        return _holds(SHORT, weights)
-    return _centre_for_quads(kernel, weights, terms) is not None
-
-
-@dataclass(frozen=True)
-class _WordTile(Tile):
-    """Each lane multiplies a word of terms."""
-
-    latency: int
-
-    def fits(self, registers: int) -> bool:
-        """The sums, a row of weights, one term and one product."""
-        return (self.rows + 1) * self.vectors + 2 <= registers
-
-    def panel_cycles(self, vectors: int) -> float:
-        """Two multiplies or two loads a cycle."""
-        loads = self.rows + vectors
-        return max(self.rows * vectors / 2, loads / 2, self.latency) + loads / 8
-
-
-def _choose_tile(product: Contraction) -> Tile:
-    target = product.kernel.target
-    lanes, registers = (16, 32) if target.lanes == 16 and product.columns > 8 else (8, 16)
-    tiles = (
-        _WordTile(rows, vectors, lanes, latency=4 if _has_quads(target) else 1)
-        for rows in range(1, min(product.rows, MAX_ROWS) + 1)
-        for vectors in range(1, min(ceil_div(product.columns, lanes), 4) + 1)
-    )
-    fitting = (tile for tile in tiles if tile.fits(registers))
-    return min(fitting, key=lambda tile: tile.cycles(product.rows, product.columns))
-
-
-def _has_quads(target: Target) -> bool:
-    return x86.has_vnni(target) or arm.has_dot_products(target)
-
-
-def _centre_for_quads(kernel: Fused, weights: Array, terms: int) -> int | None:
-    """If four terms can be multiplied at once, what to take from the weights so that they fit.
-
-    Unsigned weights less their zero point span 256 values, but not those of a signed byte.
-    """
-    if not _has_quads(kernel.target) or kernel.dtype(kernel.anchor.sources[0]).itemsize > 1:
-        return None
-    if _holds(CHAR, weights):
-        return 0
-    low, high = int(weights.min()), int(weights.max())
-    pays = terms >= _DEEP or not x86.is_available(kernel.target)
-    return low + 128 if pays and high - low < 256 and _holds(SHORT, weights) else None
+    return has_method(kernel, weights, terms)
 
 
 class Writer:
     def __init__(self, product: Contraction) -> None:
         self.product, self.kernel, self.code = product, product.kernel, product.kernel.code
-        weights = self.kernel.constant(product.w)
-        assert weights is not None
-        self.tile = tile = _choose_tile(product)
-        self.panels = ceil_div(product.columns, tile.columns)
-        centre = _centre_for_quads(self.kernel, weights, product.terms)
-        by_quads, self.centre = centre is not None, centre or 0
-        term: DType
-        define_dot, term = (x86.dot_quads, UCHAR) if by_quads else (x86.dot_pairs, SHORT)
-        if arm.has_dot_products(self.kernel.target):
-            define_dot, term = arm.dot_quads, CHAR
-        self.dot = define_dot(self.code, tile.lanes)
-        self.block = Block(product, term)
-        # Weights that are read only once are cheaper to widen than to fetch wide.
-        stay_bytes = product.rows == tile.rows and _holds(CHAR, weights)
-        stored = CHAR if by_quads or stay_bytes else SHORT
-        self.weights, self.starts = self._pack(product.matrices(weights), stored)
-
-    def _pack(self, matrices: Array, stored: DType) -> tuple[Address, Address]:
-        """Weights as [matrices, panels, words, columns, terms of a word], and the sums' starts."""
-        count, terms, columns = matrices.shape
-        block, width = self.block, self.tile.columns
-        padded = np.zeros((count, block.length, self.panels * width), stored)
-        padded[:, :terms, :columns] = matrices - np.int32(self.centre) if self.centre else matrices
-        starts = np.zeros((count, self.panels * width), np.int32)
-        starts[:, :columns] = matrices.sum(1, np.int32) * np.int32(-block.zero)
-        words = padded.reshape(count, block.words, -1, self.panels, width).transpose(0, 3, 1, 4, 2)
-        return self.code.constant(words), self.code.constant(starts)
+        assert product.weights is not None
+        matrices = product.matrices(product.weights)
+        method = choose_method(product, matrices)
+        self.tile, self.centre = method.tile, method.centre
+        self.panels = ceil_div(product.columns, self.tile.columns)
+        self.dot = method.define_dot(self.code, self.tile.lanes)
+        self.block = Block(product, method.left)
+        self.weights = self.code.constant(method.words)
+        starts = np.zeros((len(matrices), self.panels * self.tile.columns), np.int32)
+        starts[:, : product.columns] = matrices.sum(1, np.int32) * np.int32(-self.block.zero)
+        self.starts = self.code.constant(starts)
+        split = method.split
+        self.further = split and [
+            *map(self.code.constant, (split.excess, split.places, split.firsts))
+        ]
 
     def _split(self) -> tuple[int, int]:
         """Into how many blocks of rows and runs of panels. Each run copies its block again."""
@@ -146,7 +80,11 @@ class Writer:
         wanted = ceil_div(_ITEMS_PER_CORE * self.kernel.target.units, product.batches)
         wanted = max(min(wanted, work // _MIN_PRODUCTS), 1)
         balanced = round(math.sqrt(wanted * 4 * product.rows / product.columns))
-        cached = ceil_div(tiles, max(_BLOCK_BYTES // (self.tile.rows * self.block.words * 4), 1))
+        room = _BLOCK_BYTES
+        if product.columns * self.block.words * 4 > self.kernel.target.cache_bytes // 2:
+            # Each block fetches these weights anew, so it is as large as the second level allows.
+            room = min(self.kernel.target.cache_bytes, self.kernel.target.local_bytes) // 4
+        cached = ceil_div(tiles, max(room // (self.tile.rows * self.block.words * 4), 1))
         blocks = min(max(min(balanced, wanted), cached), tiles)
         return blocks, min(ceil_div(wanted, blocks), self.panels)
 
@@ -196,25 +134,48 @@ class Writer:
         totals = [[code.let(INT, lanes, x, "sum") for x in firsts] for _ in range(tile.rows)]
         # Unrolled, the loads of the next word move up and push sums out of their registers.
         with code.loop("word", block.words, unroll=1) as word:
-            column = (panel * block.words + word) * tile.columns
-            rights = [self._weights(column + at) for at in starts]
-            for r, row in enumerate(totals):
-                term = f"{block.name}[{(top + r) * block.words + word}]"
-                left = code.let(INT, lanes, splat(term, INT, lanes))
-                for total, right in zip(row, rights):
-                    code.line(f"{total} = {self.dot}({total}, {left}, {right});")
+            self._look_ahead(panel, top, word)
+            self._add(totals, top * block.words + word, self.weights, panel * block.words + word)
+        if self.further:
+            excess, places, ends = self.further
+            most = self.product.batches * self.panels * block.words + 1
+            first, stop = (code.index("end", code.load(ends + panel + n, 1), most) for n in (0, 1))
+            with between(code, "further", first, stop, most) as number:
+                word = code.index("word", code.load(places + number, 1), block.words)
+                self._add(totals, top * block.words + word, excess, number)
         sums = code.name("sums")
         listed = ", ".join(f"{{{', '.join(row)}}}" for row in totals)
         code.line(f"{c_type(INT, lanes)} {sums}[{tile.rows}][{len(starts)}] = {{{listed}}};")
         return sums
 
-    def _weights(self, word: Index) -> str:
-        code, lanes, stored = self.code, self.tile.lanes, self.weights.dtype
+    def _look_ahead(self, panel: Index, top: Index, word: Index) -> None:
+        """Each tile of a block fetches its share of the next panel, if few blocks read them."""
+        product, tile, words = self.product, self.tile, self.block.words
+        if self.panels > 1 and tile.rows < product.rows <= _FEW_ROWS:
+            row = tile.columns * 4 // self.block.dtype.itemsize
+            step = ceil_div(row, top.high // tile.rows + 1)
+            turn = top // tile.rows * words + word
+            prefetch(self.code, self.weights + (panel + 1) * (words * row) + turn * step)
+
+    def _add(self, totals: list[list[str]], word: Index, weights: Address, number: Index) -> None:
+        """Multiply a `word` of the block and those below it by the `number`-th row of weights."""
+        code, block, lanes = self.code, self.block, self.tile.lanes
+        first = number * self.tile.columns
+        rights = [self._weights(weights, first + n * lanes) for n in range(len(totals[0]))]
+        for r, row in enumerate(totals):
+            left = code.let(
+                INT, lanes, splat(f"{block.name}[{word + r * block.words}]", INT, lanes)
+            )
+            for total, right in zip(row, rights):
+                code.line(f"{total} = {self.dot}({total}, {left}, {right});")
+
+    def _weights(self, table: Address, word: Index) -> str:
+        code, lanes, stored = self.code, self.tile.lanes, table.dtype
         if stored.itemsize == self.block.dtype.itemsize:
-            words = Address(f"((__global const int *){self.weights.pointer})", word, INT)
+            words = Address(f"((__global const int *){table.pointer})", word, INT)
             return code.let(INT, lanes, code.load(words, lanes))
         halves = [
-            f"as_int8({code.convert(code.load(self.weights + at, 16), stored, SHORT, 16)})"
+            f"as_int8({code.convert(code.load(table + at, 16), stored, SHORT, 16)})"
             for at in ((word + lane) * 2 for lane in range(0, lanes, 8))
         ]
         return code.let(INT, lanes, splat(", ".join(halves), INT, lanes))
@@ -224,8 +185,10 @@ class Writer:
     ) -> None:
         """`share` adds what the centre of the weights contributes to the row."""
         code, lanes = self.code, self.tile.lanes
-        for start, width in vector_pieces(columns, lanes):
+        for start, width in vector_pieces(columns, WIDEST):
             value = f"{sums}[{start // lanes}]"
+            if width > lanes:
+                value = splat(f"{value}, {sums}[{start // lanes + 1}]", INT, width)
             if width < lanes:
                 value += swizzle(start % lanes, width)
             at = code.variable("column", panel * self.tile.columns + start, self.product.columns)

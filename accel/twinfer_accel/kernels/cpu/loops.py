@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from twinfer.graph import ops
 from twinfer.graph.types import Shape
@@ -35,6 +36,7 @@ ITEMS_PER_CORE = 16
 _MIN_ELEMENTS = 512
 """Less work than this is not worth an item."""
 _LONGEST_KEPT = 4096
+_FEW_CHANNELS = 4
 
 
 def fitted(start: Index, last: int) -> str:
@@ -74,6 +76,12 @@ def pointwise(kernel: Fused, shape: Shape, body: Body, widest: int = 0, cost: in
     Vectors never overlap, so a kernel may work in place. A point is `cost` elements' work.
     """
     code, space = kernel.code, Space(kernel, shape, body)
+    if space.split_vectors and len(shape) > 1 and 1 < shape[-1] <= _FEW_CHANNELS:
+        # To interleave a few planes, whole vectors of each are cheaper than finding every lane.
+        by_planes = partial(_each_channel, body, shape[-1])
+        planes = Space(kernel, shape[:-1], by_planes)
+        if planes.split_vectors <= space.split_vectors * shape[-1] and planes.inner > space.outer:
+            space, body, cost = planes, by_planes, cost * shape[-1]
     width = vector_pieces(space.inner, widest or kernel.target.lanes)[0][1]
     vectors, tail = divmod(space.inner, width)
     wanted = min(
@@ -92,6 +100,12 @@ def pointwise(kernel: Fused, shape: Shape, body: Body, widest: int = 0, cost: in
             for start, narrow in vector_pieces(tail, width):
                 at = code.variable("i", str(vectors * width + start), space.inner)
                 body(kernel, space.point(row, at, narrow))
+
+
+def _each_channel(body: Body, channels: int, kernel: Fused, pixel: Point) -> None:
+    for channel in range(channels):
+        with kernel.code.block():
+            body(kernel, pixel.at((*pixel.coords, Index.of(channel))))
 
 
 class VectorSweep(Sweep):

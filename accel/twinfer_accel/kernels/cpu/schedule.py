@@ -10,6 +10,7 @@ from twinfer_accel.kernels.cpu import (
     depthwise,
     gemm,
     integer_gemm,
+    integer_winograd,
     loops,
     narrow,
     packed,
@@ -28,6 +29,8 @@ def write(kernel: Fused) -> None:
         depthwise.write(kernel)
     elif attention.applies(kernel):
         attention.write(kernel)
+    elif plan := integer_winograd.schedule(kernel):
+        integer_winograd.Writer(kernel, plan).write()
     elif integer_gemm.applies(kernel):
         integer_gemm.write(contraction_of(kernel))
     elif packed.applies(kernel):

@@ -82,8 +82,13 @@ class Sums:
             zeros = ", ".join([literal(0, dtype, width)] * rows)
             code.line(f"{c_type(dtype, width)} {name}[{rows}] = {{{zeros}}};")
 
-    def add(self, left: Callable[[int], str], right: Callable[[int, int], str]) -> None:
-        """One term of every sum. The factor with fewer values is the one held in registers."""
+    def add(
+        self, left: Callable[[int], str], right: Callable[[int, int], str], dot: str | None = None
+    ) -> None:
+        """One term of every sum, or with the function `dot` one word of terms.
+
+        The factor with fewer values is the one held in registers.
+        """
         pairs = [(r, v) for r in range(self.rows) for v in range(len(self.vectors))]
         if len(self.vectors) > self.rows:
             pairs.sort(key=lambda pair: pair[1])
@@ -94,8 +99,11 @@ class Sums:
                 rights[v] = right(*self.vectors[v])
             if r not in lefts:
                 lefts[r] = left(r)
-            a = splat(lefts[r], self.dtype, self.vectors[v][1])
-            self.code.accumulate(f"{self.names[v]}[{r}]", a, rights[v], self.dtype)
+            a, total = splat(lefts[r], self.dtype, self.vectors[v][1]), f"{self.names[v]}[{r}]"
+            if dot:
+                self.code.line(f"{total} = {dot}({total}, {a}, {rights[v]});")
+            else:
+                self.code.accumulate(total, a, rights[v], self.dtype)
 
     def store(self, start: Address, stride: int) -> None:
         with self.code.loop("r", self.rows, unroll=self.rows) as r:

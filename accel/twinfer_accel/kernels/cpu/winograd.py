@@ -9,7 +9,7 @@ import numpy as np
 
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.context import WorkloadContext
-from twinfer.graph.types import Array, Shape
+from twinfer.graph.types import Array, DType, Shape
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
 from twinfer_accel.kernels.cpu.tiles import (
@@ -72,12 +72,15 @@ def schedule(conv: KernelComponent, context: WorkloadContext, target: Target) ->
     if (weights := suitable_weights(conv, context)) is None:
         return None
     shape = context.infos[conv.destinations[0]].shape
-    best = _fastest(shape, weights.shape[1], target)
+    best = fastest(shape, weights.shape[1], target, tuple(INPUT))
     return best if best and np.isfinite(weights).all() else None
 
 
 @lru_cache(maxsize=256)
-def _fastest(shape: Shape, depth: int, target: Target) -> Schedule | None:
+def fastest(
+    shape: Shape, depth: int, target: Target, sizes: Shape, slowness: float = 1
+) -> Schedule | None:
+    """Of those with one of `sizes`. A word of `depth` takes `slowness` times as long as a float."""
     images, height, width, columns = shape
     pixels = images * height * width
     lanes, units, cache = target.lanes, target.units, target.cache_bytes
@@ -97,7 +100,7 @@ def _fastest(shape: Shape, depth: int, target: Target) -> Schedule | None:
             spilling = 1 + _SPILL_COST * max(staged / cache - 0.5, 0)
             for groups in {1, min(units, panels)}:
                 share = ceil_div(panels, groups) / panels
-                products = places * depth * tile.cycles(patches, columns)
+                products = slowness * places * depth * tile.cycles(patches, columns)
                 fetching = weight_bytes / _SHARED_CACHE_BYTES * min(2 * weight_bytes / cache, 1)
                 outward = _OUTWARD_CYCLES * places * patches * columns / math.gcd(columns, lanes)
                 inward = _INWARD_CYCLES * places * patches * ceil_div(depth, lanes)
@@ -107,28 +110,32 @@ def _fastest(shape: Shape, depth: int, target: Target) -> Schedule | None:
                 yield cycles, Schedule(size, tile, patches, groups)
 
     plain = 9 * depth * choose_tile(pixels, columns, target).cycles(pixels, columns) / units
-    plain += 4 * 9 * depth * columns / _MEMORY_BYTES
-    found = [candidate for size in INPUT for candidate in candidates(size)]
+    plain = slowness * plain + 4 * 9 * depth * columns / _MEMORY_BYTES
+    found = [candidate for size in sizes for candidate in candidates(size)]
     cycles, best = min(found, key=lambda candidate: candidate[0], default=(math.inf, None))
     return best if cycles < WORTHWHILE * plain else None
 
 
 class Writer(Patches):
+    dtype: DType = FLOAT
+    terms_of_word = 1
+
     def __init__(self, kernel: Fused, plan: Schedule) -> None:
         super().__init__(kernel, plan.size)
         self.plan, self.tile = plan, plan.tile
         self.panels = ceil_div(self.columns, self.tile.columns)
-        self.input_plane = plan.patches * self.depth + _SKEW
+        self.words = self.depth // self.terms_of_word
+        self.input_plane = plan.patches * self.words + _SKEW
         self.sum_plane = plan.patches * self.tile.columns + _SKEW
 
     def write(self) -> None:
         code, plan, places = self.code, self.plan, self.side**2
         shape = (plan.groups, ceil_div(self.count, plan.patches))
         group, block = unflatten(code.work_item(math.prod(shape)), shape)
-        inputs = on_stack(code, "inputs", FLOAT, places * self.input_plane)
-        sums = on_stack(code, "sums", FLOAT, places * self.sum_plane)
+        inputs = on_stack(code, "inputs", self.dtype, places * self.input_plane)
+        sums = on_stack(code, "sums", self.dtype, places * self.sum_plane)
         with code.loop("patch", plan.patches, unroll=1) as patch:
-            self._transform_input(self._corner(block, patch), inputs + patch * self.depth)
+            self._transform_input(self._corner(block, patch), inputs + patch * self.words)
         first, stop = run_of(code, group, plan.groups, self.panels)
         with between(code, "panel", first, stop, self.panels) as panel:
             self._multiply(inputs, panel, sums)
@@ -152,7 +159,7 @@ class Writer(Patches):
     ) -> None:
         """`matrix` times a patch times its transpose."""
         code, side = self.code, self.side
-        half = on_stack(code, "halfway", FLOAT, len(matrix) * side * m.width)
+        half = on_stack(code, "halfway", m.dtype, len(matrix) * side * m.width)
         with code.loop("j", side, unroll=1) as j:
             column = [read(i, j) for i in range(side)]
             for i, row in enumerate(matrix):
@@ -178,19 +185,27 @@ class Writer(Patches):
             )
 
     def _packed(self) -> Array:
-        """U as [places, strips, depth, lanes], which is the same for every tile."""
+        """U as [places, strips, words, lanes], which is the same for every tile."""
         lanes = self.tile.lanes
-        packed = np.zeros((self.side**2, ceil_div(self.columns, lanes), self.depth, lanes), FLOAT)
+        strips = ceil_div(self.columns, lanes)
+        packed = np.zeros((self.side**2, strips, self.words, lanes), self.dtype)
         for strip, start in enumerate(range(0, self.columns, lanes)):
             filters = self.weights[start : start + lanes]
-            packed[:, strip, :, : len(filters)] = transformed(filters, self.size)
+            packed[:, strip, :, : len(filters)] = self._transformed(filters)
         return packed
+
+    def _transformed(self, filters: Array) -> Array:
+        return transformed(filters, self.size)
+
+    def _dot(self) -> str | None:
+        """What multiplies words, if they hold several terms."""
+        return None
 
     def _multiply(self, inputs: Address, panel: Index, sums: Address) -> None:
         code, tile, places = self.code, self.tile, self.side**2
         table, turns = self.kernel.table("winograd", self._packed), self.plan.patches // tile.rows
-        size, step = self.depth * tile.columns, ceil_div(tile.columns, turns)
-        plane = self.depth * ceil_div(self.columns, tile.lanes) * tile.lanes
+        size, step = self.words * tile.columns, ceil_div(tile.columns, turns)
+        plane = self.words * ceil_div(self.columns, tile.lanes) * tile.lanes
         for columns, conditions in tile.panel_kinds(panel, self.columns):
             with (
                 code.when(conditions),
@@ -199,8 +214,8 @@ class Writer(Patches):
             ):
                 right = pointer(code, "b", table + place * plane + panel * size)
                 row = turn * tile.rows
-                left = pointer(code, "a", inputs + place * self.input_plane + row * self.depth)
-                ahead = pointer(code, "ahead", right + plane + turn * (self.depth * step))
+                left = pointer(code, "a", inputs + place * self.input_plane + row * self.words)
+                ahead = pointer(code, "ahead", right + plane + turn * (self.words * step))
                 held = self._product(left, right, ahead, step, columns)
                 held.store(sums + place * self.sum_plane + row * tile.columns, tile.columns)
 
@@ -209,40 +224,47 @@ class Writer(Patches):
     ) -> Sums:
         code, tile = self.code, self.tile
         vectors = vector_pieces(ceil_div(columns, tile.lanes) * tile.lanes, tile.lanes)
-        held = Sums(code, FLOAT, tile.rows, vectors)
-        with along_depth(code, self.depth) as k:
+        held = Sums(code, self.dtype, tile.rows, vectors)
+        with along_depth(code, self.words) as k:
             prefetch(code, ahead + k * step)
             held.add(
-                lambda r: code.let(FLOAT, 1, code.load(left + k + r * self.depth, 1)),
+                lambda r: code.let(self.dtype, 1, code.load(left + k + r * self.words, 1)),
                 lambda at, n: code.let(
-                    FLOAT, n, code.load(right + k * tile.lanes + at * self.depth, n)
+                    self.dtype, n, code.load(right + k * tile.lanes + at * self.words, n)
                 ),
+                self._dot(),
             )
         return held
 
     def _finish(self, corner: Coords, panel: Index, sums: Address) -> None:
         code, size = self.code, self.size
-        m = Math(code, FLOAT, math.gcd(self.columns, self.tile.lanes))
+        m = Math(code, self.dtype, math.gcd(self.columns, self.tile.lanes))
         with code.loop("vector", self.tile.columns // m.width, unroll=1) as vector:
             column = panel * self.tile.columns + vector * m.width
             with code.when(column.within(0, self.columns)):
                 lane = code.variable("column", column, self.columns)
-                results = on_stack(code, "results", FLOAT, size * size * m.width)
-                probe, first = m.let(m.number(0)), sums + vector * m.width
-
-                def read(i: int, j: Index) -> str:
-                    return m.let(code.load(first + (j + i * self.side) * self.sum_plane, m.width))
-
-                def write(i: Index, j: int, value: str) -> None:
-                    code.store(results + (i * size + j) * m.width, m.width, value)
-                    code.line(f"{probe} += {value};")
-
-                self._transform(m, OUTPUT[size], read, write)
-                with code.when([f"__builtin_expect({self.any_not_finite(probe, m.width)}, 0)"]):
-                    self._sum_plainly(m, corner, Index.of(lane), results)
+                results = on_stack(code, "results", self.dtype, size * size * m.width)
+                self._transform_sums(m, corner, Index.of(lane), sums + vector * m.width, results)
                 with code.loop("i", size, unroll=1) as i, code.loop("j", size, unroll=1) as j:
                     total = code.load(results + (i * size + j) * m.width, m.width)
                     self.finish(m, corner, (i, j), lane, total)
+
+    def _reader(self, m: Math, sums: Address) -> Callable[[int, Index], str]:
+        plane, side = self.sum_plane, self.side
+        return lambda i, j: m.let(self.code.load(sums + (j + i * side) * plane, m.width))
+
+    def _transform_sums(
+        self, m: Math, corner: Coords, column: Index, sums: Address, results: Address
+    ) -> None:
+        code, probe = self.code, m.let(m.number(0))
+
+        def write(i: Index, j: int, value: str) -> None:
+            code.store(results + (i * self.size + j) * m.width, m.width, value)
+            code.line(f"{probe} += {value};")
+
+        self._transform(m, OUTPUT[self.size], self._reader(m, sums), write)
+        with code.when([f"__builtin_expect({self.any_not_finite(probe, m.width)}, 0)"]):
+            self._sum_plainly(m, corner, column, results)
 
     def _sum_plainly(self, m: Math, corner: Coords, column: Index, results: Address) -> None:
         with self.code.loop("output", self.size**2, unroll=1) as output:

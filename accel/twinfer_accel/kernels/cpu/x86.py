@@ -12,7 +12,7 @@ static inline __attribute__((always_inline)) {v} {name}_{v}({v} sum, {v} a, {v} 
 {{
 #if defined({macro})
     {v} spare;
-    __asm__("{assembly}" : "+{r}"(sum), "=&{r}"(spare) : "{r}"(a), "{r}"(b));
+    __asm__("{assembly}" : "+{r}"(sum), "=&{r}"(spare) : "{r}"(a), "{r}"(b){more});
     return sum;
 #else
     return {otherwise};
@@ -45,6 +45,12 @@ def dot_quads(code: Code, lanes: int) -> str:
     return _define(code, "dot_quads", lanes, _vnni(code.target, "vpdpbusd"), _QUADS)
 
 
+def dot_small_quads(code: Code, lanes: int) -> str:
+    """The same without VNNI, for weights that `small_pairs` has split."""
+    assembly = "vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+    return _define(code, "dot_small_quads", lanes, assembly, _QUADS, constant="0x10001")
+
+
 def multiply_evens(code: Code, lanes: int) -> str:
     """Names f(sum, a, b), which adds the whole products of the even lanes to 64-bit sums."""
     return _define(code, "multiply_evens", lanes, "vpmuldq %3, %2, %1; vpaddq %1, %0, %0", _EVENS)
@@ -60,11 +66,15 @@ def _vnni(target: Target, instruction: str) -> str:
     return f"{encoding}{instruction} %3, %2, %0"
 
 
-def _define(code: Code, name: str, lanes: int, assembly: str, plain: str) -> str:
+def _define(
+    code: Code, name: str, lanes: int, assembly: str, plain: str, constant: str | None = None
+) -> str:
+    """In `assembly`, %0 is the sum, %1 is spare, %2 and %3 are a and b, and %4 is `constant`."""
     halves = ", ".join(f"{name}_int8(sum.{half}, a.{half}, b.{half})" for half in ("lo", "hi"))
     forms = {8: ("__AVX2__", "x", plain), 16: ("__AVX512BW__", "v", f"(int16)({halves})")}
     for width, (macro, register, otherwise) in forms.items():
         if width <= lanes:
             parts = {"macro": macro, "r": register, "assembly": assembly, "otherwise": otherwise}
-            code.helper(_FUNCTION.format(name=name, v=f"int{width}", **parts))
+            more = f', "{register}"((int{width})({constant}))' if constant else ""
+            code.helper(_FUNCTION.format(name=name, v=f"int{width}", more=more, **parts))
     return f"{name}_int{lanes}"
