@@ -22,6 +22,7 @@ TARGETS = {
     "qdq": ("ONNX models in QDQ form, speed over the fastest peer", "≥ 1.3"),
     "whole": ("Loops and sizes that depend on data, speed over ONNX Runtime", "≥ 1.0"),
     "language": ("Language models, speed over ONNX Runtime", "≥ 1.0"),
+    "bytes": ("4-bit weights with activations in bytes", "≥ 1.1"),
     "warm": ("New process, warm cache, speed over ONNX Runtime", "≥ 0.7"),
     "cold": ("New process, cold cache, speed over tinygrad", "≥ 2"),
     "batch": ("Batch 10 over batch 1", "≤ 11"),

@@ -1,6 +1,8 @@
 """`make bench`: a decoder with the sizes of SmolLM2-135M, and MiniLM on many lengths."""
 
 import json
+import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -8,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import llama_peer
 import numpy as np
 import onnxruntime
 import pytest
@@ -28,15 +31,19 @@ pytestmark = [
 SMOL = Sizes(vocabulary=49152, layers=30, heads=9, groups=3, channels=64, hidden=1536)
 
 
+def generation_figures(runtime, path):
+    program = Path(__file__).with_name("generation.py")
+    command = [sys.executable, program, runtime, path, str(available_threads())]
+    return json.loads(subprocess.check_output(command))
+
+
 @pytest.mark.parametrize("four_bit", [False, True], ids=["float32", "4-bit"])
 def test_generation(four_bit, tmp_path, bench):
     path, figures = tmp_path / "decoder.onnx", {}
     path.write_bytes(decoder("onnxruntime", four_bit, SMOL).SerializeToString())
 
     def seconds(runtime):
-        program = Path(__file__).with_name("generation.py")
-        command = [sys.executable, program, runtime, path, str(available_threads())]
-        figures[runtime] = json.loads(subprocess.check_output(command))
+        figures[runtime] = generation_figures(runtime, path)
         return figures[runtime]["token"]
 
     times = bench.alternate(partial(seconds, "twinfer"), partial(seconds, "onnxruntime"), rounds=2)
@@ -48,6 +55,32 @@ def test_generation(four_bit, tmp_path, bench):
         pair = ours[key] * 1e3, theirs[key] * 1e3
         bench.row(f"{name}, {work}", "ms", *pair, pair[1] / pair[0])
     bench.row(f"{name}, peak memory", "MiB", ours["peak"], theirs["peak"])
+
+
+@pytest.mark.section("bytes")
+def test_generation_with_activations_in_bytes(tmp_path, bench):
+    path, theirs = tmp_path / "decoder.onnx", tmp_path / "decoder.gguf"
+    path.write_bytes(decoder("onnxruntime", True, SMOL, accuracy_level=4).SerializeToString())
+    entrants = {x: partial(generation_figures, x, path) for x in ("twinfer", "onnxruntime")}
+    if shutil.which(llama_peer.PROGRAM):
+        llama_peer.write(theirs, SMOL)
+        entrants["llama.cpp"] = partial(llama_peer.figures, theirs, available_threads())
+    rounds = []
+
+    def one_round():
+        rounds.append({name: figures() for name, figures in entrants.items()})
+        return rounds[-1]["twinfer"]["token"]
+
+    bench.alternate(one_round)
+    first = (np.array(rounds[0][name]["logits"][0]) for name in ("twinfer", "onnxruntime"))
+    assert distance(*first) < 0.1
+    for key, work in ("token", "a token"), ("prompt", "128 tokens at once"):
+        times = {x: statistics.median(each[x][key] for each in rounds) * 1e3 for x in entrants}
+        ours = times.pop("twinfer")
+        for peer, other in times.items():
+            bench.row(f"{work}, beside {peer}", "ms", ours, other, other / ours)
+    if "llama.cpp" not in entrants:
+        bench.missing(f"llama.cpp's {llama_peer.PROGRAM} is not on the path")
 
 
 def test_sentences_of_fifty_lengths(bench):

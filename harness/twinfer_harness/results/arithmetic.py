@@ -76,6 +76,8 @@ class Arithmetic:
     """Exp, sigmoid and their kin may have an absolute error, as fitted polynomials do."""
     may_clamp: bool = False
     """The largest float may stand for an infinity, as in LiteRT's kernels."""
+    byte_factors: bool = False
+    """A product rounds its left factor to bytes, if its model allows that."""
     fuses: bool = False
     """It has no steps that the harness can see, and need not read the tensors that it shows."""
 

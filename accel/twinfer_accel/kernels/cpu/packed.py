@@ -26,7 +26,7 @@ _VECTORS = 4
 _WORDS_AHEAD = 64
 
 
-def _widening(kernel: Fused) -> KernelComponent | None:
+def widening(kernel: Fused) -> KernelComponent | None:
     """The `Dequantize` of constants that makes the anchor's right factor within this kernel."""
     maker = isinstance(kernel.anchor.op, ops.MatMul) and kernel.maker(kernel.anchor.sources[1])
     if not (maker and isinstance(maker.op, ops.Dequantize)):
@@ -35,19 +35,20 @@ def _widening(kernel: Fused) -> KernelComponent | None:
 
 
 def applies(kernel: Fused) -> bool:
-    return _widening(kernel) is not None
+    return widening(kernel) is not None
 
 
-class _Strips:
+class Strips:
     """The tables of codes, scales and zero points, each as [strips, rows, lanes]."""
 
-    def __init__(self, kernel: Fused, lanes: int) -> None:
-        maker = _widening(kernel)
+    def __init__(self, kernel: Fused, lanes: int, signed: bool = True) -> None:
+        maker = widening(kernel)
         assert maker is not None
         assert isinstance(maker.op, ops.Dequantize)
         self._kernel, self._lanes, self.op = kernel, lanes, maker.op
         self.per_word = 32 // self.op.bits
         self._codes, self._scales, *self._zeros = maker.sources
+        self._is_signed = signed and not self._zeros
 
     def word(self, strip: Index, number: Index) -> str:
         return self._kernel.code.let(INT, self._lanes, self._load(self._word_at(strip, number)))
@@ -94,7 +95,7 @@ class _Strips:
 
     def _as_words(self, codes: Array) -> Array:
         """Without zero points, a flip of its top bit makes a code the signed number it means."""
-        if not self._zeros:
+        if self._is_signed:
             codes = codes ^ np.uint8(sum(128 >> shift for shift in range(0, 8, self.op.bits)))
         quads = np.pad(codes, ((0, -len(codes) % 4), (0, 0))).reshape(-1, 4, codes.shape[1])
         words = sum(quads[:, byte].astype(np.uint32) << 8 * byte for byte in range(4))
@@ -104,7 +105,7 @@ class _Strips:
 class _PackedPanel(Panel):
     def given(self, tap: Coords, k: Index, start: int, width: int) -> str:
         kernel, lanes = self.product.kernel, self.tile.lanes
-        strips, term = _Strips(kernel, lanes), self.first + k
+        strips, term = Strips(kernel, lanes), self.first + k
         strip = self.number * self.tile.vectors + start // lanes
         number, place = divmod(term, strips.per_word)
         factors = strips.factors(strip, term // strips.op.block)
@@ -116,7 +117,7 @@ class _PackedPanel(Panel):
 
 def write(product: Contraction) -> None:
     lanes = choose_tile(product.rows, product.columns, product.kernel.target).lanes
-    strips = _Strips(product.kernel, lanes)
+    strips = Strips(product.kernel, lanes)
     has_whole_words = strips.op.block % strips.per_word == product.depth % strips.op.block == 0
     if product.rows <= _FEW_ROWS and has_whole_words:
         _write_few_rows(product, strips, Tile(product.rows, _VECTORS, lanes))
@@ -124,7 +125,7 @@ def write(product: Contraction) -> None:
         gemm.write(product, _PackedPanel)
 
 
-def _write_few_rows(product: Contraction, strips: _Strips, tile: Tile) -> None:
+def _write_few_rows(product: Contraction, strips: Strips, tile: Tile) -> None:
     """An item takes all rows through a run of panels."""
     code, panels = product.kernel.code, ceil_div(product.columns, tile.columns)
     items = min(panels, ITEMS_PER_CORE * product.kernel.target.units)
@@ -140,7 +141,7 @@ def _write_few_rows(product: Contraction, strips: _Strips, tile: Tile) -> None:
                 writer.finish()
 
 
-def _multiply(writer: gemm.TileWriter, strips: _Strips) -> None:
+def _multiply(writer: gemm.TileWriter, strips: Strips) -> None:
     product, code, tile = writer.product, writer.code, writer.tile
     first = writer.panel.number * tile.vectors
     own = {start: first + start // tile.lanes for start, _ in writer.sums.vectors}

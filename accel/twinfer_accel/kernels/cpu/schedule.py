@@ -14,6 +14,7 @@ from twinfer_accel.kernels.cpu import (
     loops,
     narrow,
     packed,
+    packed_bytes,
     recurrence,
     separable,
     winograd,
@@ -33,6 +34,8 @@ def write(kernel: Fused) -> None:
         integer_winograd.Writer(kernel, plan).write()
     elif integer_gemm.applies(kernel):
         integer_gemm.write(contraction_of(kernel))
+    elif packed_bytes.applies(kernel):
+        packed_bytes.write(contraction_of(kernel))
     elif packed.applies(kernel):
         packed.write(contraction_of(kernel))
     elif best_index.applies(kernel):

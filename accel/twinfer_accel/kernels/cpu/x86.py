@@ -20,7 +20,9 @@ static inline __attribute__((always_inline)) {v} {name}_{v}({v} sum, {v} a, {v} 
 }}"""
 
 _PAIRS = "sum + (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)"
-_QUADS = "sum + " + " + ".join(f"(a >> {n} & 255) * (b << {24 - n} >> 24)" for n in (0, 8, 16, 24))
+_BYTES = [f"(a >> {n} & 255) * (b << {24 - n} >> 24)" for n in (0, 8, 16, 24)]
+_QUADS = " + ".join(["sum", *_BYTES])
+_HALVES = "((sum + {} + {}) & 0xFFFF) | ((sum >> 16) + {} + {}) << 16".format(*_BYTES)
 _EVENS = "as_int8(as_long4(sum) + (as_long4(a) << 32 >> 32) * (as_long4(b) << 32 >> 32))"
 
 
@@ -49,6 +51,12 @@ def dot_small_quads(code: Code, lanes: int) -> str:
     """The same without VNNI, for weights that `small_pairs` has split."""
     assembly = "vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
     return _define(code, "dot_small_quads", lanes, assembly, _QUADS, constant="0x10001")
+
+
+def dot_quads_in_shorts(code: Code, lanes: int) -> str:
+    """The same, but each 16-bit half of a lane keeps the sum of its own two products."""
+    assembly = "vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
+    return _define(code, "dot_quads_in_shorts", lanes, assembly, _HALVES)
 
 
 def multiply_evens(code: Code, lanes: int) -> str:

@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, combinations, islice
+from itertools import chain, combinations, islice, product
 
 import numpy as np
 
@@ -194,9 +194,10 @@ class ValueJudge:
         """The best judgement over the copies that the step may have read."""
         found = []
         piece, known = trip_by_trip(piece, known, got)
-        for copies in self._readings(piece):
-            reading = (piece.shortened(copies), {**known, **copies}) if copies else (piece, known)
-            judgement, sampled = attempt(reading[0], self._sampler(*reading, piece.coarsest), got)
+        ways = filter(None, [piece, piece.with_byte_factors()])
+        for way, copies in product(ways, self._readings(piece)):
+            reading = (way.shortened(copies), {**known, **copies}) if copies else (way, known)
+            judgement, sampled = attempt(reading[0], self._sampler(*reading, way.coarsest), got)
             if judgement.verdict is Verdict.AGREE:
                 return judgement
             found.append((judgement, reading, sampled))

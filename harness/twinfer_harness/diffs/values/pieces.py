@@ -21,6 +21,7 @@ from twinfer_harness.diffs.values.approximation import (
 )
 from twinfer_harness.diffs.values.bounds import winograd
 from twinfer_harness.diffs.values.bounds.movement import only_moves
+from twinfer_harness.diffs.values.byte_factors import byte_block, in_bytes
 from twinfer_harness.diffs.values.estimate import Context, Estimate
 from twinfer_harness.diffs.values.evidence import blindness
 from twinfer_harness.diffs.values.float32 import SMALL
@@ -72,6 +73,12 @@ class Piece:
         shorter = Piece.cut(self.network, self.target, self.sources.union(known))
         return replace(self, nodes=shorter.nodes, sources=shorter.sources)
 
+    def with_byte_factors(self) -> "Piece | None":
+        """This piece with its left factors rounded to bytes, if the model allows that of any."""
+        if not any(byte_block(node.op) for node in self.nodes):
+            return None
+        return replace(self, arithmetic=replace(self.arithmetic, byte_factors=True))
+
     @property
     def origins(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for node in self.nodes for name in node.origin))
@@ -94,6 +101,7 @@ class Piece:
             HALF_STORAGE: self.stored_as is not None,
             HALF_WEIGHTS: any(node.outputs[0] in self.half_weights for node in self.nodes),
             "infinities clamped": self.clamps,
+            "factors in bytes": self.arithmetic.byte_factors,
         }
         for node in self.nodes:
             if size := self.winograd.get(node.outputs[0]):
@@ -116,6 +124,8 @@ class Piece:
             operands = [live[name] for name in node.inputs]
             if node.outputs[0] in self.half_weights:
                 operands[1] = self.half_weights[node.output]
+            if self.arithmetic.byte_factors and (block := byte_block(node.op)):
+                operands[0] = in_bytes(operands[0], block, context)
             results = bounds.apply(node.op, operands, self._dtype(node), context)
             values = [x.value for x in operands]
             blind = blind or blindness(self.network, node, values, results[0].value)

@@ -43,9 +43,9 @@ TINY = Sizes()
 class _Graph:
     """`g.Add(x, y)` adds a node. An operand that is not a name becomes a constant."""
 
-    def __init__(self, sizes: Sizes, four_bit: bool, as_tensor: _AsTensor) -> None:
+    def __init__(self, sizes: Sizes, four_bit: bool, as_tensor: _AsTensor, level: int) -> None:
         self.sizes, self.four_bit, self.random = sizes, four_bit, np.random.default_rng(0)
-        self.as_tensor = as_tensor
+        self.as_tensor, self.level = as_tensor, level
         self.nodes: list[NodeProto] = []
         self.constants: list[TensorProto] = []
 
@@ -72,7 +72,7 @@ class _Graph:
             return self.MatMul(x, self.weights(depth, columns, gain=depth**-0.5), outputs=outputs)
         codes = self.random.integers(0, 256, (columns, depth // _BLOCK, _BLOCK // 2), np.uint8)
         scales = self.weights(columns, depth // _BLOCK, gain=0.2 * depth**-0.5)
-        sizes = {"K": depth, "N": columns, "block_size": _BLOCK}
+        sizes = {"K": depth, "N": columns, "block_size": _BLOCK, "accuracy_level": self.level}
         return self.MatMulNBits(x, codes, scales, domain="com.microsoft", outputs=outputs, **sizes)
 
     def norm(self, x: str) -> str:
@@ -151,9 +151,10 @@ def decoder(
     four_bit: bool = False,
     sizes: Sizes = TINY,
     as_tensor: _AsTensor = numpy_helper.from_array,
+    accuracy_level: int = 0,
 ) -> ModelProto:
     g, width, shared = (
-        _Graph(sizes, four_bit, as_tensor),
+        _Graph(sizes, four_bit, as_tensor, accuracy_level),
         sizes.width,
         sizes.groups * sizes.channels,
     )

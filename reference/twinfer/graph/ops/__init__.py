@@ -2,7 +2,7 @@
 
 from twinfer.graph.ops.base import Op
 from twinfer.graph.ops.elementwise import BatchNorm, Cast, Elementwise, Function, Rescale, Rounding
-from twinfer.graph.ops.linear import Conv, ConvTranspose, Filter, MatMul
+from twinfer.graph.ops.linear import SMALLEST_BYTE_BLOCK, Conv, ConvTranspose, Filter, MatMul
 from twinfer.graph.ops.movement import (
     BatchToSpace,
     Broadcast,
@@ -68,6 +68,7 @@ ELEMENTWISE = (BatchNorm, Cast, Elementwise, Rescale)
 __all__ = [
     "ELEMENTWISE",
     "PRIMITIVES",
+    "SMALLEST_BYTE_BLOCK",
     "AveragePool",
     "BatchNorm",
     "BatchToSpace",

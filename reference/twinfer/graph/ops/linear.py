@@ -77,18 +77,27 @@ class ConvTranspose(Filter):
         return result
 
 
+SMALLEST_BYTE_BLOCK = 2.0**-100
+"""A run whose terms are all smaller than this is tiny."""
+
+
 @dataclass(frozen=True)
 class MatMul(Op):
     """[..., M, K] × [..., K, N]; the leading axes broadcast.
 
-    `zero_point` is taken from an integer left operand.
+    `zero_point` is taken from an integer left operand. With `byte_block`, a backend may first
+    round each run of that many terms of a float32 left operand to whole steps of the run's largest
+    size over 127. A run that is not finite then becomes NaN, and a tiny one may become zero.
     """
 
     zero_point: int = 0
+    byte_block: int = 0
     arity = (2, 2)
 
     def _infer(self, a: TensorType, b: TensorType) -> TensorType:
         dtype = _sum_dtype(a, b, self.zero_point)
+        may_round = self.byte_block > 0 and a.dtype == "float32"
+        require(may_round or not self.byte_block, f"cannot round {a} in runs of {self.byte_block}")
         fits = min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-2]
         require(fits, f"cannot multiply {a} by {b}")
         batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])

@@ -13,13 +13,15 @@ from twinfer.importers.recipes.movement import flip, pad, squeeze, unsqueeze
 from twinfer.importers.value import Value
 
 
-def matmul(a: Value, b: Value, zero_point: int = 0) -> Value:
+def matmul(a: Value, b: Value, zero_point: int = 0, byte_block: int = 0) -> Value:
     """As `numpy.matmul`, where either operand may be a vector. `zero_point` is that of `a`."""
     if a.rank == 1:
-        return squeeze(matmul(unsqueeze(a, [0]), b, zero_point), [-1 if b.rank == 1 else -2])
+        return squeeze(
+            matmul(unsqueeze(a, [0]), b, zero_point, byte_block), [-1 if b.rank == 1 else -2]
+        )
     if b.rank == 1:
-        return squeeze(matmul(a, unsqueeze(b, [1]), zero_point), [-1])
-    return a.apply(ops.MatMul(zero_point), b)
+        return squeeze(matmul(a, unsqueeze(b, [1]), zero_point, byte_block), [-1])
+    return a.apply(ops.MatMul(zero_point, byte_block), b)
 
 
 def reduce(x: Value, axes: Iterable[int], reduction: Reduction) -> Value:

@@ -12,6 +12,7 @@ from twinfer.graph.ops.elementwise import TRANSCENDENTALS
 from twinfer.graph.types import Array, Shape
 from twinfer.numpy_backend.operators import exact
 from twinfer_harness.diffs.values.approximation import ABSOLUTE_ERROR, APPROXIMATED
+from twinfer_harness.diffs.values.byte_factors import byte_block, byte_variance
 from twinfer_harness.diffs.values.float32 import U, finite_part
 from twinfer_harness.diffs.values.sampling.machines import Machine
 from twinfer_harness.results.arithmetic import Arithmetic
@@ -122,6 +123,9 @@ def _of_products(
         repeats = _repeats(x, (-1,)) * _repeats(weights, tuple(range(1, weights.ndim)))
     unit = ROUNDING_RMS * arithmetic.sums.unit
     deviation = unit * _of_sum(y, squares, terms_of(op, weights.shape), repeats)
+    if arithmetic.byte_factors and (block := byte_block(op)):
+        of_bytes = byte_variance(x, block) @ np.square(weights, dtype=np.float64)
+        return np.asarray(np.sqrt(np.square(deviation) + of_bytes))
     if not (arithmetic.winograd and isinstance(op, ops.Conv) and suits_winograd(op)):
         return deviation
     # A tile shares its errors out, so a quiet pixel gets those of its neighbours.

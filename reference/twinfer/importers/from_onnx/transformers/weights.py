@@ -13,6 +13,7 @@ from twinfer.importers.recipes.movement import cut, unsqueeze
 from twinfer.importers.value import Value
 
 _GATHERED_BLOCK = 128
+_LEVEL_OF_BYTES = 4
 
 
 def matmul_n_bits(
@@ -24,7 +25,7 @@ def matmul_n_bits(
     groups: None = None,
     bias: Value | None = None,
 ) -> Value:
-    """`accuracy_level` allows a runtime to round `a`, which twinfer never does."""
+    """Of the levels of accuracy, only that of bytes lets a float32 `a` be rounded."""
     depth, columns, block = (node.get(name, 0) for name in ("K", "N", "block_size"))
     require(min(depth, columns, block) > 0, "K, N and block_size must be positive")
     op, blocks = ops.Dequantize(_bits(node), block, depth), -(-depth // block)
@@ -35,7 +36,9 @@ def matmul_n_bits(
         packed = zeros.reshape((columns, -(-blocks // op.codes_per_byte)))
         zeros = cut(_unpacked(packed, op.bits), {1: slice(blocks)})
     by_block = (x.reshape((columns, blocks)).swap_axes(0, 1) for x in (scales, zeros) if x)
-    return matmul(a, codes.swap_axes(0, 1).apply(op, *by_block)) + (bias or 0)
+    in_bytes = node.get("accuracy_level", 0) == _LEVEL_OF_BYTES and a.dtype == np.float32
+    weights = codes.swap_axes(0, 1).apply(op, *by_block)
+    return matmul(a, weights, byte_block=block * in_bytes) + (bias or 0)
 
 
 def gather_block_quantized(
