@@ -10,7 +10,6 @@ import numpy as np
 
 from twinfer.graph import ops
 from twinfer.graph.types import Array
-from twinfer_harness.diffs.values.float32 import finite_part
 from twinfer_harness.diffs.values.naming import likeness
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling.ensemble import scaling_reader
@@ -36,12 +35,8 @@ _DEPTHS = (6, 0, 12, math.inf)
 _WIDE = 32
 """A convolution of so many channels is worth running on tensor cores."""
 _MOST_SPARED = 4
-_CLEARLY_LIKER = 1.0
-"""The logarithm of how much likelier a coarser arithmetic must be, to be preferred."""
 _SURPLUS = 1.2
 """So many times the error of a replica's tensors is more than a runtime like it has."""
-_FLOOR = 0.01
-"""No element is weighed as if it had less than this share of the median variance."""
 
 
 class Match(NamedTuple):
@@ -53,7 +48,7 @@ class Match(NamedTuple):
 
 
 class Fingerprint:
-    """The error of a tensor beside those of replicas. Each is flat, and in the samples' deviations.
+    """The error of a tensor beside those of replicas. Each is flat, and evened out.
 
     `trials` are of that one tensor, under arithmetics that it agrees with.
     """
@@ -65,11 +60,9 @@ class Fingerprint:
         self._piece, self._known = first.piece.shortened(decided), {**known, **decided}
         self._exact = first.exact
         errors = [error for trial in trials for error in trial.spread.errors]
-        variance = sum(trial.spread.variance for trial in trials) / len(trials)
-        variance = variance + first.spread.least_variance
-        self._deviation = np.sqrt(variance + _FLOOR * np.median(variance))
-        self._error = self._scaled(first.got - first.exact)
-        self._samples = [self._scaled(error) for error in errors]
+        self._evened = likeness.Evening(errors, first.spread.least_variance)
+        self._error = self._evened(first.got - first.exact)
+        self._samples = [self._evened(error) for error in errors]
         self._freedom = likeness.freedom(self._error, self._samples)
         self._replicas: dict[Match, Array] = {}
 
@@ -122,11 +115,9 @@ class Fingerprint:
         if min(self._score(coarser), self._score(finer)) <= 0:
             return self._score(coarser) > 0
         depth = max(coarser.habit.depth, _DEPTHS[0])
-        ours, theirs = (
-            likeness.unexplained(self._score(match.to_depth(depth))) for match in (coarser, finer)
-        )
-        is_liker = self._freedom / 2 * math.log(theirs / ours) > _CLEARLY_LIKER
-        return is_liker or self._has_surplus(finer)
+        marks = [self._replica(match.to_depth(depth)) for match in (coarser, finer)]
+        lead = likeness.lead(likeness.products([self._error, *marks], self._samples), self._freedom)
+        return lead > 1 or self._has_surplus(finer)
 
     def _has_surplus(self, match: Match) -> bool:
         """Whether the match's weights leave more of the error than all its tensors could give."""
@@ -143,10 +134,7 @@ class Fingerprint:
         return self._replicas[match]
 
     def _run(self, arithmetic: Arithmetic, habit: Habit) -> Array:
-        return self._scaled(replica(self._piece, self._known, arithmetic, habit) - self._exact)
-
-    def _scaled(self, error: Array) -> Array:
-        return finite_part(np.ravel(error / self._deviation))
+        return self._evened(replica(self._piece, self._known, arithmetic, habit) - self._exact)
 
 
 def _traits(piece: Piece, arithmetic: Arithmetic) -> Iterator[list[dict[str, Any]]]:

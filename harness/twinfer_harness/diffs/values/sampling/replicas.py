@@ -30,7 +30,7 @@ class Habit:
     folds: bool = False
     """Weights are scaled by a batch norm before they are rounded."""
     depth: float = 0
-    """So many products in a row have their operands rounded too, and not only their weights."""
+    """The inputs and results of so many products in a row are rounded too, beside all weights."""
     rounds_inputs: bool = True
     rounds_thin: bool = True
     """Tensor cores take no depthwise convolution and no single row, so TF32 may leave those."""
@@ -72,7 +72,7 @@ def replica(
             return np.asarray(habit.rounded(x * gain, arithmetic.factors) / gain)
         depth = depths.get(name, 0)
         rounds = not stores if depth else habit.rounds_inputs
-        is_tracked = depth < habit.spared + habit.depth
+        is_tracked = habit.depth and depth <= habit.spared + habit.depth
         return habit.rounded(x, arithmetic.factors) if rounds and is_tracked else x
 
     def compute(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
