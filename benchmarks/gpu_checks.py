@@ -1,10 +1,12 @@
 """`make check-gpu`: `twinfer check` on every row of the GPU's table, and on the real models.
 
 Each runs with the schedules that come with the package, and again without them. Of the
-transformers it takes one layer, since the others repeat its kernels.
+transformers it takes one layer, since the others repeat its kernels. The second opinion is about
+the import alone, so only the first check of each model and shape asks for it.
 """
 
 import argparse
+import math
 import os
 import re
 import shlex
@@ -55,11 +57,21 @@ def configurations(minilm_path, folder):
         yield [str(model), f"--precision={precision}", *flags]
 
 
-def agrees(arguments, tuning):
+def checks(chosen, shipped):
+    """The arguments and the tuning files of each check."""
+    asked = set()
+    for arguments in chosen:
+        subject = tuple(word for word in arguments if not word.startswith("--precision"))
+        for tuning in shipped, "off":
+            yield [*arguments, "--no-second-opinion"] if subject in asked else arguments, tuning
+            asked.add(subject)
+
+
+def agrees(arguments, tuning, threads):
     start = time.perf_counter()
     done = subprocess.run(
         [sys.executable, "-m", "twinfer_harness", "check", "--no-bisect", *arguments],
-        env={**os.environ, "TWINFER_TUNING": tuning},
+        env={"OPENBLAS_NUM_THREADS": str(threads), **os.environ, "TWINFER_TUNING": tuning},
         capture_output=True,
         text=True,
     )
@@ -86,11 +98,12 @@ def main():
         ]
         if not chosen:
             parser.error(f"no check holds {options.only!r}")
+        threads = math.ceil(os.cpu_count() / options.jobs)
         # The folder holds no tuning file, so only the package's schedules apply.
-        checks = [pool.submit(agrees, own, tuning) for own in chosen for tuning in (folder, "off")]
-    passed = sum(check.result() for check in checks)
-    say(f"{passed} of {len(checks)} agree")
-    sys.exit(passed < len(checks))
+        started = [pool.submit(agrees, *check, threads) for check in checks(chosen, folder)]
+    passed = sum(check.result() for check in started)
+    say(f"{passed} of {len(started)} agree")
+    sys.exit(passed < len(started))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from twinfer_harness.diffs.loaded.origins import Origin, check_loaded
 from twinfer_harness.results.findings import Finding, Kind
 from twinfer_harness.results.result import Result
 from twinfer_harness.system.children import Child, ChildDiedError, TaskError
+from twinfer_harness.system.host import keep_freed_memory
 from twinfer_harness.verdict import Verdict
 
 _T = TypeVar("_T")
@@ -272,4 +273,5 @@ def _check(parent: Connection, job: Job) -> Result:
             parent.send(("planned", planned))
         parent.send(("step", position))
 
+    keep_freed_memory()
     return job.run(watch)

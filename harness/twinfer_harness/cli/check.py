@@ -33,7 +33,7 @@ from twinfer_harness.search.runtimes.check import check_case
 from twinfer_harness.search.runtimes.opinions import with_second_opinion
 from twinfer_harness.system.destinations import HTML_REPORT, JSON_REPORT, JUNIT_REPORT, SELF_CHECKED
 from twinfer_harness.system.files import write_text
-from twinfer_harness.system.host import too_large
+from twinfer_harness.system.host import keep_freed_memory, too_large
 from twinfer_harness.verdict import Verdict
 
 Outcomes: TypeAlias = Sequence[tuple[str, Result | TwinferError]]
@@ -79,6 +79,7 @@ def check(
     in_process: options.InProcessOption = False,
 ) -> None:
     """Diff a backend or another runtime against the reference: values, map states and plans."""
+    keep_freed_memory()
     reports = {JSON_REPORT: json_file, JUNIT_REPORT: junit, HTML_REPORT: html}
     backends = options.backend_names(backend)
     template = Job(

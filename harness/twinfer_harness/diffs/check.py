@@ -18,9 +18,9 @@ from twinfer.compiler.precision import stored_as_half
 from twinfer.errors import PlanError
 from twinfer.graph.network import Network
 from twinfer.graph.types import Array
-from twinfer.numpy_backend.operators import evaluate_network
 from twinfer.placement.blocks import MemoryStrategy
 from twinfer.tensors.log import Call
+from twinfer_harness.batches import reference_outputs
 from twinfer_harness.diffs.coverage import coverage, under_test
 from twinfer_harness.diffs.plans import diff_plan
 from twinfer_harness.diffs.runs import Runs
@@ -137,8 +137,8 @@ def _planned(
 def _drift(
     network: Network, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
 ) -> dict[str, float]:
-    values = evaluate_network(network, dict(inputs))
-    return {name: distance(outputs[name], values[x]) for name, x in network.outputs.items()}
+    expected = reference_outputs(network, inputs)
+    return {name: distance(outputs[name], y) for name, y in expected.items()}
 
 
 @np.errstate(all="ignore")

@@ -13,7 +13,7 @@ import numpy as np
 from twinfer.errors import TwinferError
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array
-from twinfer.numpy_backend.operators import evaluate
+from twinfer_harness.batches import evaluated
 from twinfer_harness.inputs.noise import noise
 
 
@@ -128,7 +128,7 @@ class _Search:
             self._work_left -= self._cost(node)
             operands = [values[name] for name in node.inputs]
             try:
-                results = evaluate(node.op, operands)
+                results = evaluated(network, node, operands)
             except TwinferError:  # An index out of range, or an integer divided by zero.
                 if node not in self._hopeless:
                     yield node, math.inf

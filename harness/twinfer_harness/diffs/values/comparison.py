@@ -1,16 +1,18 @@
 """A stored array, element by element against an estimate."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from twinfer.graph.types import Array
+from twinfer_harness.batches import SLICE_ELEMENTS, spans_of
 from twinfer_harness.diffs.values.bounds.cases import distance
 from twinfer_harness.diffs.values.estimate import Estimate
 from twinfer_harness.diffs.values.float32 import OVERFLOW, U, largest
 from twinfer_harness.results.arithmetic import HALF
 from twinfer_harness.results.judgement import Element
+from twinfer_harness.system.host import on_all_cores
 
 _REFERENCE_SLACK = 1 + U
 """Covers the roundings of float64 itself, in the exact value and in the bound."""
@@ -23,15 +25,48 @@ class Comparison:
     """The elements that may be anything, and so were not judged."""
     worst: Element | None = None
     worst_ratio: float = 0.0
-    rms_ratio: float = 0.0
+    worst_error: float = 0.0
+    tested: int = 0
+    """The elements that take part in the RMS test."""
+    squares: float = 0.0
+    """The sum of their squared errors, each over its variance."""
+
+    @property
+    def rms_ratio(self) -> float:
+        return math.sqrt(self.squares / max(self.tested, 1))
 
 
 def compare(got: Array, estimate: Estimate) -> Comparison:
+    if got.size <= SLICE_ELEMENTS:
+        return _compared(got, estimate)
+    spans = spans_of(got.shape, SLICE_ELEMENTS)
+    parts = on_all_cores(lambda span: _compared(got[span], estimate.part(span)), spans)
+    span, found = max(zip(spans, parts), key=lambda pair: _rank(pair[1]))
+    if worst := found.worst:
+        worst = replace(worst, index=(span.start + worst.index[0], *worst.index[1:]))
+    return replace(
+        found,
+        failures=sum(part.failures for part in parts),
+        unbounded=sum(part.unbounded for part in parts),
+        worst=worst,
+        tested=sum(part.tested for part in parts),
+        squares=sum(part.squares for part in parts),
+    )
+
+
+def _rank(part: Comparison) -> tuple[bool, float, bool, float]:
+    """Orders the parts as `_compared` does their elements."""
+    ratio = part.worst_ratio
+    return bool(part.worst), part.worst_error if math.isinf(ratio) else 0, math.isnan(ratio), ratio
+
+
+def _compared(got: Array, estimate: Estimate) -> Comparison:
     if got.dtype.kind != "f" and estimate.error is None and np.array_equal(got, estimate.value):
         return Comparison()
     error, unbounded = _errors(got, estimate)
+    tested, squares = _squares(error, got, estimate)
     if not error.any():
-        return Comparison(unbounded=unbounded)
+        return Comparison(unbounded=unbounded, tested=tested)
     ratio = _ratios(error, got, estimate)
     # Where no error is allowed, every ratio is infinite, and the largest error is the worst.
     ranks = np.where(np.isinf(ratio), error, -1) if np.isinf(ratio).any() else ratio
@@ -43,7 +78,8 @@ def compare(got: Array, estimate: Estimate) -> Comparison:
         float(np.broadcast_to(estimate.bound, got.shape)[index]),
     )
     failures = int(np.count_nonzero(outside(ratio)))
-    return Comparison(failures, unbounded, worst, float(ratio[index]), _rms(error, got, estimate))
+    sizes = float(ratio[index]), float(error[index])
+    return Comparison(failures, unbounded, worst, *sizes, tested, squares)
 
 
 def error_ratios(got: Array, estimate: Estimate) -> Array:
@@ -115,9 +151,9 @@ def _tested(got: Array, estimate: Estimate) -> Array:
     return np.asarray(has_variance & np.isfinite(got) & np.isfinite(estimate.value))
 
 
-def _rms(error: Array, got: Array, estimate: Estimate) -> float:
+def _squares(error: Array, got: Array, estimate: Estimate) -> tuple[int, float]:
     if estimate.error is None:
-        return 0.0
+        return 0, 0.0
     tested = _tested(got, estimate)
     squares = np.where(tested, np.square(error) / estimate.error.variance, 0)
-    return math.sqrt(squares.sum() / max(np.count_nonzero(tested), 1))
+    return int(np.count_nonzero(tested)), float(squares.sum())

@@ -2,12 +2,14 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from twinfer.graph.types import Array
+from twinfer_harness.batches import joined
 from twinfer_harness.diffs.values.float32 import OVERFLOW, SMALL, TINY, U, largest, ulp
 
 
@@ -113,6 +115,20 @@ class Estimate:
         size = np.abs(self.value, dtype=np.float64)
         return np.asarray(size + self.error.bound if self.error else size)
 
+    def part(self, span: slice) -> "Estimate":
+        """Some entries of the first axis, for an estimate with no open sum."""
+
+        def cut(array: Array) -> Array:
+            return np.broadcast_to(array, self.value.shape)[span]
+
+        return replace(
+            self,
+            value=self.value[span],
+            error=self.error and Error(cut(self.bound), cut(self.variance)),
+            verbatim=self.verbatim if isinstance(self.verbatim, bool) else cut(self.verbatim),
+            cases=tuple(map(cut, self.cases)),
+        )
+
     def with_error(self, error: Error | None) -> "Estimate":
         """This estimate, with a further error that is independent of its own."""
         return replace(self, error=independent(self.error, error), cases=()) if error else self
@@ -160,6 +176,21 @@ class Estimate:
         if self.value.dtype.kind != "f":
             return self
         return _saturated(_flushed(_settled(self, context), context, spared=False))
+
+
+def stacked(parts: Sequence[Estimate]) -> Estimate:
+    """Estimates with no open sum and no cases, one after the other along the first axis."""
+
+    def whole(arrays: Sequence[Array | bool]) -> Array:
+        return joined([np.broadcast_to(a, x.value.shape) for a, x in zip(arrays, parts)])
+
+    error, verbatim = None, parts[0].verbatim
+    if any(x.error for x in parts):
+        error = Error(whole([x.bound for x in parts]), whole([x.variance for x in parts]))
+    if any(x.verbatim is not verbatim for x in parts):
+        verbatim = whole([x.verbatim for x in parts])
+    value = joined([x.value for x in parts])
+    return Estimate(value, error, None, verbatim, nonnegative=all(x.nonnegative for x in parts))
 
 
 def rounding(x: Estimate, ulps: float, context: Context) -> Error:

@@ -12,6 +12,7 @@ import numpy as np
 from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array, DType
+from twinfer_harness.batches import slices_of
 from twinfer_harness.diffs.values import bounds
 from twinfer_harness.diffs.values.addends import Addends
 from twinfer_harness.diffs.values.approximation import (
@@ -22,7 +23,7 @@ from twinfer_harness.diffs.values.approximation import (
 from twinfer_harness.diffs.values.bounds import winograd
 from twinfer_harness.diffs.values.bounds.movement import only_moves
 from twinfer_harness.diffs.values.byte_factors import byte_block, in_bytes
-from twinfer_harness.diffs.values.estimate import Context, Estimate
+from twinfer_harness.diffs.values.estimate import Context, Estimate, stacked
 from twinfer_harness.diffs.values.evidence import blindness
 from twinfer_harness.diffs.values.float32 import SMALL
 from twinfer_harness.diffs.values.half import before_store, half_result, narrow_store
@@ -110,6 +111,26 @@ class Piece:
 
     def evaluate(self, known: Mapping[str, Array], context: Context) -> Estimate:
         """What a device may store for the target, given the values of the sources."""
+        return self._in_slices(known, context) or self._as_a_whole(known, context)
+
+    def _in_slices(self, known: Mapping[str, Array], context: Context) -> Estimate | None:
+        """The same for a large batch, unless the answer depends on all its entries together.
+
+        That is so for a retest, for another runtime's rewrites, and for the share of NaN.
+        """
+        if context.retest or self.arithmetic.approximates:
+            return None
+        slices = slices_of(self.network, self.nodes)
+        halved = (node.inputs[1] for node in self.nodes if node.outputs[0] in self.half_weights)
+        if slices is None or not slices.batched.isdisjoint(halved):
+            return None
+        parts = slices.map(
+            lambda nodes, values: replace(self, nodes=nodes)._as_a_whole(values, context),
+            {name: known[name] for name in self.sources},
+        )
+        return None if any(part.cases or part.blindness for part in parts) else stacked(parts)
+
+    def _as_a_whole(self, known: Mapping[str, Array], context: Context) -> Estimate:
         live = {
             name: Estimate(known[name], verbatim=True, constant=name in self.network.constants)
             for name in self.sources

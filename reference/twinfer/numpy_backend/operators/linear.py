@@ -16,7 +16,7 @@ def _mix_channels(x: Array, weights: Array, groups: int) -> Array:
     """One tap: [..., inputs] by [outputs, inputs / groups] gives [..., outputs]."""
     outputs, depth = weights.shape
     if depth == 1 and outputs == groups:
-        return np.asarray(x * weights[:, 0])
+        return np.asarray(x * weights[:, 0].copy())
     pixels = x.reshape(math.prod(x.shape[:-1]), groups, depth).transpose(1, 0, 2)
     filters = np.ascontiguousarray(weights).reshape(groups, outputs // groups, depth)
     mixed = pixels @ filters.transpose(0, 2, 1)
