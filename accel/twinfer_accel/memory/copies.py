@@ -1,5 +1,6 @@
 """Copies between tensors or windows on one device, which never pass through the host."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,10 @@ def copy_elements(queue: Queue, source: TensorHandle, target: TensorHandle) -> l
         np.copyto(wanted.elements(second.host[written.offset :]), values)
         return []
     *outer, (rows, *pitches), (width, _, _) = _axes(given, wanted)
-    start = np.array([first.origin + read.offset, second.origin + written.offset])
-    start += given.offset_first_element, wanted.offset_first_element
+    starts = (
+        first.origin + read.offset + given.offset_first_element,
+        second.origin + written.offset + wanted.offset_first_element,
+    )
     copies = []
     with driver_errors("copying a window"):
         earlier, later = sorted((first, second), key=lambda buffer: buffer.serial)
@@ -35,15 +38,24 @@ def copy_elements(queue: Queue, source: TensorHandle, target: TensorHandle) -> l
             earlier.device_access(queue, writes=earlier is second),
             later.device_access(queue, writes=later is second),
         ):
-            for index in np.ndindex(*(extent for extent, _, _ in outer)):
-                at = start + sum(i * np.array(steps) for i, (_, *steps) in zip(index, outer))
+            for at in _corners(starts, outer):
                 rectangle: Any = {"region": (width, rows)}
-                for side, offset, pitch in zip(("src", "dst"), at.tolist(), pitches):
+                for side, offset, pitch in zip(("src", "dst"), at, pitches):
                     rectangle[f"{side}_origin"] = offset % pitch, offset // pitch
                     rectangle[f"{side}_pitches"] = (pitch,)
                 ends = second.memory, first.memory
                 copies.append(cl.enqueue_copy(queue.flushed(), *ends, **rectangle))
     return copies
+
+
+def _corners(
+    starts: tuple[int, int], outer: Sequence[tuple[int, int, int]]
+) -> list[tuple[int, int]]:
+    """Where each rectangle starts in both buffers."""
+    corners = [starts]
+    for extent, read, written in outer:
+        corners = [(a + i * read, b + i * written) for a, b in corners for i in range(extent)]
+    return corners
 
 
 def _axes(source: TensorInfo, target: TensorInfo) -> list[tuple[int, int, int]]:

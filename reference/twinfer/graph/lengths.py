@@ -29,7 +29,10 @@ class Sum(NamedTuple):
         return Sum(0, ((number, 1),))
 
     def value(self, variables: Sequence[int]) -> int:
-        return self.constant + sum(variables[number] * times for number, times in self.terms)
+        total = self.constant
+        for number, times in self.terms:
+            total += variables[number] * times
+        return total
 
     def plus(self, other: "Sum", times: int = 1) -> "Sum":
         """This sum, and `other` so many times."""
@@ -53,7 +56,10 @@ class Product(NamedTuple):
     factors: tuple[Sum, ...] = ()
 
     def value(self, variables: Sequence[int]) -> int:
-        return self.scale * math.prod(factor.value(variables) for factor in self.factors)
+        total = self.scale
+        for factor in self.factors:
+            total *= factor.value(variables)
+        return total
 
     def capacity(self, capacities: Mapping[Sum, int]) -> int:
         return self.scale * math.prod(capacities[factor] for factor in self.factors)

@@ -60,24 +60,24 @@ def test_sizes_around_every_tile(lanes, require_device, monkeypatch):
     assert [label.count("MatMul") for label in softmax_steps(result)] == [2] * len(sizes)
 
 
-def test_a_gpu_stores_no_scores_past_its_share(require_device, monkeypatch):
-    monkeypatch.setattr(long, "STORED_SCORES", 1)
+def test_a_gpu_stores_no_scores_past_its_share(gpu_device, monkeypatch):
+    monkeypatch.setattr(long, "STORED_SCORES", 0)
     s = Sketch()
     sizes = [(2, 24, 16, 72, 9), (9, 33, 3, 6), (35, 70, 12, 8, 33)]
     network = s.done(*(attending(s, *each) for each in sizes))
-    result = assert_agrees(network, require_device("emulated"), noise(network, 0))
+    result = assert_agrees(network, gpu_device, noise(network, 0))
     assert [label.count("MatMul") for label in softmax_steps(result)] == [2] * len(sizes)
 
 
 @pytest.mark.parametrize("spelling", ["pytorch", "onnxruntime"])
-def test_a_long_prompt_on_a_gpu(spelling, require_device, monkeypatch):
-    monkeypatch.setattr(long, "STORED_SCORES", 1)
+def test_a_long_prompt_on_a_gpu(spelling, gpu_device, monkeypatch):
+    monkeypatch.setattr(long, "STORED_SCORES", 0)
     network, inputs = padded_case(decoder(spelling), tokens(0, 19) | cache(0))
-    result = assert_agrees(network, require_device("emulated"), inputs)
+    result = assert_agrees(network, gpu_device, inputs)
     assert {label.count("MatMul") for label in softmax_steps(result)} == {2}
 
     monkeypatch.setattr(long.LongAttention, "_mapped", lambda self, maker, value, *_: value)
-    assert check(network, twinfer.backend("opencl", "emulated"), inputs).verdict is Verdict.DISAGREE
+    assert check(network, twinfer.backend("opencl", gpu_device), inputs).verdict is Verdict.DISAGREE
 
 
 def test_rows_that_are_all_masked_stay_nan(require_device):

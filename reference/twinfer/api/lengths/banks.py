@@ -1,8 +1,7 @@
 """Tensors of one type in one buffer, so that a single copy appends to all of a model's caches."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -35,8 +34,7 @@ class Bank:
         return SubTensorHandle(self._handle, (len(members), *shape), (members.start, *origin))
 
 
-@dataclass(frozen=True, eq=False)
-class Resident:
+class Resident(NamedTuple):
     """A tensor of this live `shape`, in the first corner of a member of a bank."""
 
     bank: Bank
@@ -47,7 +45,7 @@ class Resident:
         return self.bank.window(range(self.member, self.member + 1), self.shape)
 
     def at_capacity(self) -> Self:
-        return replace(self, shape=self.bank.member.shape)
+        return self._replace(shape=self.bank.member.shape)
 
     def read(self) -> Array:
         with self.window().mapped() as elements:

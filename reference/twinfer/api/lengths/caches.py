@@ -1,5 +1,7 @@
 """Runs a padded network with its caches in working memory, and appends the new rows there."""
 
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +15,9 @@ from twinfer.backends.base import Backend
 from twinfer.backends.plan import Home
 from twinfer.graph.types import Array, Shape, TensorType
 from twinfer.importers.lengths.served import Cache
+
+_KEPT_WINDOWS = 8
+"""Every token's new rows lie in the same place, and a window takes long to make."""
 
 
 class _Layout(NamedTuple):
@@ -38,6 +43,8 @@ class _Binding:
 
     def __init__(self, call: PaddedCall, banks: Mapping[_Layout, Bank]) -> None:
         model, self._groups = call.model, list[_Group]()
+        self._rows_at = functools.lru_cache(_KEPT_WINDOWS)(Bank.window)
+        self._homes = {name: bank for layout, bank in banks.items() for name in layout.names}
         self.memory = model.create_working_mem_handle()
         self._streams = {layout.backend: layout.backend.create_stream() for layout in banks}
         input_ids = {name: at for at, name in enumerate(model.inputs)}
@@ -58,6 +65,14 @@ class _Binding:
                 if is_own and model.optimized.network.outputs[name] not in model.inputs:
                     self.memory.keep_output(output_ids[name], rows.memory_of(member))
 
+    def found_in_place(self, inputs: Mapping[str, Any]) -> dict[str, Resident]:
+        """The kept inputs, if each is given where it lies. Else none."""
+        held = {name: inputs[name] for name in self._homes}
+        for name, x in held.items():
+            if not isinstance(x, Resident) or x.bank is not self._homes[name]:
+                return {}
+        return held
+
     def append(self, call: PaddedCall, results: Mapping[str, Array]) -> dict[str, Resident]:
         """Store the rows that a run has made, and return each cache by its input's name."""
         grown = {}
@@ -70,7 +85,7 @@ class _Binding:
                     Resident(group.rows, member, results[name].shape).write(results[name])
             starts = [call.starts(cache, results) for cache in group.caches.values()]
             end = shape[first.axis] - added[first.axis]
-            if all(start == end for listed in starts for start in listed):
+            if {end}.issuperset(itertools.chain(*starts)):
                 self._store(group, range(group.bank.size), added, _along(first.axis, end, shape))
                 continue
             for member, listed in enumerate(starts):
@@ -83,7 +98,7 @@ class _Binding:
     def _store(self, group: _Group, members: range, added: Shape, origin: Shape) -> None:
         """Copy new rows to a window at `origin`, whose first coordinate is also theirs."""
         axis = next(iter(group.caches.values())).axis
-        source = group.rows.window(members, added, _with(origin, axis, 0))
+        source = self._rows_at(group.rows, members, added, _with(origin, axis, 0))
         target = group.bank.window(members, added, origin)
         self._streams[group.bank.backend].copy(source, target)
 
@@ -130,6 +145,9 @@ class CacheMemory:
         self, call: PaddedCall, inputs: Mapping[str, Any], kept: Collection[str]
     ) -> tuple["CacheMemory", dict[str, Resident]]:
         """This memory if the `kept` inputs lie in it as `call` needs them, or else a new one."""
+        binding = self.bindings.get(call.model)
+        if binding and (in_place := binding.found_in_place(inputs)):
+            return self, in_place
         banks, held = {}, dict[str, Resident]()
         for layout in _layouts(call, kept):
             bank = self.banks.get(layout)

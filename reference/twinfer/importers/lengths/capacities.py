@@ -34,11 +34,12 @@ class Demands:
 
     def capacities(self, variables: Sequence[int]) -> dict[Sum, int]:
         """A power of two for each factor."""
-        tight = {x: 1 << max(x.value(variables) - 1, 1).bit_length() for x in self.factors}
+        values = {factor: factor.value(variables) for factor in self.factors}
+        tight = {x: 1 << max(value - 1, 1).bit_length() for x, value in values.items()}
         roomy = {factor: max(capacity, LEAST_CAPACITY) for factor, capacity in tight.items()}
         for before, after in self.caches:
             # A mask is as long as the cache, even if nothing in the model says that it must be.
-            alike = (x for x in self.factors if x.value(variables) == after.value(variables))
+            alike = (x for x, value in values.items() if value == values[after])
             for factor in before, *alike:
                 tight[factor] = tight[after]
                 roomy[factor] = max(tight[after], LEAST_CACHE_CAPACITY)

@@ -48,7 +48,7 @@ class Pattern:
             return None
         for sums, names in self.shapes.items():
             shape = tuple(total.value(values) for total in sums)
-            if any(shapes.get(name) != shape for name in names):
+            if set(map(shapes.get, names)) != {shape}:
                 return None
         return values if all(each.holds(values) for each in self.assumptions) else None
 
