@@ -10,3 +10,7 @@ class AnchoredPolicy(FusionPolicy, ABC):
     @abstractmethod
     def anchor(self, member: KernelComponent) -> KernelComponent:
         """The component whose result is the iteration space of `member`'s kernel."""
+
+    def is_on_tensor_cores(self, member: KernelComponent) -> bool:
+        """Whether it is part of an attention that was fused for them."""
+        return False

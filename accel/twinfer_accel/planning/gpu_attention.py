@@ -20,12 +20,17 @@ class GpuAttentionFusion(MaskedAttentionFusion):
     """All from the views of the keys to the softmax is inlined into the second product."""
 
     def _attentions(self) -> Iterator[list[KernelComponent]]:
-        single = list(super()._attentions())
+        """The kernel for one query comes first, then tensor cores, then that for many scores."""
+        masked = list(super()._attentions())
+        single = [x for x in masked if self._shape(x[-1].destinations[0])[-2] == 1]
         taken = {member for members in single for member in members}
         softmaxes = (c for c in self.graph.components.values() if isinstance(c.op, ops.Softmax))
         others = [x for x in map(self._around, softmaxes) if x and taken.isdisjoint(x)]
         self._on_tensor_cores = {member for members in others for member in members}
-        return iter([*single, *others])
+        return iter([*filter(self._on_tensor_cores.isdisjoint, masked), *others])
+
+    def is_on_tensor_cores(self, member: KernelComponent) -> bool:
+        return member in self._on_tensor_cores
 
     def _around(self, softmax: KernelComponent) -> list[KernelComponent]:
         """The members of the attention that has this softmax, if it suits the kernel."""

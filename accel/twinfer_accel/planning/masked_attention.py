@@ -65,7 +65,7 @@ class MaskedAttentionFusion(AttentionFusion):
     def _has_kernel(self, sizes: Sizes, after_softmax: Sequence[KernelComponent]) -> bool:
         if self.target.is_cpu:
             return attention.fits(sizes.keys, sizes.depth, sizes.columns, self.target)
-        if long.suits(sizes, self.graph.context.precision, self.target):
+        if long.suits(sizes, self.target):
             return True
         # A GPU's group has only its share of the keys, and so never knows a probability.
         only_views = all(isinstance(c.op, ops.Reshape) for c in after_softmax[:-1])

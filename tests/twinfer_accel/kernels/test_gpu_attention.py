@@ -8,11 +8,12 @@ from support import warps
 from support.checking import Sketch, assert_agrees
 from support.gpu_bench import Bench
 from twinfer import ops
-from twinfer.compiler.options import options_for
+from twinfer.compiler.options import PRECISIONS, options_for
 from twinfer.compiler.pipeline import make_plan, optimize
 from twinfer_accel.devices import probe
 from twinfer_accel.kernels.code import Code
 from twinfer_accel.kernels.gpu import ptx
+from twinfer_accel.kernels.gpu.attention import long
 from twinfer_accel.kernels.gpu.hopper import fragments
 from twinfer_harness.diffs.check import check
 from twinfer_harness.verdict import Verdict
@@ -49,7 +50,7 @@ def in_half(bench):
 
 
 def is_fused(plan):
-    return any("Softmax+MatMul" in step.label for step in plan.steps)
+    return any("Softmax" in x.label and x.label.count("MatMul") == 2 for x in plan.steps)
 
 
 def planned(bench, network, precision="float16"):
@@ -63,6 +64,24 @@ def test_only_attention_between_halves_is_fused(bench):
     assert not is_fused(planned(bench, attending(is_output=True)))
     assert not is_fused(planned(bench, attending(depth=12)))
     assert not is_fused(planned(bench.portable(), attending()))
+
+
+def test_very_many_scores_are_never_stored(bench, monkeypatch):
+    monkeypatch.setattr(long, "STORED_SCORES", 0)
+    for precision in PRECISIONS:
+        for network in attending(), attending(is_output=True), attending(depth=12):
+            assert is_fused(planned(bench, network, precision))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("depth", "takes_tensor_cores"), [(8, True), (12, False)])
+def test_very_many_scores_take_tensor_cores_if_they_can(
+    bench, monkeypatch, depth, takes_tensor_cores
+):
+    monkeypatch.setattr(long, "STORED_SCORES", 0)
+    bench.picking(0)
+    assert is_fused(assert_agrees(attending(depth=depth), bench.backend, **in_half(bench)).plan)
+    assert ("attention" in bench.kinds()) == takes_tensor_cores
 
 
 @pytest.mark.full

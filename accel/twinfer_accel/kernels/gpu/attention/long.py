@@ -9,10 +9,11 @@ from collections.abc import Callable
 
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.graph import ops
+from twinfer_accel.kernels.anchors import AnchoredPolicy
 from twinfer_accel.kernels.cpu.masks import broadcast_to
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
-from twinfer_accel.kernels.gpu import folds, ptx
+from twinfer_accel.kernels.gpu import folds
 from twinfer_accel.kernels.gpu.attention.blocks import Sizes
 from twinfer_accel.kernels.gpu.attention.one_query import member, sizes_of
 from twinfer_accel.kernels.gpu.tiles import LANES
@@ -26,17 +27,16 @@ STORED_SCORES = 2**22
 _LARGEST_HEAD, _GROUP = 256, 64
 
 
-def suits(sizes: Sizes, precision: str, target: Target) -> bool:
-    return (
-        sizes.batches * sizes.queries * sizes.keys > STORED_SCORES * target.units
-        and all(0 < channels <= _LARGEST_HEAD for channels in (sizes.depth, sizes.columns))
-        and not ptx.multiplies(precision, target.features)
-    )
+def suits(sizes: Sizes, target: Target) -> bool:
+    is_long = sizes.batches * sizes.queries * sizes.keys > STORED_SCORES * target.units
+    return is_long and all(0 < n <= _LARGEST_HEAD for n in (sizes.depth, sizes.columns))
 
 
 def applies(kernel: Fused) -> bool:
     """To a kernel of attention."""
-    return suits(sizes_of(kernel), kernel.group.context.precision, kernel.target)
+    policy = kernel.group.policy
+    assert isinstance(policy, AnchoredPolicy)
+    return suits(sizes_of(kernel), kernel.target) and not policy.is_on_tensor_cores(kernel.anchor)
 
 
 class LongAttention:
