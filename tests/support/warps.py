@@ -112,6 +112,7 @@ static __attribute__((noinline)) uint rounded_pair(float2 pair)
 #define power_of_two(x) exp2((float)(x))
 """,
     ptx.LOGIC: "#define and_then_or(x, mask, bits) ((x) & (mask) | (bits))",
+    ptx.STREAMING: "#define load_once(from) (*(from))",
     ptx.RECIPROCAL: """
 #define reciprocal(x) (1.0f / (x))
 static float within_one(float x) { return fabs(x) > 1 ? copysign(1.0f, x) : x; }

@@ -53,6 +53,8 @@ _BODIES = {
         found[lane] = (uint4)(share, 8 + 8 * held, lost != lost, 0);""",
     ptx.LOGIC: """
         found[lane] = (uint4)(and_then_or(lane, 6, 3));""",
+    ptx.STREAMING: """
+        found[lane] = load_once(given + 31 - lane);""",
 }
 
 

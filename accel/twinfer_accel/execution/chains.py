@@ -30,8 +30,8 @@ _MOST_LOAD = 400_000
 """Steps with more work than this on average take longer than their launches, and so hide them."""
 _MOST_MEMBERS = 48
 """A chain is one function, which takes ever longer to compile."""
-_AHEAD_BYTES = 128 * 1024
-"""For all tasks that wait at once, this is a third of the cache."""
+_AHEAD_BYTES = 32 * 1024
+"""With more, the tasks that wait slow down the step that they are waiting for."""
 _OVERLAP_WORK = 1000
 """Windows that NumPy cannot tell apart in this many tries count as overlapping."""
 

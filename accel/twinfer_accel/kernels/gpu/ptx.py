@@ -5,7 +5,7 @@ A schedule uses one only if the device passed its trial (`devices/probe.py`).
 
 ASYNC_COPY, TENSOR_CORES, DOT4, FENCE = "cp.async", "mma", "dp4a", "fence"
 SHUFFLE, RECIPROCAL, LOGIC = "shfl", "rcp", "lop3"
-BRAIN_FLOATS = "bf16"
+BRAIN_FLOATS, STREAMING = "bf16", "ld.nc"
 WARP = 32
 
 USE_BRAIN_FLOATS = '#define FACTOR "bf16"'
@@ -134,6 +134,16 @@ static inline uint and_then_or(uint x, uint mask, uint bits)
     return x;
 }"""
 
+_STREAMING = """\
+// For constants that are read once. They would only crowd the multiprocessor's own cache.
+static inline uint4 load_once(__global const uint4 *from)
+{
+    uint a, b, c, d;
+    __asm__ volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"((ulong)from));
+    return (uint4)(a, b, c, d);
+}"""
+
 DEFINITIONS = {
     ASYNC_COPY: _ASYNC_COPY,
     TENSOR_CORES: "\n\n".join(
@@ -151,6 +161,7 @@ DEFINITIONS = {
     SHUFFLE: _SHUFFLE,
     RECIPROCAL: _RECIPROCAL,
     LOGIC: _LOGIC,
+    STREAMING: _STREAMING,
 }
 
 

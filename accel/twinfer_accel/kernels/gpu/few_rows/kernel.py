@@ -19,7 +19,7 @@ from twinfer_accel.kernels.code import splat
 from twinfer_accel.kernels.contraction import MatrixProduct
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
-from twinfer_accel.kernels.gpu import folds
+from twinfer_accel.kernels.gpu import folds, ptx
 from twinfer_accel.kernels.gpu.few_rows.weights import Format, format_of
 from twinfer_accel.kernels.gpu.keys import key_of
 from twinfer_accel.kernels.gpu.multipliers import WORD
@@ -231,10 +231,14 @@ class FewRows:
 
     def _loads(self, round_: Index) -> list[str]:
         """An expression for each vector of this item's run."""
-        layout = self._layout
+        code, layout = self._code, self._layout
         first = (self._group * layout.rounds + round_) * layout.loads
         places = ((first + n) * layout.threads + self._thread for n in range(layout.loads))
-        return [self._code.load(self._table + place * LANES, LANES) for place in places]
+        addresses = [self._table + place * LANES for place in places]
+        if ptx.STREAMING not in code.target.features:
+            return [code.load(address, LANES) for address in addresses]
+        code.helper(ptx.DEFINITIONS[ptx.STREAMING])
+        return [f"load_once((__global const uint4 *)({address}))" for address in addresses]
 
     def _multiply(self, sums: Sequence[str], phase: Index, own: Index) -> None:
         """The next run is on its way meanwhile. A longer body would wait for its instructions."""
