@@ -2,7 +2,7 @@
 
 Each runs with the schedules that come with the package, and again without them. Of the
 transformers it takes one layer, since the others repeat its kernels. The second opinion is about
-the import alone, so only the first check of each model and shape asks for it.
+the import alone, so each model is asked about once, at its smallest batch.
 """
 
 import argparse
@@ -59,12 +59,11 @@ def configurations(minilm_path, folder):
 
 def checks(chosen, shipped):
     """The arguments and the tuning files of each check."""
-    asked = set()
+    smallest = {arguments[0]: arguments for arguments in chosen}
     for arguments in chosen:
-        subject = tuple(word for word in arguments if not word.startswith("--precision"))
-        for tuning in shipped, "off":
-            yield [*arguments, "--no-second-opinion"] if subject in asked else arguments, tuning
-            asked.add(subject)
+        alone = [*arguments, "--no-second-opinion"]
+        yield arguments if arguments in smallest.values() else alone, shipped
+        yield alone, "off"
 
 
 def agrees(arguments, tuning, threads):
