@@ -1,9 +1,7 @@
 """On a GPU, a kernel is a launch of its own, unless it is a member of a chain."""
 
-import ctypes
-import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 
 import numpy as np
@@ -13,6 +11,7 @@ from twinfer.backends.weights import Weights
 from twinfer.errors import ExecutionError
 from twinfer.graph.types import Array
 from twinfer_accel.devices.device import Device, Program, driver_errors
+from twinfer_accel.execution import direct
 from twinfer_accel.execution.launcher import Compiled, Launcher, Place
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.memory.queue import Queue
@@ -48,7 +47,7 @@ class Launchable:
 
     def resize(self, items: int) -> None:
         self._grid = (items,), (self._kernel.group_size,), (self._kernel.first_item,)
-        self._launch_directly = _direct_launch(self.queue, self._bound, *self._grid)
+        self._launch_directly = direct.launch(self.queue, self._bound, *self._grid)
 
     def set_arguments(self, arguments: Sequence[cl.Buffer | np.uint64 | None]) -> None:
         for index, argument in enumerate(arguments):
@@ -102,32 +101,6 @@ class GridLauncher(Launcher):
 
     def enqueue(self) -> None:
         self.launch.enqueue()
-
-
-@functools.cache
-def _loader() -> ctypes.CDLL:
-    """PyOpenCL's extension module, through which its OpenCL loader's functions are found."""
-    return ctypes.CDLL(cl._cl.__file__)
-
-
-def _direct_launch(
-    queue: cl.CommandQueue,
-    kernel: cl.Kernel,
-    items: tuple[int],
-    group: tuple[int],
-    first: tuple[int],
-) -> Callable[[], int | None]:
-    """PyOpenCL asks for an event with every launch, which costs a fifth of its time.
-
-    If this way fails, or there is none, PyOpenCL launches the kernel or names the error.
-    """
-    try:
-        enqueue = _loader().clEnqueueNDRangeKernel
-    except (OSError, AttributeError):
-        return lambda: None
-    handles = (ctypes.c_void_p(x.int_ptr) for x in (queue, kernel))
-    sizes = ((ctypes.c_size_t * 1)(*size) for size in (first, items, group))
-    return functools.partial(enqueue, *handles, 1, *sizes, 0, None, None)
 
 
 def _on_device(device: Device, array: Array, access: int, what: str) -> list[cl.Buffer]:

@@ -1,58 +1,23 @@
 """Copies to and from a discrete GPU by way of pinned memory, which it reads at full speed."""
 
-import contextlib
 import functools
-import os
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import pyopencl as cl
 
 from twinfer.graph.types import Array
 from twinfer_accel.devices.device import Device
+from twinfer_accel.execution import direct
 from twinfer_accel.execution.stream import OpenCLStream
-from twinfer_accel.kernels.index import ceil_div
+from twinfer_accel.memory.parts import in_parts
 from twinfer_accel.memory.pinned import pinned_array
 
 _LARGEST = 256 * 2**20
 """Pinned pages cannot be swapped out, so a larger array is left to the driver."""
-_PART, _PAGE = 2**20, 4096
-_COPIERS = min(os.cpu_count() or 1, 5)
-"""One core copies more slowly than the bus. More than these wait for the interpreter."""
-
-
-@functools.cache
-def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_COPIERS - 1, "twinfer-copy")
 
 
 def _copy_part(target: Array, source: Array, part: slice) -> None:
     np.copyto(target[part], source[part])
-
-
-def _in_parts(size: int, take: Callable[[slice], None]) -> None:
-    """Have several threads `take` the parts of `size` bytes, each the next that is left."""
-    count = min(max(size // _PART, 1), _COPIERS)
-    step = ceil_div(size, count * _PAGE) * _PAGE
-    parts = iter([slice(start, start + step) for start in range(0, size, step)])
-
-    def work() -> None:
-        for part in parts:
-            take(part)
-
-    pending: list[Future[None]] = []
-    try:
-        # Once the main thread has ended, an executor takes no more work.
-        with contextlib.suppress(RuntimeError):
-            for _ in range(count - 1):
-                pending.append(_copiers().submit(work))
-        work()
-    finally:
-        for future in pending:
-            future.exception()
-    for future in pending:
-        future.result()
 
 
 class StagedStream(OpenCLStream):
@@ -67,23 +32,30 @@ class StagedStream(OpenCLStream):
         self._used = 0
         self._arriving: list[tuple[Array, Array]] = []
 
+    def __del__(self) -> None:
+        # The pinned arrays must outlive the copies from them.
+        if getattr(self, "_pinned", None):
+            self.queue.finish()
+
     def finish(self) -> None:
         arrived, self._arriving, self._used = self._arriving, [], 0
         super().finish()
         for data, pinned in arrived:
-            _in_parts(data.size, functools.partial(_copy_part, data, pinned))
+            in_parts(data.size, functools.partial(_copy_part, data, pinned))
 
     def _send(self, data: Array, memory: cl.Buffer, at: int) -> None:
         pinned, send = self._next(data), super()._send
         if pinned is None:
             send(data, memory, at)
             return
+        queue = self.queue.flushed()
 
         def take(part: slice) -> None:
             _copy_part(pinned, data, part)
-            send(pinned[part], memory, at + part.start)
+            if direct.write(queue, memory, at + part.start, pinned[part]) != cl.status_code.SUCCESS:
+                send(pinned[part], memory, at + part.start)
 
-        _in_parts(data.size, take)
+        in_parts(data.size, take)
 
     def _fetch(self, data: Array, memory: cl.Buffer, at: int) -> None:
         pinned = self._next(data)

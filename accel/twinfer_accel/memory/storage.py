@@ -136,6 +136,8 @@ class OpenCLStorage(Storage):
         if self.memory is None:
             why = "its group is not acquired" if self._phase in _BACKED else self._phase.name
             raise StateError(f"cannot {action} a tensor that has no storage ({why})")
+        if not self._maps:
+            return self.memory
         for held in list(self._maps):
             if held is claim or not _disjoint(claim, held):
                 raise StateError(f"cannot {action} a region that is mapped")
