@@ -122,6 +122,12 @@ class Math:
         lanes = lanes_of(x, self.width)
         return splat(", ".join(f"{function}({lane})" for lane in lanes), self.dtype, self.width)
 
+    def wave(self, function: str, x: str) -> str:
+        target = self.code.target
+        if target.is_cpu and target.has_double and self.dtype == FLOAT:
+            return functions.wave(self.code, function, x, self.width)
+        return self.call_by_lanes(function, x)
+
     def truth(self, test: str) -> str:
         """A comparison of these values as booleans. One of vectors gives -1, not 1."""
         holds = f"({test})" if self.width == 1 else f"-({test})"
@@ -236,8 +242,8 @@ FUNCTIONS: dict[Function, Callable[..., str]] = {
     Function.EXPM1: lambda m, x: m.call("expm1", x),
     Function.LOG: lambda m, x: m.call("log", x),
     Function.LOG1P: lambda m, x: m.call("log1p", x),
-    Function.SIN: lambda m, x: m.call_by_lanes("sin", x),
-    Function.COS: lambda m, x: m.call_by_lanes("cos", x),
+    Function.SIN: lambda m, x: m.wave("sin", x),
+    Function.COS: lambda m, x: m.wave("cos", x),
     Function.TAN: lambda m, x: m.call_by_lanes("tan", x),
     Function.ASIN: lambda m, x: m.call("asin", x),
     Function.ACOS: lambda m, x: m.call("acos", x),

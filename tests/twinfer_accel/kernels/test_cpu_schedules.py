@@ -171,3 +171,20 @@ def test_every_cpu_makes_one_plan(monkeypatch):
             make_plan(optimize(network, [backend]), twinfer.ConstantMemoryStrategy(), builds=False)
         )
     assert plans[0].steps == plans[1].steps
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_waves_are_within_one_step_even_at_their_zeros(name, require_device):
+    s, quarters = Sketch(), np.float32(np.arange(333_000) * (np.pi / 2))
+    sizes = np.float32([*np.geomspace(1e-38, 5e5, 50_001), *quarters])
+    near = np.concatenate([sizes, -sizes, np.float32([-0.0])])
+    far = np.float32([2**19, 0.5, -1e9, 3e38, 1, np.inf, np.nan, 2, 1e6])
+    results = (s.f(name, s.input(key, x.shape)) for key, x in (("near", near), ("far", far)))
+    model = twinfer.load(s.done(*results), device=require_device("cpu"))
+    got_near, got_far = model.run({"near": near, "far": far}).values()
+    with np.errstate(invalid="ignore"):
+        exact_near, exact_far = (np.float32(getattr(np, name)(x, dtype=float)) for x in (near, far))
+    np.testing.assert_array_max_ulp(got_near, exact_near, 1)
+    assert np.signbit(got_near[-1]) == (name == "sin")
+    np.testing.assert_allclose(got_far, exact_far, rtol=5e-7)

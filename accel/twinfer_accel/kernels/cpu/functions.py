@@ -1,7 +1,7 @@
 """Transcendental functions that a CPU can inline. PoCL's own are calls, some lane by lane."""
 
-from twinfer_accel.kernels.code import Code
-from twinfer_accel.kernels.scalars import FLOAT, INT, c_type
+from twinfer_accel.kernels.code import Code, lanes_of, splat
+from twinfer_accel.kernels.scalars import DOUBLE, FLOAT, INT, c_type
 
 _HEAD = "static inline __attribute__((always_inline)) {f} {name}_{f}({f} x)\n{{\n{body}\n}}"
 
@@ -59,6 +59,17 @@ _BODIES = {
 
 INLINED = frozenset(_BODIES)
 
+_SINE = (
+    -2.38837217604e-08,
+    2.75250696718e-06,
+    -0.000198408614986,
+    0.00833333105028,
+    -0.166666666245,
+)
+"""(sin(r) / r − 1) / r² as a polynomial in r², within a quarter turn, highest power first."""
+_FAR = "0x1p19f"
+"""Below this, the count of half turns times the leading bits of π is exact."""
+
 
 def call(code: Code, name: str, x: str, width: int) -> str:
     """An expression for one of `INLINED` on floats."""
@@ -67,3 +78,29 @@ def call(code: Code, name: str, x: str, width: int) -> str:
         if needed == name or f"{needed}_{{f}}" in _BODIES[name]:
             code.helper(_HEAD.format(name=needed, body=body.format(**types), **types))
     return f"{name}_{types['f']}({x})"
+
+
+def wave(code: Code, name: str, x: str, width: int) -> str:
+    """Name the `sin` or `cos` of floats, which is worked out in doubles. Far lanes make a call."""
+
+    def double(expression: str) -> str:
+        return code.let(DOUBLE, width, expression)
+
+    floats, ints = c_type(FLOAT, width), c_type(INT, width)
+    is_near = code.let(INT, width, f"({x} > -{_FAR}) & ({x} < {_FAR})")
+    near = code.let(FLOAT, width, f"{is_near} ? {x} : ({floats})(0.0f)")
+    angle, shift = double(code.convert(near, FLOAT, DOUBLE, width)), 0.5 * (name == "cos")
+    # Adding 1.5 * 2^52 rounds to a whole number.
+    whole = double(f"{double(f'{angle} * M_1_PI + {shift}')} + 0x1.8p52 - 0x1.8p52")
+    turns = double(f"{whole} - {shift}")
+    rest = double(f"{angle} - {turns} * 0x1.921fb544p+1 - {turns} * 0x1.0b4611a626331p-33")
+    square, total = double(f"{rest} * {rest}"), double(str(_SINE[0]))
+    for coefficient in *_SINE[1:], 1.0:
+        total = double(f"{total} * {square} + {coefficient}")
+    size = code.let(FLOAT, width, code.convert(f"{rest} * {total}", DOUBLE, FLOAT, width))
+    sign = f"{code.convert(whole, DOUBLE, INT, width)} << 31"
+    result = code.let(FLOAT, width, f"as_{floats}(as_{ints}({size}) ^ {sign})")
+    with code.when([f"__builtin_expect(!({' & '.join(lanes_of(is_near, width))}), 0)"]):
+        called = splat(", ".join(f"{name}({lane})" for lane in lanes_of(x, width)), FLOAT, width)
+        code.line(f"{result} = {is_near} ? {result} : {called};")
+    return result
