@@ -20,6 +20,7 @@ from twinfer_harness.diffs.check import distance
 pytestmark = pytest.mark.section("whole")
 
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"
 
 
 @pytest.mark.parametrize(("batch", "hidden"), [(1, 64), (1, 256), (16, 256)])
@@ -78,6 +79,51 @@ def test_piper_on_twelve_sentences(bench):
         for n in range(35, 125, 8)
     ]
     race_on(calls, hf_hub_download(*PIPER), "Piper, 35 to 123 phonemes", bench)
+
+
+def cut_at_the_spectrum(model):
+    """Its readers take the input `given`, and the model's own spectrum is the second output."""
+    (spectrum,) = (node.output[0] for node in model.graph.node if node.op_type == "STFT")
+    for node in model.graph.node:
+        node.input[:] = ["given" if name == spectrum else name for name in node.input]
+    declared = partial(onnx.helper.make_tensor_value_info, elem_type=onnx.TensorProto.FLOAT)
+    model.graph.input.append(declared("given", shape=[1, "frames", 11, 2]))
+    model.graph.output.append(declared(spectrum, shape=None))
+    return spectrum
+
+
+def test_kokoro_given_the_same_phases(tmp_path, bench):
+    """Its decoder reads the phases of silent frequencies, which are rounding's own random draws."""
+    model, random = onnx.load(hf_hub_download(*KOKORO)), np.random.default_rng(0)
+    inputs = {
+        "input_ids": np.int64([[0, *random.integers(43, 160, 14), 0]]),
+        "style": random.normal(0, 0.1, (1, 256)).astype(np.float32),
+        "speed": np.float32([1]),
+    }
+    whole = onnxruntime.InferenceSession(hf_hub_download(*KOKORO))
+    frames = whole.run(None, inputs)[0].size // 5 + 1
+    spectrum, path = cut_at_the_spectrum(model), tmp_path / "kokoro.onnx"
+    onnx.save(model, path)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = available_threads()
+    session = onnxruntime.InferenceSession(path, options)
+    (given,) = session.run([spectrum], inputs | {"given": np.ones((1, frames, 11, 2), np.float32)})
+    inputs["given"] = given
+    twin = twinfer.load(path, device="cpu")
+    of_waveform, of_spectrum = map(distance, twin.run(inputs).values(), session.run(None, inputs))
+    assert of_waveform < 1e-3
+    # The source's angles reach 7,000, so ONNX Runtime's optimiser alone moves it by 1.4%.
+    assert of_spectrum < 3e-2
+
+    def seconds(run):
+        time.sleep(0.2)  # The other runtime's threads spin for a while.
+        start = time.perf_counter()
+        run(inputs)
+        return time.perf_counter() - start
+
+    peer = partial(session.run, None)
+    ours, theirs = bench.alternate(partial(seconds, twin.run), partial(seconds, peer))
+    bench.row("Kokoro, 16 phonemes", "ms", ours, theirs, theirs / ours)
 
 
 def test_a_detector_on_twelve_images(tmp_path, bench):
