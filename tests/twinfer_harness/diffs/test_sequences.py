@@ -95,6 +95,13 @@ def test_each_fault_of_lengths_is_caught_at_its_step(main_device):
     assert all(outcome.has_effect and outcome.is_named for outcome in outcomes)
 
 
+def test_a_wrong_scale_reaches_the_kernel_of_one_token(gpu_device):
+    trials = choose_trials([FAULTS["wrong_block_scale"]], gpu_device, seed=0, places=1)
+    (outcome,) = run_trials(trials)
+    assert outcome.has_effect
+    assert outcome.is_named
+
+
 @pytest.mark.parametrize(("seed", "precision"), [(15, "float16"), (31, "float32"), (47, "float32")])
 def test_fuzz_draws_lengths(seed, precision, main_device):
     """In the first, attention reads half keys of which a float32 output is a transpose."""

@@ -113,9 +113,9 @@ def format_of(members: Sequence[Contraction]) -> Format:
     """Floats are kept in 16 bits if that changes none."""
     makers = [maker for member in members if (maker := member.kernel.maker(member.w))]
     if makers:
-        op, constants = makers[0].op, members[0].kernel.group.context.constants
+        op, constant = makers[0].op, members[0].kernel.constant
         assert isinstance(op, ops.Dequantize)
-        return Codes(op, [[constants[x] for x in maker.sources] for maker in makers])
+        return Codes(op, [[np.asarray(constant(x)) for x in maker.sources] for maker in makers])
     given = [x.matrices(x.weights)[0] for x in members if x.weights is not None]
     narrow = [y for x in given if (y := as_narrow(x, members[0].kernel.narrow)) is not None]
     return Floats(narrow if len(narrow) == len(given) else [x.astype(FLOAT) for x in given])
