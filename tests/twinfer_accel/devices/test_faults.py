@@ -1,6 +1,8 @@
 """Faults around a device: each gives a clear error or carries on, and the process stays usable."""
 
+import ctypes
 import os
+import platform
 import subprocess
 import sys
 import threading
@@ -221,6 +223,24 @@ def test_helpers_are_launched_once_they_are_ready():
     pool._preparing.join()
     assert (twinfer.load(softmax(256), backend).run(X)["y"] == 1 / 64).all()
     assert pool._launched
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not team.CALLER_LEADS, reason="only on Linux does a caller run the steps")
+def test_a_run_neither_takes_nor_changes_its_callers_rounding_mode():
+    builder, libm = twinfer.NetworkBuilder(), ctypes.CDLL("libm.so.6")
+    terms = (builder.input(name, [8]) for name in "ab")
+    builder.output(builder.add(ops.Elementwise(ops.Function.ADD), *terms), "y")
+    model = twinfer.load(builder.build(), device="cpu")
+    inputs = {"a": np.ones(8, "float32"), "b": np.full(8, 2**-30, "float32")}
+    upward = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
+    libm.fesetround(upward)
+    try:
+        found, own = model.run(inputs)["y"], inputs["a"] + inputs["b"]
+    finally:
+        libm.fesetround(0)
+    assert (found == 1).all()
+    assert (own > 1).all()
 
 
 def test_a_thread_with_a_small_stack_can_run_a_model():
