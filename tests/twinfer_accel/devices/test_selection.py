@@ -82,6 +82,14 @@ main()
     )
 
 
+@pytest.mark.parametrize("kind", ["cpu", "oclgrind"])
+@pytest.mark.parametrize(("machine", "has_wheels"), [("x86_64", True), ("aarch64", False)])
+def test_a_wheel_is_advised_only_where_there_is_one(kind, machine, has_wheels, monkeypatch):
+    monkeypatch.setattr("sys.platform", "linux")
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    assert ("pip install" in advice.how_to_get(kind)) == has_wheels
+
+
 def test_a_missing_linker_is_named(wheel, tmp_path):
     ended = python(RUN_A_KERNEL, tmp_path, PATH=str(tmp_path))
     assert "DeviceError" in ended.stderr
