@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The benchmarks import ONNX Runtime themselves, and it would send usage statistics.
 export ORT_DISABLE_TELEMETRY = 1
 
-.PHONY: demo test test-full coverage damage conformance bench endurance bench-gpu check-gpu verdicts drivers baseline regressions lint wheel picture clean
+.PHONY: demo test test-full coverage damage conformance bench endurance bench-gpu check-gpu verdicts drivers check-arm baseline regressions lint wheel picture clean
 
 demo: .venv/.base
 	$(BIN)/twinfer check zoo:mobilenet_v2
@@ -50,6 +50,9 @@ verdicts: .venv/.test
 
 drivers: .venv/.test
 	PYTHONPATH=tests $(BIN)/python ci/drivers.py --jobs $(JOBS) $(DRIVERS_FLAGS)
+
+check-arm: .venv/.test
+	PYTHONPATH=tests $(BIN)/python ci/check_arm.py --jobs $(JOBS)
 
 baseline: .venv/.base
 	$(BASELINE_CHECK) --device cpu --save-baseline ci/baseline.json

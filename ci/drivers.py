@@ -22,6 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent / ".drivers"
 MODELS = FLOAT_MODELS | dict.fromkeys(QUANTIZED_MODELS)
 FILES = [name for name in MODELS if not name.startswith("zoo:")]
 SMALL_FILES = ["pretrainedResnet.tflite", "kws_ref_model.tflite"]
+TWINFER = ["-m", "twinfer_harness"]
 CASES, FEW_CASES = 200, 4
 LEAST_AGREEING = 0.97
 """The other cases may be inconclusive or refused. None may disagree."""
@@ -105,21 +106,16 @@ def commands(files, cases):
     yield ["fuzz", f"--cases={cases}"]
 
 
-def passes(driver, environment, arguments):
-    """Run one twinfer command, and print its headline, or all that it said if it fails."""
+def passes(name, environment, command):
+    """Run one command, and print its headline, or all that it said if it fails."""
     start = time.monotonic()
-    done = subprocess.run(
-        [sys.executable, "-m", "twinfer_harness", *arguments],
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     passed = done.returncode == 0
-    if passed and arguments[0] == "fuzz":
+    if passed and "fuzz" in command:
         cases, agreeing = re.search(r"(\d+) cases .*?(\d+) agree", done.stdout).groups()
         passed = int(agreeing) >= LEAST_AGREEING * int(cases)
     said = done.stdout.partition("\n")[0] if passed else f"FAILED\n{done.stdout}{done.stderr}"
-    print(f"{driver.name:9} {time.monotonic() - start:4.0f} s  {said}", flush=True)
+    print(f"{name:10} {time.monotonic() - start:4.0f} s  {said}", flush=True)
     return passed
 
 
@@ -137,7 +133,7 @@ def main():
     work = list(commands(SMALL_FILES, FEW_CASES) if options.quick else commands(FILES, CASES))
     with ThreadPoolExecutor(options.jobs) as pool:
         runs = [
-            pool.submit(passes, driver, environment, arguments)
+            pool.submit(passes, driver.name, environment, [sys.executable, *TWINFER, *arguments])
             for driver, environment in zip(chosen, environments)
             for arguments in work
         ]
