@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -29,6 +30,7 @@ _KERNELS_PER_PROGRAM = 128
 _BYTES_PER_BUILDER = 80_000
 """Less source than this does not pay for another process."""
 _KEPT_PROGRAMS = 256
+_UNCOUNTING_SECONDS = 5
 
 
 class Device:
@@ -39,7 +41,7 @@ class Device:
         with driver_errors(f"opening {entry.name}"):
             self.context = cl.Context([handle])
             self.queue = cl.CommandQueue(self.context)
-            self.counts_maps = _counts_maps(self.queue)
+            self.counts_maps = self._counts_maps()
         self.is_emulated = entry.kind == "emulated"
         self.max_allocation = handle.max_mem_alloc_size
         if self.is_emulated:
@@ -78,15 +80,25 @@ class Device:
                 del self._programs[next(iter(self._programs))]
         return {name: program for names, program in used.items() for name in names}
 
+    def unmap(self, memory: cl.Buffer, mapped: Any) -> None:
+        """End a map, and wait until the driver counts it no more.
 
-def _counts_maps(queue: cl.CommandQueue) -> bool:
-    """Whether the driver keeps a buffer's count of open maps. Rusticl and Oclgrind do not."""
-    memory = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, size=4)
-    mapped: Any
-    mapped, _ = cl.enqueue_map_buffer(queue, memory, cl.map_flags.WRITE, 0, (4,), UCHAR)
-    while_mapped = memory.map_count
-    mapped.base.release(queue).wait()
-    return (while_mapped, memory.map_count) == (1, 0)
+        PoCL 3.1 lowers the count after it has completed the event, on a thread that may be paused.
+        """
+        before = memory.map_count if self.entry.is_pocl else 0
+        mapped.base.release(self.queue).wait()
+        deadline = time.monotonic() + _UNCOUNTING_SECONDS
+        while 0 < before <= memory.map_count and time.monotonic() < deadline:
+            time.sleep(1e-4)
+
+    def _counts_maps(self) -> bool:
+        """Whether the driver keeps a buffer's count of open maps. Rusticl and Oclgrind do not."""
+        memory = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size=4)
+        mapped: Any
+        mapped, _ = cl.enqueue_map_buffer(self.queue, memory, cl.map_flags.WRITE, 0, (4,), UCHAR)
+        while_mapped = memory.map_count
+        self.unmap(memory, mapped)
+        return (while_mapped, memory.map_count) == (1, 0)
 
 
 def _shares(kernels: Sequence[Kernel], builders: int) -> list[Sequence[Kernel]]:

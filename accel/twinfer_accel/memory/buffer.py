@@ -167,5 +167,5 @@ class Buffer(DeviceBuffer):
 
     def _unmap(self) -> None:
         self._await_mapping()
-        self._mapping.base.release(self.device.queue).wait()
+        self.device.unmap(self.memory, self._mapping)
         self._mapping = None

@@ -226,6 +226,21 @@ def test_a_map_count_that_the_driver_does_not_keep_is_reported_as_unavailable(mo
     assert "map count is unavailable" in "".join(report.as_lines(result, "model", ""))
 
 
+def test_a_map_count_that_falls_after_its_event_is_no_finding(monkeypatch):
+    builder = twinfer.NetworkBuilder()
+    builder.output(builder.add(ops.Elementwise(ops.Function.NEG), builder.input("x", (4,))))
+    backend = twinfer.backend("opencl", "emulated")
+    true_count, last = cl.MemoryObjectHolder.map_count.fget, {}
+
+    def late_count(memory):
+        """The first reading after a fall still has the former count."""
+        former, last[memory.int_ptr] = last.get(memory.int_ptr, 0), true_count(memory)
+        return max(former, last[memory.int_ptr])
+
+    monkeypatch.setattr(cl.MemoryObjectHolder, "map_count", property(late_count))
+    assert check(builder.build(), backend).verdict is Verdict.AGREE
+
+
 @pytest.mark.parametrize("legacy", ["1.13", "1.21", "1.25"])
 def test_literals_are_exact_whatever_numpy_is_told_to_print(legacy):
     with np.printoptions(legacy=legacy, precision=2, suppress=True):
