@@ -274,7 +274,8 @@ class Code:
             warnings.warn(f"the tuned schedule of {key} is stale", RuntimeWarning, stacklevel=2)
         chosen = chosen or next(iter(ranked()), None)
         if chosen is None:
-            raise DeviceError(f"{key} does not fit in work-groups of {self.target.max_group}")
+            limit = f"work-groups of {self.target.max_group}"
+            raise DeviceError(f"{key} does not fit in {limit}; try Options(fusion=False)")
         self._choice = Choice(key, chosen, ranked)
         return chosen
 

@@ -25,11 +25,11 @@ CPUS = {
 }
 
 
-def product(rows, depth, columns, block=32, has_zeros=False, level=4):
+def product(rows, depth, columns, block=32, has_zeros=False, level=4, gain=1):
     random, blocks = np.random.default_rng(0), depth // block
     constants = {
         "w": random.integers(0, 256, (columns, blocks, block // 2), np.uint8),
-        "s": random.standard_normal((columns, blocks), np.float32),
+        "s": random.standard_normal((columns, blocks), np.float32) * gain,
     }
     constants["w"][0] = 255
     if has_zeros:
@@ -71,6 +71,22 @@ def test_blocks_of_zeros_ties_and_extremes(require_device):
     x[5], x[6] = x[5] * 1e-35, x[6] * 1e30
     x[7] = np.resize([127, *np.arange(31) - 15.5], 64)
     assert_agrees(twinfer.read_model(model), require_device("cpu"), inputs)
+
+
+def test_huge_terms_with_small_scales_stay_finite(require_device):
+    model, inputs = product(2, 64, 16, gain=1e-4)
+    assert_agrees(twinfer.read_model(model), require_device("cpu"), {"x": inputs["x"] * 2e37})
+
+
+def test_a_runtime_may_round_for_only_some_products():
+    (model, inputs), (exact, _) = (product(5, 128, 48, level=level) for level in (4, 0))
+    total = outputs_of(model, inputs)["y"] + outputs_of(exact, inputs)["y"]
+    first, second, add = model.graph.node[0], model.graph.node.add(), model.graph.node.add()
+    second.CopyFrom(first)
+    first.output[0], second.output[0] = "a", "b"
+    add.CopyFrom(helper.make_node("Add", ["a", "b"], ["y"]))
+    assert compare(model, inputs | {"y": total}).verdict is Verdict.AGREE
+    assert compare(model, inputs | {"y": total * 1.05}).verdict is Verdict.DISAGREE
 
 
 def test_a_backend_that_does_not_round_is_held_to_floats(gpu_device):
@@ -116,4 +132,4 @@ def test_a_decoder_is_judged_from_its_outputs():
     model, inputs = prompt()
     dump = inputs | outputs_of(model, inputs)
     assert compare(model, dump).verdict is Verdict.AGREE
-    assert compare(model, dump | {"logits": dump["logits"] * 1.2}).verdict is Verdict.DISAGREE
+    assert compare(model, dump | {"logits": dump["logits"] * 1.05}).verdict is Verdict.DISAGREE

@@ -178,7 +178,9 @@ class Job:
         with driver_errors("running a job"):
             if id(words) not in self._launches:
                 kernel = program.kernel(team.NAME)
-                memory = cl.Buffer(self._queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=words)
+                own = words.copy()
+                own[_WORKERS] = 1 + self._helpers
+                memory = cl.Buffer(self._queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=own)
                 kernel.set_arg(0, memory)
                 kernel.set_arg(1, np.int32(team.Task.WORK))
                 self._launches[id(words)] = kernel, memory

@@ -119,7 +119,7 @@ class _TileWriter(TileWriter):
                     step, total = (code.load(table + at, 1) for table in (left.steps, left.totals))
                     whole = code.convert(row[n], INT, FLOAT, lanes)
                     centred = code.let(FLOAT, lanes, f"{whole} - {[*zeros, '8.0f'][0]} * {total}")
-                    code.line(f"{self.sums.names[n]}[{r}] += {centred} * {step} * {scale};")
+                    code.line(f"{self.sums.names[n]}[{r}] += {centred} * ({step} * {scale});")
 
     def _of_block(self, block: Index) -> list[list[str]]:
         """Names, for each row and strip, the sums of codes times bytes."""

@@ -9,6 +9,7 @@ import numpy as np
 from twinfer.graph import ops
 from twinfer.graph.types import Array
 from twinfer_harness.diffs.values.approximation import ABSOLUTE_ERROR, APPROXIMATED
+from twinfer_harness.diffs.values.byte_factors import byte_block
 from twinfer_harness.diffs.values.estimate import Context, Estimate, NoBoundError
 from twinfer_harness.diffs.values.evidence import NO_EVIDENCE
 from twinfer_harness.diffs.values.float32 import SMALL, finite_part, peak
@@ -104,8 +105,16 @@ def _by_bounds(piece: Piece, known: Mapping[str, Array], got: Array) -> tuple[Ju
         judgement = judgement if clamped.verdict is Verdict.DISAGREE else clamped
     if judgement.verdict is Verdict.DISAGREE and arithmetic.any_rounding:
         judgement = _under_any_rounding(judgement, piece, known, got)
+    if judgement.verdict is Verdict.DISAGREE and _may_mix_byte_factors(piece):
+        return judgement, False
     is_open = judgement.verdict is Verdict.INCONCLUSIVE and NO_EVIDENCE not in judgement.reason
     return judgement, not is_open
+
+
+def _may_mix_byte_factors(piece: Piece) -> bool:
+    """The bound has all the products round their factors, where a runtime may have only some."""
+    products = sum(bool(byte_block(node.op)) for node in piece.nodes)
+    return piece.arithmetic.byte_factors and piece.arithmetic.fuses and products > 1
 
 
 def _is_too_long_to_bound(

@@ -194,7 +194,7 @@ class ValueJudge:
         """The best judgement over the copies that the step may have read."""
         found = []
         piece, known = trip_by_trip(piece, known, got)
-        ways = filter(None, [piece, piece.with_byte_factors()])
+        ways = list(filter(None, [piece, piece.with_byte_factors()]))
         for way, copies in product(ways, self._readings(piece)):
             reading = (way.shortened(copies), {**known, **copies}) if copies else (way, known)
             judgement, sampled = attempt(reading[0], self._sampler(*reading, way.coarsest), got)
@@ -204,8 +204,9 @@ class ValueJudge:
         best, reading, sampled = min(
             found, key=lambda f: (f[0].verdict is Verdict.DISAGREE, f[0].failures)
         )
-        if best.verdict is Verdict.DISAGREE and self._arithmetic.fuses:
-            best = if_fused(piece, known, got, best, self._sound)
+        for way in ways:
+            if best.verdict is Verdict.DISAGREE and self._arithmetic.fuses:
+                best = if_fused(way, known, got, best, self._sound)
         if best.verdict is not Verdict.DISAGREE:
             return best
         if not piece.sources.isdisjoint(self._bad_copies):

@@ -25,7 +25,7 @@ def matmul_n_bits(
     groups: None = None,
     bias: Value | None = None,
 ) -> Value:
-    """Of the levels of accuracy, only that of bytes lets a float32 `a` be rounded."""
+    """Of the levels of accuracy, only that of bytes lets `a` be rounded."""
     depth, columns, block = (node.get(name, 0) for name in ("K", "N", "block_size"))
     require(min(depth, columns, block) > 0, "K, N and block_size must be positive")
     op, blocks = ops.Dequantize(_bits(node), block, depth), -(-depth // block)
