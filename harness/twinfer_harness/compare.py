@@ -187,7 +187,7 @@ def _finding(step: int, judgement: Judgement, fit: Fit | None) -> Finding:
     if fit and fit.has_marks:
         return replace(finding, fits=fit.arithmetic.name)
     hint = (
-        fit and f"{fit.arithmetic.name} rounding can be as large, but has left no mark of its own"
+        fit and f"{fit.arithmetic.name} or coarser rounding can be as large, but has left no mark"
     )
     return replace(finding, pattern="; ".join(filter(None, [judgement.pattern, hint])))
 

@@ -394,6 +394,19 @@ def test_saturated_pairs_of_products_are_not_rounding(dumped, any_rounding):
     assert "saturation" in result.findings[0].pattern
 
 
+def test_saturation_is_named_in_a_qdq_model(dumped):
+    x, w = np.full((1, 3, 4, 4), 122, np.int8), np.full((2, 3, 2, 2), 127, np.int8)
+    nodes = [
+        make_node("DequantizeLinear", ["x", "s"], ["left"]),
+        make_node("DequantizeLinear", ["w", "s"], ["right"]),
+        make_node("Conv", ["left", "right"], ["y"]),
+    ]
+    path, _ = dumped(nodes, x, w=w, s=np.float32(1 / 64))
+    y = np.full((1, 2, 3, 3), (6 * 32767 - 12 * 128 * 127) / 4096, np.float32)
+    (finding,) = compare(path, {"x": x, "y": y}).findings
+    assert "saturation" in finding.pattern
+
+
 def test_saturation_is_named_in_a_convolution(dumped):
     x, w = np.full((1, 3, 4, 4), 250, np.uint8), np.full((2, 3, 2, 2), 100, np.int8)
     path, _ = dumped([make_node("ConvInteger", ["x", "w"], ["y"])], x, w=w)

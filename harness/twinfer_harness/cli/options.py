@@ -71,7 +71,7 @@ InputOption = Annotated[
     typer.Option(
         "--input",
         metavar="[NAME=]PATH",
-        help="A .npy, .npz or ONNX .pb file, a folder of them, or a PNG or JPEG. Repeat it for "
+        help="A .npy, .npz, ONNX .pb or raw file, a folder of them, or an image. Repeat it for "
         "several inputs.",
     ),
 ]

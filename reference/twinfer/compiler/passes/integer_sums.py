@@ -45,7 +45,7 @@ def _picks_bytes(draft: Draft, network: Network, node: Node) -> bool:
         picks = op.interpolation is ops.Interpolation.NEAREST and op.extrapolation is None
     else:
         picks = isinstance(op, ops.MaxPool | ops.Reorder | ops.Reshape | ops.Slice)
-    if not picks or not (source := _stored(network, node.inputs[0])):
+    if not picks or not (source := stored_bytes(network, node.inputs[0])):
         return False
     steps, scale, zero_point = source
     if not 1 / _MODERATE < scale < _MODERATE:
@@ -70,14 +70,14 @@ def _rewritten(draft: Draft, network: Network, node: Node) -> bool:
     if not isinstance(op, ops.Conv | ops.MatMul):
         return False
     x, weights, *bias = node.inputs
-    if not (network.constants.keys() >= {weights, *bias} and (source := _stored(network, x))):
+    if not (network.constants.keys() >= {weights, *bias} and (source := stored_bytes(network, x))):
         return False
     (steps, scale, zero_point), right = source, network.constants[weights]
     is_matrix = isinstance(op, ops.MatMul)
     if not right.size or (is_matrix and right.ndim != 2):
         return False
     rows = right.T if is_matrix else right.reshape(len(right), -1)
-    if rows.shape[1] not in _TERMS or not (found := _as_steps(rows)):
+    if rows.shape[1] not in _TERMS or not (found := as_steps(rows)):
         return False
     last, divisor = _divided(network, node)
     whole, gains = found[0], found[1] * scale / divisor
@@ -118,7 +118,7 @@ def _divided(network: Network, node: Node) -> tuple[Node, float]:
     return node, 1.0
 
 
-def _stored(network: Network, x: str) -> tuple[str, float, int] | None:
+def stored_bytes(network: Network, x: str) -> tuple[str, float, int] | None:
     """The bytes, the scale and the zero point of which `x` is the float32 value."""
     numbers = []
     for op in _MUL, _SUB:
@@ -138,7 +138,7 @@ def _stored(network: Network, x: str) -> tuple[str, float, int] | None:
     return (cast.inputs[0], scale, int(zero_point)) if fits else None
 
 
-def _as_steps(rows: Array) -> tuple[Array, Array] | None:
+def as_steps(rows: Array) -> tuple[Array, Array] | None:
     """Whole numbers and a step for each row, if the rows are multiples of their steps."""
     peaks = np.abs(rows).max(axis=1).astype(np.float64)
     if not np.isfinite(peaks).all():

@@ -129,7 +129,7 @@ def test_check_agrees_on_a_pool_of_bytes(integer_backend):
 
 @pytest.mark.full
 def test_check_finds_a_wrong_zero_point(integer_backend, monkeypatch):
-    stored = integer_sums._stored
-    monkeypatch.setattr(integer_sums, "_stored", lambda *given: (*stored(*given)[:2], 100))
+    stored = integer_sums.stored_bytes
+    monkeypatch.setattr(integer_sums, "stored_bytes", lambda *given: (*stored(*given)[:2], 100))
     network, inputs = qdq("padded")
     assert check(network, integer_backend, inputs).verdict is Verdict.DISAGREE

@@ -1,11 +1,14 @@
 """AVX2 adds pairs of uint8 × int8 products in 16 bits, and holds a pair that is too large."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from twinfer.compiler.passes.integer_sums import as_steps, stored_bytes
 from twinfer.graph import ops
-from twinfer.graph.network import Node
+from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array
 from twinfer.numpy_backend.operators import evaluate
 from twinfer.numpy_backend.operators.windows import channels_last, in_layout, taps
@@ -17,20 +20,14 @@ _UNEXPLAINED = 1 / 3
 
 
 def saturated_pairs(failure: Failure) -> str:
-    piece, types = failure.piece, failure.piece.network.types
-    prone = {
-        node
-        for node in piece.nodes
-        if isinstance(node.op, ops.MatMul)
-        or (isinstance(node.op, ops.Conv) and node.op.groups == 1)
-        if [types[name].dtype for name in node.inputs[:2]] == [np.uint8, np.int8]
-    }
-    if not prone:
+    piece = failure.piece
+    losses = {node: loss for node in piece.nodes if (loss := _loss_of(piece.network, node))}
+    if not losses:
         return ""
 
     def saturating(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
         results = evaluate(node.op, operands)
-        return [results[0] - _lost(node.op, *operands[:2])] if node in prone else results
+        return [results[0] - losses[node](*operands[:2])] if node in losses else results
 
     before, after = (
         np.linalg.norm(finite_part(np.subtract(failure.got, value, dtype=np.float64)))
@@ -39,6 +36,31 @@ def saturated_pairs(failure: Failure) -> str:
     if after >= _UNEXPLAINED * before:
         return ""
     return "saturation: pairs of uint8 × int8 products are held at 16 bits; 7-bit weights avoid it"
+
+
+def _loss_of(network: Network, node: Node) -> Callable[[Array, Array], Array] | None:
+    """What saturation takes from the node's result, given its factors, if it can take any."""
+    op = node.op
+    if not (isinstance(op, ops.MatMul) or (isinstance(op, ops.Conv) and op.groups == 1)):
+        return None
+    x, w = node.inputs[:2]
+    if [network.types[name].dtype for name in (x, w)] == [np.uint8, np.int8]:
+        return partial(_lost, op)
+    # A runtime multiplies the bytes of a QDQ model, and first makes the left ones unsigned.
+    source, weights = stored_bytes(network, x), network.constants.get(w)
+    is_matrix = isinstance(op, ops.MatMul)
+    if source is None or weights is None or not weights.size or (is_matrix and weights.ndim != 2):
+        return None
+    if not (found := as_steps(weights.T if is_matrix else weights.reshape(len(weights), -1))):
+        return None
+    (stored, scale, zero_point), (whole, steps) = source, found
+    zero_point -= np.iinfo(network.types[stored].dtype).min
+    gains = (steps * scale).astype(np.float32)
+    if isinstance(op, ops.Conv):
+        gains = gains.reshape(op.layout.pack(1, -1, (1,) * len(op.window.kernel)))
+    whole = whole.T if is_matrix else whole.reshape(weights.shape)
+    op = replace(op, zero_point=zero_point)
+    return lambda x, _: _lost(op, np.rint(x / scale) + zero_point, whole).astype(x.dtype) * gains
 
 
 def _lost(op: ops.Op, x: Array, weights: Array) -> Array:
