@@ -156,8 +156,8 @@ def one_key_too_few(monkeypatch):
 
 
 def first_blocks_scale(monkeypatch):
-    factors = packed._Strips.factors
-    monkeypatch.setattr(packed._Strips, "factors", lambda s, at, block: factors(s, at, block * 0))
+    factors = packed.Strips.factors
+    monkeypatch.setattr(packed.Strips, "factors", lambda s, at, block: factors(s, at, block * 0))
 
 
 def tile_left_out_for_its_last_row(monkeypatch):

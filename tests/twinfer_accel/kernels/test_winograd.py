@@ -40,7 +40,7 @@ def way(request, gpu_device, monkeypatch):
         tile = choose_tile(4, shape[-1], twinfer.backend("opencl", "cpu").device.target)
         return winograd.Schedule(size, tile, 2 * tile.rows, 2)
 
-    monkeypatch.setattr(winograd, "_fastest", chosen)
+    monkeypatch.setattr(winograd, "fastest", chosen)
     monkeypatch.setattr(gpu_winograd, "WORTHWHILE", math.inf)
     return Way(device if device == "cpu" else gpu_device, size)
 
