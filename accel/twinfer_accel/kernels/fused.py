@@ -125,9 +125,9 @@ class Fused:
             return inner.result(tensor, point, inner.compute(inner.anchor, point))
         return self._rounded(tensor, point, self.compute(self._makers[tensor], point))
 
-    def factor(self, slot: int, value: str, width: int, dtype: DType | None = None) -> str:
-        """A value of the anchor's left (0) or right (1) factor, by default in the sum's type."""
-        op, dtype = self.anchor.op, dtype or self.dtype(self.anchor.destinations[0])
+    def factor(self, slot: int, value: str, width: int) -> str:
+        """A value of the anchor's left (0) or right (1) factor, in the type of the sum."""
+        op, dtype = self.anchor.op, self.dtype(self.anchor.destinations[0])
         assert isinstance(op, ops.Filter | ops.MatMul)
         wide = self.code.convert(value, self.dtype(self.anchor.sources[slot]), dtype, width)
         if slot == 0 and op.zero_point:

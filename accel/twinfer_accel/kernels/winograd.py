@@ -120,7 +120,9 @@ class Patches:
         value, pixel = m.let(m.number(0)), under_tap(self.window, corner[1:], tap)
         with self.code.when(inside(pixel, kernel.shape(self.x)[1:3])):
             loaded = kernel.value(self.x, point.at((corner[0], *pixel, *point.coords)))
-            self.code.line(f"{value} = {kernel.factor(0, loaded, m.width, dtype)};")
+            wide, summed = kernel.factor(0, loaded, m.width), kernel.anchor.destinations[0]
+            narrow = self.code.convert(wide, kernel.dtype(summed), dtype, m.width)
+            self.code.line(f"{value} = {narrow};")
         return value
 
     def any_not_finite(self, value: str, width: int) -> str:
