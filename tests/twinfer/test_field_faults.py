@@ -157,6 +157,7 @@ def test_threads_get_their_own_results(backend):
     assert seen == {value: {-value} for value in range(6)}
 
 
+@pytest.mark.full
 def test_loading_and_dropping_leaves_nothing_behind(backend):
     s, x = Sketch(), whole(1, 3, 5, 7)
     network = s.done(conv(s, x, whole(3, 3, 3, 3), 1))

@@ -126,6 +126,7 @@ def test_single_axis_follows_its_definition(blocks):
 
 
 @every_strategy
+@pytest.mark.full
 def test_ten_thousand_blocks(strategy):
     draw = random.Random(0).randint
     blocks = [MemBlock(i, i + draw(1, 3), draw(1, 999), index=i) for i in range(10_000)]

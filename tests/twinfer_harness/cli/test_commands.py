@@ -93,6 +93,7 @@ def test_plan_writes_offsets_back(twinfer_command, tmp_path):
     ]
 
 
+@pytest.mark.full
 def test_bench_times_the_twin_the_reference_and_the_peer(twinfer_command, model_file, main_device):
     status, out, _ = twinfer_command("bench", model_file, "--rounds", 1, "--device", main_device)
     *times, drift, _, _ = out.splitlines()[2].removeprefix(str(model_file)).split()
