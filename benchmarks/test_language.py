@@ -10,12 +10,12 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import llama_peer
 import numpy as np
 import onnxruntime
 import pytest
 
 import twinfer
+from support import llama_peer
 from support.more_models import minilm
 from twinfer.compiler.pipeline import make_plan
 from twinfer_harness.bench.entrants import available_threads
