@@ -46,11 +46,15 @@ def test_loading_a_long_lstm(bench):
     bench.row("loading 1,000 steps, and 10", "ms", long, short, short / long)
 
 
-def race_on(calls, path, name, bench):
-    """All the calls in turn, once each capacity has been compiled."""
+def loaded_by_both(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = available_threads()
-    session, model = onnxruntime.InferenceSession(path, options), twinfer.load(path, device="cpu")
+    return onnxruntime.InferenceSession(path, options), twinfer.load(path, device="cpu")
+
+
+def race_on(calls, path, name, bench):
+    """All the calls in turn, once each capacity has been compiled."""
+    session, model = loaded_by_both(path)
     sizes = set()
     for inputs in calls:
         got, expected = list(model.run(inputs).values()), session.run(None, inputs)
@@ -58,7 +62,10 @@ def race_on(calls, path, name, bench):
         assert distance(got[0], expected[0]) < 1e-2
         sizes.add(got[-1].size)
     assert len(sizes) > 3
+    race(calls, session, model, name, bench)
 
+
+def race(calls, session, model, name, bench):
     def seconds(run):
         time.sleep(0.2)  # The other runtime's threads spin for a while.
         start = time.perf_counter()
@@ -104,26 +111,14 @@ def test_kokoro_given_the_same_phases(tmp_path, bench):
     frames = whole.run(None, inputs)[0].size // 5 + 1
     spectrum, path = cut_at_the_spectrum(model), tmp_path / "kokoro.onnx"
     onnx.save(model, path)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = available_threads()
-    session = onnxruntime.InferenceSession(path, options)
+    session, twin = loaded_by_both(path)
     (given,) = session.run([spectrum], inputs | {"given": np.ones((1, frames, 11, 2), np.float32)})
     inputs["given"] = given
-    twin = twinfer.load(path, device="cpu")
     of_waveform, of_spectrum = map(distance, twin.run(inputs).values(), session.run(None, inputs))
     assert of_waveform < 1e-3
     # The source's angles reach 7,000, so ONNX Runtime's optimiser alone moves it by 1.4%.
     assert of_spectrum < 3e-2
-
-    def seconds(run):
-        time.sleep(0.2)  # The other runtime's threads spin for a while.
-        start = time.perf_counter()
-        run(inputs)
-        return time.perf_counter() - start
-
-    peer = partial(session.run, None)
-    ours, theirs = bench.alternate(partial(seconds, twin.run), partial(seconds, peer))
-    bench.row("Kokoro, 16 phonemes", "ms", ours, theirs, theirs / ours)
+    race([inputs], session, twin, "Kokoro, 16 phonemes", bench)
 
 
 def test_a_detector_on_twelve_images(tmp_path, bench):

@@ -251,11 +251,14 @@ class Fused:
             return ""
         if gamma.dtype != FLOAT:
             return ""
-        with np.errstate(all="ignore"):
-            gains = (gamma / np.sqrt(variance.astype(float) + op.epsilon)).astype(FLOAT)
-        table = self.table(("norm", norm.id), lambda: np.stack([mean, gains, beta]))
-        first = table + point.coords[op.axis]
-        centre, gain, shift = (self.load(first + row * len(gains), point) for row in range(3))
+
+        @np.errstate(all="ignore")
+        def rows() -> Array:
+            gains = gamma / np.sqrt(variance.astype(float) + op.epsilon)
+            return np.stack([mean, gains.astype(FLOAT), beta])
+
+        first = self.table(("norm", norm.id), rows) + point.coords[op.axis]
+        centre, gain, shift = (self.load(first + row * len(gamma), point) for row in range(3))
         return m.let(f"({known.get(x) or self.value(x, point)} - {centre}) * {gain} + {shift}")
 
     def _elementwise(

@@ -101,7 +101,7 @@ def write_row(
 
 
 def _sums_bytes_in_floats(kernel: Fused) -> bool:
-    """Whether every partial sum is exact so. Without VNNI, floats take half the instructions."""
+    """Whether every partial sum is exact in a float. Without VNNI, floats are quicker."""
     x, w = kernel.anchor.sources[:2]
     op, weights = kernel.anchor.op, kernel.constant(w)
     assert isinstance(op, ops.Conv)

@@ -60,7 +60,7 @@ def _holds(dtype: DType, values: Array) -> bool:
     return np.can_cast(values.dtype, dtype) or np.array_equal(values.astype(dtype), values)
 
 
-def _has_quads(target: Target) -> bool:
+def has_quads(target: Target) -> bool:
     return x86.has_vnni(target) or arm.has_dot_products(target)
 
 
@@ -69,7 +69,7 @@ def _centre_for_quads(kernel: Fused, weights: Array, terms: int) -> int | None:
 
     Unsigned weights less their zero point span 256 values, but not those of a signed byte.
     """
-    if not _has_quads(kernel.target) or kernel.dtype(kernel.anchor.sources[0]).itemsize > 1:
+    if not has_quads(kernel.target) or kernel.dtype(kernel.anchor.sources[0]).itemsize > 1:
         return None
     if _holds(CHAR, weights):
         return 0
@@ -108,7 +108,7 @@ def _choose_tile(product: Contraction, spare: int = 1) -> Tile:
     target = product.kernel.target
     lanes, registers = (16, 32) if target.lanes == 16 and product.columns > 8 else (8, 16)
     tiles = (
-        _WordTile(rows, vectors, lanes, latency=4 if _has_quads(target) else 1, spare=spare)
+        _WordTile(rows, vectors, lanes, latency=4 if has_quads(target) else 1, spare=spare)
         for rows in range(1, min(product.rows, MAX_ROWS) + 1)
         for vectors in range(1, min(ceil_div(product.columns, lanes), 4) + 1)
     )

@@ -11,6 +11,7 @@ from twinfer_accel.kernels.code import splat
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.cpu import arm, x86
 from twinfer_accel.kernels.cpu.gemm import TileWriter, Tiling
+from twinfer_accel.kernels.cpu.integer_methods import has_quads
 from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
 from twinfer_accel.kernels.cpu.masks import wanted_rows
 from twinfer_accel.kernels.cpu.packed import Strips, widening
@@ -125,7 +126,7 @@ class _TileWriter(TileWriter):
         """Names, for each row and strip, the sums of codes times bytes."""
         code, lanes, size = self.code, self.tile.lanes, self._left.block
         sums, first = self._zeros(), block * (size // 8)
-        if arm.has_dot_products(code.target) or x86.has_vnni(code.target):
+        if has_quads(code.target):
             quads = arm.dot_quads if arm.has_dot_products(code.target) else x86.dot_quads
             self._add(sums, quads(code, lanes), first, size // 8)
             return sums
