@@ -16,7 +16,7 @@ from twinfer.importers.sources import is_tflite, open_model
 from twinfer_harness.diffs.values.dumps.assumptions import Importer, best_reading
 from twinfer_harness.diffs.values.dumps.cuts import cuts_of
 from twinfer_harness.diffs.values.dumps.readings import Reading
-from twinfer_harness.diffs.values.evidence import NO_EVIDENCE
+from twinfer_harness.diffs.values.evidence import ALL_EMPTY, NO_EVIDENCE
 from twinfer_harness.diffs.values.naming.fits import Fit
 from twinfer_harness.inputs.dumps import FittedDump
 from twinfer_harness.inputs.unknown_nodes import around_unknown_nodes
@@ -79,6 +79,10 @@ def compare(
     reading = Reading(network, outputs, dump, declared, progress)
     _require_results(reading)
     reading, judgements = best_reading(reading, read)
+    if all(x.verdict is Verdict.AGREE and not x.elements for x in judgements):
+        judgements = [
+            replace(x, verdict=Verdict.INCONCLUSIVE, reason=ALL_EMPTY) for x in judgements
+        ]
     fits = _fits(reading, judgements)
     findings = [
         _finding(step, judgement, fits.get(step))

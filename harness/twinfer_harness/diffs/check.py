@@ -21,7 +21,7 @@ from twinfer.graph.types import Array
 from twinfer.placement.blocks import MemoryStrategy
 from twinfer.tensors.log import Call
 from twinfer_harness.batches import reference_outputs
-from twinfer_harness.diffs.coverage import coverage, under_test
+from twinfer_harness.diffs.coverage import coverage, lack_of_evidence, under_test
 from twinfer_harness.diffs.plans import diff_plan
 from twinfer_harness.diffs.runs import Runs
 from twinfer_harness.inputs.generated import generate_inputs
@@ -88,9 +88,13 @@ def check(
         for each in backends:
             each.log = None
     on_outputs(trace.outputs)
+    findings = [*planned.findings, *runs.findings]
+    lack = lack_of_evidence(model.plan, under_test(backends), trace.judgements)
+    if lack and not findings:
+        findings = [_untested(lack)]
     return replace(
         planned,
-        findings=[*planned.findings, *runs.findings],
+        findings=findings,
         judgements=trace.judgements,
         calls=trace.calls,
         runs=tuple(runs.names),
@@ -116,8 +120,7 @@ def _planned(
     tested = under_test(backends)
     covered = coverage(naming.plan, tested)
     if covered.is_none:
-        message = f"{covered.describe(tested.name)}, so nothing was tested"
-        found = [Finding(Kind.VALUE, 0, (), "", message, verdict=Verdict.INCONCLUSIVE)]
+        found = [_untested(f"{covered.describe(tested.name)}, so nothing was tested")]
     return Result(
         backend=tested.name,
         device=tested.device_name,
@@ -132,6 +135,10 @@ def _planned(
         signature=network.signature,
         arithmetic=str(options.precision),
     )
+
+
+def _untested(message: str) -> Finding:
+    return Finding(Kind.VALUE, 0, (), "", message, verdict=Verdict.INCONCLUSIVE)
 
 
 def _drift(

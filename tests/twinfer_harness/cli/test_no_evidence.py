@@ -1,4 +1,4 @@
-"""A step that saw only NaN or infinity is no pass, and the default inputs avoid such steps."""
+"""A run that shows nothing is no pass, and the default inputs avoid steps that see only NaN."""
 
 import json
 
@@ -9,6 +9,7 @@ from onnx.helper import make_node
 
 from support import reference_faults as faults
 from support.onnx_models import make_model
+from twinfer_harness.diffs.paths import Copying
 
 SHAPE = (1, 12, 4, 4)
 NOISE = np.random.default_rng(0).uniform(-1, 1, SHAPE).astype("float32")
@@ -84,3 +85,39 @@ def test_a_dump_of_nan_from_nan_is_inconclusive(twinfer_command, model, tmp_path
 def test_run_gives_finite_outputs_too(echo, tmp_path):
     onnx.save(make_model([LOG], {"x": SHAPE}, ["l"]), tmp_path / "m.onnx")
     assert np.isfinite(echo(tmp_path / "m.onnx")["l"]).all()
+
+
+@pytest.mark.parametrize(
+    "node", [make_node("Identity", ["x"], ["y"]), make_node("Exp", ["c"], ["y"])]
+)
+def test_a_model_that_computes_nothing_is_inconclusive_unless_a_copy_is_wrong(
+    check, tmp_path, monkeypatch, node
+):
+    onnx.save(make_model([node], {"x": SHAPE}, ["y"], {"c": NOISE}), tmp_path / "m.onnx")
+    status, out, _ = check(tmp_path / "m.onnx", "--no-second-opinion")
+    assert (status, "values inconclusive 1 tensor" in out, "folded" in out) == (4, True, True)
+    run = Copying.run
+    monkeypatch.setattr(Copying, "run", lambda *x, **named: {"y": -run(*x, **named)["y"]})
+    assert check(tmp_path / "m.onnx").status == 1
+
+
+@pytest.mark.parametrize(("last", "status"), [("Neg", 4), ("ReduceSum", 0)])
+def test_empty_tensors_alone_are_inconclusive(check, twinfer_command, tmp_path, last, status):
+    path, x = tmp_path / "m.onnx", np.zeros((0, 3), "float32")
+    nodes = [make_node("Relu", ["x"], ["r"]), make_node(last, ["r"], ["y"])]
+    onnx.save(make_model(nodes, {"x": x.shape}, ["y"]), path)
+    np.savez(tmp_path / "dump.npz", x=x, y=x if last == "Neg" else x.sum(keepdims=True))
+    assert check(path, "--no-second-opinion").status == status
+    assert twinfer_command("compare", path, tmp_path / "dump.npz").status == status
+
+
+def test_a_dump_of_an_empty_list_needs_the_tensors_before_it(twinfer_command, tmp_path):
+    nodes = [make_node("Sigmoid", ["x"], ["s"]), make_node("Greater", ["s", "c"], ["g"])]
+    nodes.append(make_node("NonZero", ["g"], ["y"]))
+    path, dump = tmp_path / "m.onnx", {"x": NOISE, "y": np.zeros((4, 0), "int64")}
+    onnx.save(make_model(nodes, {"x": SHAPE}, ["y"], {"c": np.float32(0.9)}), path)
+    np.savez(tmp_path / "dump.npz", **dump)
+    status, out, _ = twinfer_command("compare", path, tmp_path / "dump.npz")
+    assert (status, "every result is empty" in out) == (4, True)
+    np.savez(tmp_path / "dump.npz", **dump, s=1 / (1 + np.exp(-NOISE)))
+    assert twinfer_command("compare", path, tmp_path / "dump.npz").status == 0

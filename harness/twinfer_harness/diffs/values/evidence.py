@@ -8,6 +8,7 @@ from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array
 
 NO_EVIDENCE = "so a fault could not show; try inputs that keep the values finite"
+ALL_EMPTY = "every result is empty, so a wrong value could not show; try other inputs"
 
 _MOST_NAN = 0.9
 """With a larger share of NaN, too few elements are left for a fault in an edge or a tail to show.
