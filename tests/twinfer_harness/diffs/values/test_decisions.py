@@ -5,6 +5,8 @@ import pytest
 
 from twinfer.graph import ops
 from twinfer.graph.ops import Function, Reduction
+from twinfer_harness.diffs.values.bounds.integers import _ends
+from twinfer_harness.diffs.values.estimate import Error, Estimate
 
 
 def near_three(chain):
@@ -93,3 +95,13 @@ def test_a_quantised_convolution_matches_bit_for_bit(chain, rng, rounding):
     assert piece.verdict(got) == "agree"
     got[0, 1, 2, 3] += 1
     assert piece.judge(got).failures == 1
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, np.uint64])
+def test_the_ends_of_an_integer_in_doubt_stop_at_those_of_its_type(dtype):
+    limits = np.iinfo(dtype)
+    value = np.array([limits.max - 1, limits.min + 1, 5], dtype)
+    low, high = _ends(Estimate(value, Error.of(np.array([4096.0, 4096.0, 1.5]))))
+    assert (high[0], low[1], low[2], high[2]) == (limits.max, limits.min, 4, 6)
+    assert (low <= value).all()
+    assert (value <= high).all()

@@ -65,11 +65,12 @@ def _is_monotonic(op: ops.Op, operands: Sequence[Estimate]) -> bool:
 
 
 def _ends(x: Estimate) -> tuple[Array, Array]:
-    limits = np.iinfo(x.value.dtype)
-    low, _, high = (finite_part(end).clip(limits.min, limits.max) for end in x.extremes())
+    """The reference's cast saturates. NumPy's leaves 2⁶³ to the CPU."""
+    low, _, high = map(finite_part, x.extremes())
+    cast = ops.Cast(x.value.dtype)
     return (
-        np.where(x.bound == 0, x.value, np.ceil(low).astype(x.value.dtype)),
-        np.where(x.bound == 0, x.value, np.floor(high).astype(x.value.dtype)),
+        np.where(x.bound == 0, x.value, exact(cast, [np.ceil(low)])[0]),
+        np.where(x.bound == 0, x.value, exact(cast, [np.floor(high)])[0]),
     )
 
 
