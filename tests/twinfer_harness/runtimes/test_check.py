@@ -467,3 +467,8 @@ def test_a_rounding_rule_of_its_own_agrees_over_several_layers(layers):
         with case.request(litert.LiteRt("litert")) as request:
             result = compare(request.path, {**case.inputs, name: y}, any_rounding=True)
         assert result.verdict is verdict
+
+
+def test_a_space_after_a_comma_is_no_part_of_an_optimiser_s_name():
+    runtime = OnnxRuntime("onnxruntime").with_options({"disable": "ConvBNFusion, GemmSumFusion,"})
+    assert "disabled_optimizers=['ConvBNFusion', 'GemmSumFusion']" in runtime.script()

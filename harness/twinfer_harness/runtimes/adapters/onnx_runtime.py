@@ -134,7 +134,7 @@ class OnnxRuntime(Runtime):
 
     @property
     def _disabled(self) -> list[str]:
-        return list(filter(None, self.options.get("disable", "").split(",")))
+        return self.options.get("disable", "").replace(",", " ").split()
 
     @property
     def _entries(self) -> dict[str, str]:
