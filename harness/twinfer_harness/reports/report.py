@@ -10,11 +10,10 @@ from twinfer.errors import TwinferError
 from twinfer_harness.results.findings import Finding, Kind
 from twinfer_harness.results.judgement import Judgement
 from twinfer_harness.results.result import NOT_APPLICABLE, Result
-from twinfer_harness.system.text import first_few
+from twinfer_harness.system.text import both_ends
 from twinfer_harness.verdict import Verdict
 
 FORMAT_VERSION = 1
-_NODES_SHOWN = 10
 
 
 def as_json(result: Result, model: str) -> dict[str, Any]:
@@ -207,7 +206,7 @@ def _first_finding(result: Result) -> Iterator[str]:
 
 def finding_lines(finding: Finding) -> Iterator[str]:
     if finding.nodes:
-        yield f"  nodes:  {first_few(finding.nodes, _NODES_SHOWN)}"
+        yield f"  nodes:  {both_ends(finding.nodes)}"
     if finding.tensor:
         yield f"  tensor: {finding.tensor}"
     yield f"  fault:  {finding.message}"

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 NAMES_SHOWN = 10
+_AT_EACH_END = 3
 
 
 def plain(text: str) -> str:
@@ -13,6 +14,14 @@ def plain(text: str) -> str:
 def first_few(words: Sequence[str], most: int, separator: str = ", ") -> str:
     shown = separator.join(words[:most])
     return f"{shown} and {len(words) - most} more" if len(words) > most else shown
+
+
+def both_ends(words: Sequence[str]) -> str:
+    """A long list as its first and last few words, and its length."""
+    if len(words) <= 2 * _AT_EACH_END + 1:
+        return ", ".join(words)
+    shown = [*words[:_AT_EACH_END], "...", *words[-_AT_EACH_END:]]
+    return f"{', '.join(shown)} ({len(words):,} in all)"
 
 
 def listed(names: Collection[str]) -> str:
