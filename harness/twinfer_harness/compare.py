@@ -21,7 +21,7 @@ from twinfer_harness.diffs.values.naming.fits import Fit
 from twinfer_harness.inputs.dumps import FittedDump
 from twinfer_harness.inputs.unknown_nodes import around_unknown_nodes
 from twinfer_harness.results.arithmetic import FORMATS, Arithmetic, arithmetic_named
-from twinfer_harness.results.findings import Finding, Kind
+from twinfer_harness.results.findings import Finding, Kind, fitting_all
 from twinfer_harness.results.judgement import Judgement
 from twinfer_harness.system.text import listed
 from twinfer_harness.verdict import Verdict
@@ -98,7 +98,7 @@ def compare(
         judgements,
         list(dict.fromkeys([*to_add, *missing])),
         declared.name,
-        _coarsest(list(fits.values())),
+        fitting_all(findings),
         list(_notes(reading.fitted, unknown_nodes)),
     )
 
@@ -173,13 +173,6 @@ def _fits(reading: Reading, judgements: Sequence[Judgement]) -> dict[int, Fit | 
             established.append(fit.arithmetic)
             waiting, unmarked = waiting + unmarked, []
     return fits
-
-
-def _coarsest(fits: Sequence[Fit | None]) -> str | None:
-    found = [fit.arithmetic for fit in fits if fit and fit.has_marks]
-    if not found or len(found) < len(fits):
-        return None
-    return min(found, key=lambda x: (x.factors.bits, x.stores.bits, x.sums.bits, -x.winograd)).name
 
 
 def _finding(step: int, judgement: Judgement, fit: Fit | None) -> Finding:

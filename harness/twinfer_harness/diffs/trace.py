@@ -55,6 +55,8 @@ class Trace:
         self._network, self._judge = network, ValueJudge(network, inputs, arithmetic)
         self._period = 1 + len(path.plan.steps) // _MOST_SWEEPS
         self._strays: list[Finding] = []
+        self._miscomputed: list[int] = []
+        """The positions in `findings` of the computed tensors that disagree."""
         self._log_ends: list[int] = []
         """The length of the log after each step seen."""
         self.checksums: dict[str, int] = {}
@@ -91,6 +93,7 @@ class Trace:
                 self._judge_refusal(error, position)
             else:
                 self._report(kind_of(error), position, None, str(error))
+        self._name_arithmetics()
         self.findings += self._strays
 
     def _judge_refusal(self, error: OperandError, position: int) -> None:
@@ -169,11 +172,26 @@ class Trace:
         if judgement.verdict is not Verdict.AGREE:
             nodes = judgement.nodes or self._plan.steps[position].origin
             details = (judgement.tensor, judgement.reason, judgement.worst, judgement.verdict)
-            finding = Finding(Kind.VALUE, position, nodes, *details, judgement.pattern)
-            is_first = all(each.verdict is not Verdict.DISAGREE for each in self.findings)
-            fit = self._judge.fit(judgement.tensor) if is_first else None
-            name = fit.arithmetic.name if fit and fit.has_marks else None
-            self.findings.append(replace(finding, fits=name))
+            if judgement.verdict is Verdict.DISAGREE and judgement.nodes:
+                self._miscomputed.append(len(self.findings))
+            self.findings.append(Finding(Kind.VALUE, position, nodes, *details, judgement.pattern))
+
+    def _name_arithmetics(self) -> None:
+        """Give each wrong tensor the arithmetic that fits it, up to the first that none could.
+
+        A tensor in which it left no mark has a second turn, once another has shown the mark.
+        """
+        established: list[Arithmetic] = []
+        wrong = self._miscomputed
+        for _ in range(2):
+            for at in wrong:
+                fit = self._judge.fit(self.findings[at].tensor, established)
+                if fit is None:
+                    break
+                if fit.has_marks:
+                    established.append(fit.arithmetic)
+                    self.findings[at] = replace(self.findings[at], fits=fit.arithmetic.name)
+            wrong = [at for at in wrong if established and not self.findings[at].fits]
 
     def _judge_returned(self, outputs: Mapping[str, Array]) -> None:
         for name, array in outputs.items():

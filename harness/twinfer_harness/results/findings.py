@@ -1,10 +1,12 @@
 """What the three diffs report."""
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from twinfer.backends.plan import Plan
 from twinfer.graph.network import Network
+from twinfer_harness.results.arithmetic import arithmetic_named
 from twinfer_harness.results.judgement import Element
 from twinfer_harness.verdict import Verdict
 
@@ -35,6 +37,15 @@ class Finding:
     @property
     def description(self) -> str:
         return f"{self.message}; {self.pattern}" if self.pattern else self.message
+
+
+def fitting_all(findings: Iterable[Finding]) -> str | None:
+    """The coarsest of the arithmetics that explain the disagreements, if each has one."""
+    names = [each.fits for each in findings if each.verdict is Verdict.DISAGREE]
+    if not (names and all(names)):
+        return None
+    found = map(arithmetic_named, filter(None, names))
+    return min(found, key=lambda x: (x.factors.bits, x.stores.bits, x.sums.bits, -x.winograd)).name
 
 
 @dataclass(frozen=True)

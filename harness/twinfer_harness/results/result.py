@@ -8,7 +8,7 @@ from twinfer.compiler.precision import LARGEST_HALF
 from twinfer.graph.network import Signature
 from twinfer.tensors.log import Call
 from twinfer_harness.results.coverage import Coverage, scope_lines
-from twinfer_harness.results.findings import Finding, Kind, Naming
+from twinfer_harness.results.findings import Finding, Kind, Naming, fitting_all
 from twinfer_harness.results.judgement import Judgement
 from twinfer_harness.verdict import Verdict
 
@@ -116,8 +116,6 @@ class Result:
     """Of another runtime."""
     arithmetic: str = "float32"
     """What the values were judged against."""
-    fits: str | None = None
-    """An undeclared arithmetic that explains every disagreement."""
     notes: list[str] = field(default_factory=list)
     runtime_runs: int | None = None
     """How often another runtime ran, for the verdict and the place of a fault."""
@@ -135,6 +133,11 @@ class Result:
         if self.findings:
             return self.findings[0].verdict
         return Verdict.AGREE if self.judgements else Verdict.INCONCLUSIVE
+
+    @property
+    def fits(self) -> str | None:
+        """An undeclared arithmetic that explains every disagreement."""
+        return fitting_all(self.findings)
 
     @property
     def overall(self) -> Verdict:

@@ -1,5 +1,6 @@
 """`check` on a backend that computes more coarsely than the model's types."""
 
+from functools import partialmethod
 from unittest import mock
 
 import ml_dtypes
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import twinfer
+from twinfer.compiler.options import options_for
 from twinfer.graph import ops
 from twinfer.graph.network import Derivation
 from twinfer.numpy_backend.backend import NumpyWorkload
@@ -14,6 +16,7 @@ from twinfer.numpy_backend.operators import evaluate
 from twinfer_harness.diffs.check import check
 from twinfer_harness.diffs.values import ValueJudge
 from twinfer_harness.inputs.sketch import Sketch
+from twinfer_harness.reports.report import as_json
 from twinfer_harness.results.arithmetic import ARITHMETICS, of_precision
 from twinfer_harness.selftest.dumps.imitation import imitate
 from twinfer_harness.verdict import Verdict
@@ -84,3 +87,58 @@ def test_a_product_under_a_bfloat16_precision_is_sampled():
 
     assert verdict("bfloat16", y) is AGREE
     assert verdict("bfloat16", y * 1.02) is verdict("float32", y) is DISAGREE
+
+
+def two_products():
+    s = Sketch()
+    return s.done(s.add(ops.MatMul(), s.add(ops.MatMul(), s.x(32, 64), s.w(64, 64)), s.w(64, 48)))
+
+
+def test_the_result_fits_an_arithmetic_only_if_every_disagreement_does():
+    def coarse(self, op, operands, lost=0):
+        x, weights = (each.astype(np.float16).astype(np.float32) for each in operands)
+        x[:, -1] *= weights.shape[1] != lost
+        return evaluate(op, [x, weights])
+
+    for lost, fits, whole in (0, ["tf32", "tf32"], "tf32"), (48, ["tf32", None], None):
+        with mock.patch.object(NumpyWorkload, "evaluate", partialmethod(coarse, lost=lost)):
+            report = as_json(check(two_products(), twinfer.backend("reference")), "model")
+        assert ([x["fits"] for x in report["findings"]], report["fits"]) == (fits, whole)
+
+
+def test_a_tensor_that_is_too_small_for_a_mark_fits_what_a_later_one_shows():
+    def coarse(self, op, operands):
+        return evaluate(op, [x.astype(np.float16).astype(np.float32) for x in operands])
+
+    s = Sketch()
+    small = s.add(ops.MatMul(), s.x(1, 16), s.w(16, 2))
+    network = s.done(s.add(ops.MatMul(), s.f("mul", small, s.x(64, 2)), s.w(2, 48)))
+    with mock.patch.object(NumpyWorkload, "evaluate", coarse):
+        result = check(network, twinfer.backend("reference"))
+    assert (result.findings[0].step, result.findings[0].fits) == (2, "tf32")
+
+
+@pytest.mark.full
+def test_a_bfloat16_precision_that_is_judged_as_float32_is_named(main_device):
+    backend = twinfer.backend("opencl", main_device)
+    options = options_for([backend], "bfloat16")
+    s = Sketch()
+    image = s.add(ops.Conv(ops.Window((3, 3))), s.x(1, 32, 34, 34), s.w(32, 32, 3, 3))
+    image = s.add(ops.Conv(ops.Window((1, 1))), image, s.w(32, 32, 1, 1))
+    for network in two_products(), s.done(image):
+        result = check(network, backend, options=options, arithmetic="float32")
+        assert (result.verdict, result.fits) == (DISAGREE, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("factor", "gain", "fits"),
+    [(BF16, 1, "bfloat16"), (BF16, 1.02, None), (np.float32, 1.002, None)],
+)
+def test_a_bfloat16_store_alone_is_no_mark_of_bfloat16_factors(factor, gain, fits):
+    network, inputs = product(16, 256, 32), {"x": normal(16, 256)}
+    x, weights = (a.astype(factor).astype(np.float32) for a in (inputs["x"], normal(256, 32)))
+    judge = ValueJudge(network, inputs)
+    (judgement,) = judge.step([(Derivation("y"), (x @ weights * gain).astype(BF16))])
+    assert judgement.verdict is DISAGREE
+    fit = judge.fit("y")
+    assert (fit.arithmetic.name if fit and fit.has_marks else None) == fits

@@ -144,7 +144,10 @@ class ValueJudge:
         def trial_under(arithmetic: Arithmetic) -> Trial:
             return sample(self._sampler(piece, known, arithmetic), piece, got)
 
-        return fitting(piece, known, got, piece.coarsest, established, trial_under)
+        fit = fitting(piece, known, got, piece.coarsest, established, trial_under)
+        if fit and piece.winograd:  # The step has declared that itself.
+            return Fit(replace(fit.arithmetic, winograd=self._arithmetic.winograd), fit.has_marks)
+        return fit
 
     def _sampler(self, piece: Piece, known: Mapping[str, Array], arithmetic: Arithmetic) -> Sampler:
         if not (piece.nodes and piece.target in self.pieces):

@@ -108,7 +108,6 @@ def check_case(examiner: Examiner, case: Case, bisect: bool = True) -> Result:
         coverage=run.coverage,
         version=run.version,
         arithmetic=judged.arithmetic,
-        fits=judged.fits,
         notes=[*judged.notes, *inquiry.notes],
         runtime_runs=runs,
     )

@@ -94,7 +94,8 @@ def _candidates(piece: Piece, got: Array, declared: Arithmetic) -> Iterator[Arit
     is_single = store_format(piece.network, piece.target, declared) == SINGLE
     if is_single and not declared.winograd and any(suits_winograd(x.op) for x in piece.nodes):
         yield replace(declared, winograd=4)
-    if _is_stored_in(piece, got, brain, declared):
+    declares_only_its_store = declared.stores == brain.stores and declared != brain
+    if declares_only_its_store or _is_stored_in(piece, got, brain, declared):
         yield brain
     elif _is_stored_in(piece, got, half, ARITHMETICS["float32"]) or got.dtype == np.float16:
         yield from (each for each in (half, half_sums) if each != declared)
