@@ -138,6 +138,17 @@ def test_a_kernel_is_written_again_for_a_small_group(network, gpu_device, monkey
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(("columns", "splits"), [(256, 1), (132, 2)])
+def test_a_head_that_is_wider_than_a_group_stays_fused(gpu_device, monkeypatch, columns, splits):
+    """Rusticl's groups have 32 items, which only a build tells."""
+    monkeypatch.setattr(Program, "largest_group", lambda program, name: 32)
+    bench = bench_of(gpu_device, monkeypatch, splits - 1, lambda share: share.splits == splits)
+    network = attention(70, columns, columns)
+    assert_agrees(network, bench.backend, hard_inputs(network))
+    assert bench.chosen[-1] == Share(32, splits)
+
+
+@pytest.mark.full
 def test_a_step_that_fits_no_smaller_group_is_refused_by_name(gpu_device, monkeypatch):
     monkeypatch.setattr(Program, "largest_group", lambda program, name: 2)
     with pytest.raises(twinfer.DeviceError, match=r"attention .* work-groups of 2"):

@@ -2,7 +2,8 @@
 
 A group takes its share of one head's keys through both products, with the scores in local memory.
 The last group of a head to finish weighs the shares. Keys that are masked out at the end, as the
-spare room of a cache is, are not visited.
+spare room of a cache is, are not visited. A group that has fewer items than a value has vectors
+takes only a band of the columns.
 """
 
 import itertools
@@ -58,7 +59,7 @@ def ranked_shares(sizes: Sizes, target: Target) -> list[Share]:
     def fits(share: Share) -> bool:
         floats = _own_keys(sizes, share) * (_PARTS + 1) + share.threads * (LANES + 9)
         return (
-            sizes.columns // LANES <= share.threads <= target.max_group
+            share.threads <= target.max_group
             and (share.splits - 1) * _STRETCH < sizes.keys
             and (share.splits == 1 or ptx.FENCE in target.features)
             and floats * FLOAT.itemsize + WIDEST * _PARTS <= target.local_bytes
@@ -113,21 +114,27 @@ class OneQuery:
     def write(self) -> None:
         code, (threads, splits) = self._code, self._share
         code.may_alias = False
-        grid = self._sizes.batches, splits
+        vectors = self._sizes.columns // LANES
+        bands = ceil_div(vectors, threads)
+        across = ceil_div(vectors, bands)
+        self._bands = self._sizes.batches * bands
+        """Of all heads."""
+        grid = self._bands, splits
         self._group, self._thread = code.work_group(math.prod(grid), threads)
-        self._head, self._split = (
+        self._band, self._split = (
             code.index("at", *pair) for pair in zip(unflatten(self._group, grid), grid)
         )
+        self._head, band = divmod(self._band, bands)
+        self._first_vector = band * across
         self._live = self._live_keys()
         self._weights = code.local_array(FLOAT, self._room)
         peak, total = self._softmax(*self._products())
-        across = self._sizes.columns // LANES
         shared = code.local_array(FLOAT, threads, LANES)
         own = self._weighted(total, across)
         sums = folds.sum_of_slices(code, shared, own, self._thread, across)
         if splits == 1:
             with code.when(self._thread.within(0, across)):
-                self._finish(sums, total)
+                self._finish(sums, total, across)
         else:
             self._meet(sums, peak, total, across)
 
@@ -147,6 +154,13 @@ class OneQuery:
     def _key(self, own: Index) -> Index:
         """That position, for a key that exists."""
         return self._code.index("key", self._position(own), self._sizes.keys)
+
+    def _column(self, vector: Index) -> Variable:
+        """Name the first of a vector of this group's band. One past the last repeats that."""
+        columns, first = self._sizes.columns, (self._first_vector + vector) * LANES
+        if first.high < columns:
+            return self._code.variable("column", first, columns)
+        return self._code.variable("column", f"min({first}, {columns - LANES})", columns)
 
     def _live_keys(self) -> str:
         """Name how many of its keys this group must visit.
@@ -226,7 +240,7 @@ class OneQuery:
         kernel, code, m = self._kernel, self._code, self._vector
         slices, (own_slice, vector) = self._share.threads // across, divmod(self._thread, across)
         gain, sums = self._gain(total), m.let("0.0f")
-        column = code.variable("column", vector * LANES, self._sizes.columns)
+        column = self._column(vector)
         with (
             self._while_live(slices * _IN_FLIGHT) as first,
             code.loop("turn", _IN_FLIGHT, _IN_FLIGHT) as turn,
@@ -244,20 +258,20 @@ class OneQuery:
     def _meet(self, sums: str, peak: str, total: str, across: int) -> None:
         """Each group publishes its sums, and after them a vector with its peak and its total."""
         code, m, thread, splits = self._code, self._scalar, self._thread, self._share.splits
-        pitch, heads = across + 1, self._sizes.batches
+        pitch, bands = across + 1, self._bands
         shares = (
-            f"(__global uint4 *){code.workspace(FLOAT, heads * splits * pitch * LANES).pointer}"
+            f"(__global uint4 *){code.workspace(FLOAT, bands * splits * pitch * LANES).pointer}"
         )
         with code.when(thread.within(0, across)):
             code.line(f"({shares})[{self._group * pitch + thread}] = as_uint4({sums});")
         with code.when(thread.within(0, 1)):
             ending = f"as_uint4((float4)({peak}, {total}, 0, 0))"
             code.line(f"({shares})[{self._group * pitch + across}] = {ending};")
-        arrivals = f"{code.scratch(heads)} + ({self._head})"
+        arrivals = f"{code.scratch(bands)} + ({self._band})"
         is_last = folds.is_last_to_arrive(code, thread, arrivals, splits)
 
         def published(split: Index, vector: Index | int) -> str:
-            at = (self._head * splits + split) * pitch + vector
+            at = (self._band * splits + split) * pitch + vector
             return self._vector.let(f"as_float4(load_published({shares} + ({at})))")
 
         with code.when([is_last, *thread.within(0, across)]):
@@ -276,17 +290,19 @@ class OneQuery:
                 gain = self._gain(whole)
                 terms = (f"{weight} * {gain} * {part}" for weight, part in zip(weights, parts))
                 code.line(f"{result} = {' + '.join(terms)};")
-            self._finish(result, whole)
+            self._finish(result, whole, across)
 
     def _gain(self, total: str) -> str:
         """A share may have no key that counts."""
         return self._scalar.let(f"{total} == 0 ? 0 : 1 / {total}")
 
-    def _finish(self, result: str, total: str) -> None:
-        """If no key counts, the softmax is NaN."""
-        kernel = self._kernel
-        column = self._code.variable("column", self._thread * LANES, self._sizes.columns)
-        coords = self._at(kernel.anchor.destinations[0], Index(), Index.of(column))
-        kernel.finish(
-            Point(coords, column, LANES), self._vector.let(f"{result} * ({total} / {total})")
-        )
+    def _finish(self, result: str, total: str, across: int) -> None:
+        """In the first `across` items. If no key counts, the softmax is NaN."""
+        kernel, code, columns = self._kernel, self._code, self._sizes.columns
+        first = (self._first_vector + self._thread) * LANES
+        is_ragged = columns // LANES % across > 0
+        with code.when(first.within(0, columns) if is_ragged else []):
+            column = code.variable("column", first, columns)
+            coords = self._at(kernel.anchor.destinations[0], Index(), Index.of(column))
+            value = self._vector.let(f"{result} * ({total} / {total})")
+            kernel.finish(Point(coords, column, LANES), value)
