@@ -23,13 +23,20 @@ static inline __attribute__((always_inline)) void whole_group_barrier(void)
 """
 
 
+def calling_stores(helper):
+    """If a store of halves is inlined here, PoCL takes its `bits` to be the same in all items."""
+    return helper.replace("inline void store_half", "__attribute__((noinline)) void store_half")
+
+
 def emulate(monkeypatch):
     kernel_of, can_be_member, function = chain.kernel_of, chain.can_be_member, chain._function
     swaps = warps.SWAPS | {chain.INSTRUCTIONS: INSTRUCTIONS}
 
     def portable(members, target):
         kernel = kernel_of(members, target)
-        return replace(kernel, helpers=tuple(swaps.get(x, x) for x in kernel.helpers))
+        return replace(
+            kernel, helpers=tuple(calling_stores(swaps.get(x, x)) for x in kernel.helpers)
+        )
 
     def ending_in_a_barrier(member):
         """PoCL may take one item's branch for all, unless a barrier follows it."""

@@ -7,6 +7,7 @@ import twinfer
 from support.checking import Sketch, assert_agrees
 from support.gpu_bench import Bench
 from twinfer import ops
+from twinfer.compiler.options import options_for
 from twinfer_accel.execution import chains, grid
 from twinfer_accel.kernels.code import Kernel
 from twinfer_accel.kernels.gpu.hopper import chain
@@ -54,6 +55,12 @@ def test_every_way_to_run_a_chain_agrees(backend, tables):
     result = assert_agrees(rotations(2, softmax=True), backend)
     assert {"replayed", "resident"} <= set(result.runs)
     assert [1, 1, 2, 3, 4, 4, 5, 6] in tables
+
+
+@pytest.mark.full
+def test_members_store_half_precision(backend, tables):
+    assert_agrees(rotations(2, softmax=True), backend, options=options_for([backend], "float16"))
+    assert tables
 
 
 def test_a_replay_is_one_launch_for_each_table(backend, monkeypatch):
