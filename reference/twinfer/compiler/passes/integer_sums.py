@@ -72,12 +72,9 @@ def _rewritten(draft: Draft, network: Network, node: Node) -> bool:
     x, weights, *bias = node.inputs
     if not (network.constants.keys() >= {weights, *bias} and (source := stored_bytes(network, x))):
         return False
-    (steps, scale, zero_point), right = source, network.constants[weights]
-    is_matrix = isinstance(op, ops.MatMul)
-    if not right.size or (is_matrix and right.ndim != 2):
-        return False
-    rows = right.T if is_matrix else right.reshape(len(right), -1)
-    if rows.shape[1] not in _TERMS or not (found := as_steps(rows)):
+    steps, scale, zero_point = source
+    found = whole_weights(op, network.constants[weights])
+    if not found or found[0].size // found[1].size not in _TERMS:
         return False
     last, divisor = _divided(network, node)
     whole, gains = found[0], found[1] * scale / divisor
@@ -85,15 +82,11 @@ def _rewritten(draft: Draft, network: Network, node: Node) -> bool:
         return False
     offsets = [(network.constants[name] / np.float64(divisor)).astype(_FLOAT) for name in bias]
 
-    along: tuple[int, ...] = (-1,)
-    if isinstance(op, ops.Conv):
-        along = op.layout.pack(1, -1, (1,) * len(op.window.kernel))
-    whole = whole.T.copy() if is_matrix else whole.reshape(right.shape)
     stages: list[tuple[ops.Op, list[Array]]] = [
         (replace(op, zero_point=zero_point), [whole]),
         (ops.Cast(_FLOAT), []),
-        (_MUL, [gains.astype(_FLOAT).reshape(along)]),
-        *((_ADD, [offset.reshape(along)]) for offset in offsets),
+        (_MUL, [gains.astype(_FLOAT)]),
+        *((_ADD, [offset.reshape(gains.shape)]) for offset in offsets),
     ]
     for stage in stages:
         inputs = [steps, *(draft.constant(weights, array) for array in stage[1])]
@@ -138,7 +131,21 @@ def stored_bytes(network: Network, x: str) -> tuple[str, float, int] | None:
     return (cast.inputs[0], scale, int(zero_point)) if fits else None
 
 
-def as_steps(rows: Array) -> tuple[Array, Array] | None:
+def whole_weights(op: ops.Conv | ops.MatMul, weights: Array) -> tuple[Array, Array] | None:
+    """The weights as whole numbers, and each channel's step in a shape that suits the result."""
+    is_matrix = isinstance(op, ops.MatMul)
+    if not weights.size or (is_matrix and weights.ndim != 2):
+        return None
+    if not (found := _as_steps(weights.T if is_matrix else weights.reshape(len(weights), -1))):
+        return None
+    whole, steps = found
+    if isinstance(op, ops.MatMul):
+        return whole.T.copy(), steps
+    along = op.layout.pack(1, -1, (1,) * len(op.window.kernel))
+    return whole.reshape(weights.shape), steps.reshape(along)
+
+
+def _as_steps(rows: Array) -> tuple[Array, Array] | None:
     """Whole numbers and a step for each row, if the rows are multiples of their steps."""
     peaks = np.abs(rows).max(axis=1).astype(np.float64)
     if not np.isfinite(peaks).all():

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from twinfer.compiler.passes.integer_sums import as_steps, stored_bytes
+from twinfer.compiler.passes.integer_sums import stored_bytes, whole_weights
 from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array
@@ -48,17 +48,11 @@ def _loss_of(network: Network, node: Node) -> Callable[[Array, Array], Array] | 
         return partial(_lost, op)
     # A runtime multiplies the bytes of a QDQ model, and first makes the left ones unsigned.
     source, weights = stored_bytes(network, x), network.constants.get(w)
-    is_matrix = isinstance(op, ops.MatMul)
-    if source is None or weights is None or not weights.size or (is_matrix and weights.ndim != 2):
-        return None
-    if not (found := as_steps(weights.T if is_matrix else weights.reshape(len(weights), -1))):
+    if source is None or weights is None or not (found := whole_weights(op, weights)):
         return None
     (stored, scale, zero_point), (whole, steps) = source, found
     zero_point -= np.iinfo(network.types[stored].dtype).min
     gains = (steps * scale).astype(np.float32)
-    if isinstance(op, ops.Conv):
-        gains = gains.reshape(op.layout.pack(1, -1, (1,) * len(op.window.kernel)))
-    whole = whole.T if is_matrix else whole.reshape(weights.shape)
     op = replace(op, zero_point=zero_point)
     return lambda x, _: _lost(op, np.rint(x / scale) + zero_point, whole).astype(x.dtype) * gains
 
