@@ -11,8 +11,9 @@ from twinfer.graph import ops
 from twinfer.graph.types import BFLOAT16
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import Contraction
-from twinfer_accel.kernels.cpu import arm, integer_gemm
+from twinfer_accel.kernels.cpu import arm
 from twinfer_accel.kernels.cpu.integer_block import Block
+from twinfer_accel.kernels.cpu.row_blocks import BlockWriter, fits_a_block
 from twinfer_accel.kernels.cpu.tiles import MAX_ROWS, Tile
 from twinfer_accel.kernels.index import Index, ceil_div, vector_pieces
 from twinfer_accel.kernels.scalars import FLOAT, INT, SHORT, c_type, swizzle
@@ -33,7 +34,7 @@ def applies(product: Contraction) -> bool:
     return (
         left is not None
         and left.dtype == BFLOAT16
-        and integer_gemm.fits_a_block(product.terms, kernel.target)
+        and fits_a_block(product.terms, kernel.target)
         and np.array_equal(product.weights.astype(BFLOAT16), product.weights)
     )
 
@@ -57,15 +58,13 @@ class _Block(Block):
         self.code.line(f"{self._at(at, width)} = {bits};")
 
 
-class _Writer(integer_gemm.Writer):
+class _Writer(BlockWriter):
     def __init__(self, product: Contraction) -> None:
-        self.product, self.kernel, self.code = product, product.kernel, product.kernel.code
-        self.block, self.centre = _Block(product), 0
         self.strips = ceil_div(product.columns, _STRIP)
         # The sums take at most half of the registers.
         rows = min(ceil_div(product.rows, 2) * 2, MAX_ROWS)
-        self.tile = Tile(rows, vectors=min(MAX_ROWS // rows, self.strips), lanes=_STRIP)
-        self.panels = ceil_div(product.columns, self.tile.columns)
+        tile = Tile(rows, vectors=min(MAX_ROWS // rows, self.strips), lanes=_STRIP)
+        super().__init__(product, _Block(product), tile)
         self.weights = self._pack_quads()
 
     def _pack_quads(self) -> Address:
