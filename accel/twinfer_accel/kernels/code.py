@@ -10,17 +10,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from twinfer.errors import DeviceError, OperandError
-from twinfer.graph.types import BFLOAT16, Array, DType
+from twinfer.graph.types import Array, DType
 from twinfer_accel.host_memory import aligned_bytes
 from twinfer_accel.kernels.gpu import vectors
 from twinfer_accel.kernels.index import Index, Point, Variable, ceil_div
-from twinfer_accel.kernels.scalars import FLOAT, HALF, c_type, in_registers, literal, swizzle
+from twinfer_accel.kernels.scalars import c_type, literal, swizzle
 from twinfer_accel.kernels.target import Target
 
-_USHORT, _UINT = np.dtype("uint16"), np.dtype("uint32")
 _CONSTANT_ALIGNMENT = 64
 _LINE = 128
 """Bytes in a line of a GPU's cache."""
@@ -29,15 +26,6 @@ _LOCAL_ARRAY = """\
 // `start` is its place among the group's arrays, in bytes.
 #define LOCAL_ARRAY(type, name, count, alignment, start) \\
     __local type name[count] __attribute__((aligned(alignment)))"""
-
-_WIDEN = """\
-static inline __attribute__((always_inline)) {f} widen_{f}({u} bits)
-{{
-    {u} magnitude = (bits & 0x7FFF) << 13;
-    {u} finite = as_{u}(as_{f}(magnitude) * 0x1p112f);
-    magnitude = magnitude < 0x0F800000 ? finite : magnitude | 0x70000000;
-    return as_{f}(magnitude | (bits & 0x8000) << 16);
-}}"""
 
 
 @dataclass(frozen=True)
@@ -53,7 +41,7 @@ class Address:
         return f"{self.pointer} + ({self.offset})"
 
 
-_Store = tuple[Address, int, str]
+_Store = Callable[[], None]
 _Schedule = TypeVar("_Schedule", bound=tuple[int, ...])
 
 
@@ -379,30 +367,6 @@ class Code:
         group = self.index("group", "get_group_id(0)", count)
         return group, self.index("thread", "get_local_id(0)", group_size)
 
-    def load(self, address: Address, width: int) -> str:
-        """An expression for `width` elements in a row. Half comes out as float."""
-        pointer, offset, dtype = address.pointer, address.offset, address.dtype
-        if dtype == BFLOAT16:
-            bits = self.load(replace(address, dtype=_USHORT), width)
-            return f"as_{c_type(FLOAT, width)}({self.convert(bits, _USHORT, _UINT, width)} << 16)"
-        if dtype == HALF and self.target.is_cpu:
-            bits = self.load(
-                Address(f"((__global const ushort *){pointer})", offset, _USHORT), width
-            )
-            vector, wide = c_type(FLOAT, width), self.convert(bits, _USHORT, _UINT, width)
-            self.helper(_WIDEN.format(f=vector, u=c_type(_UINT, width)))
-            return f"widen_{vector}({wide})"
-        if (lanes := self._aligned_lanes(address, width)) > 1:
-            parts = (f"load_{c_type(dtype, lanes)}({address + i})" for i in range(0, width, lanes))
-            return splat(", ".join(parts), in_registers(dtype), width)
-        if dtype == HALF:
-            return f"vload_half{_suffix(width)}(0, {address})"
-        if width == 1:
-            return self._element(address)
-        if self.target.is_cpu:
-            return f"*(__global const {self._unaligned(dtype, width)} *)&{self._element(address)}"
-        return f"vload{width}(0, {address})"
-
     @contextmanager
     def stores_last(self) -> Iterator[None]:
         """Put off the stores that lie in no inner block, so that no load has to wait behind one.
@@ -413,50 +377,15 @@ class Code:
         self._put_off = self._depth, stores
         yield
         self._put_off = None
-        for store in stores:
-            self.store(*store)
+        for write in stores:
+            write()
 
-    def store(self, address: Address, width: int, value: str) -> None:
+    def write_store(self, write: Callable[[], None]) -> None:
+        """Call `write` now, unless `stores_last` puts it off."""
         if self._put_off and self._put_off[0] == self._depth:
-            self._put_off[1].append((address, width, value))
-            return
-        if address.dtype == BFLOAT16:
-            self.store(replace(address, dtype=_USHORT), width, self._as_bfloat16(value, width))
-        elif (lanes := self._aligned_lanes(address, width)) > 1:
-            for i in range(0, width, lanes):
-                part = value if lanes == width else f"({value}){swizzle(i, lanes)}"
-                self.line(f"store_{c_type(address.dtype, lanes)}({part}, {address + i});")
-        elif address.dtype == HALF:
-            self.line(f"vstore_half{_suffix(width)}_rte({value}, 0, {address});")
-        elif width == 1:
-            self.line(f"{self._element(address)} = {value};")
-        elif self.target.is_cpu:
-            vector = self._unaligned(address.dtype, width)
-            self.line(f"*(__global {vector} *)&{self._element(address)} = {value};")
+            self._put_off[1].append(write)
         else:
-            self.line(f"vstore{width}({value}, 0, {address});")
-
-    def narrowed(self, value: str, dtype: DType) -> str:
-        """Name eight floats as the four words that hold them in a 16-bit type."""
-        if dtype == BFLOAT16:
-            return self.let(_UINT, 4, f"as_uint4({self._as_bfloat16(value, 8)})", "bits")
-        bits = self.let(_UINT, 4, "0", "bits")
-        self.line(f"vstore_half8_rte({value}, 0, (half *)&{bits});")
-        return bits
-
-    def _as_bfloat16(self, value: str, width: int) -> str:
-        """Name the bits of the nearest, or of the even one at a tie. A NaN stays one."""
-        x, unsigned = self.let(FLOAT, width, value), c_type(_UINT, width)
-        bits = self.let(_UINT, width, f"as_{unsigned}({x})")
-        nearest = f"{bits} + 0x7FFF + ({bits} >> 16 & 1)"
-        high = self.let(_UINT, width, f"({x} == {x} ? {nearest} : {bits} | 0x400000) >> 16")
-        return self.let(_USHORT, width, self.convert(high, _UINT, _USHORT, width))
-
-    def round_to_half(self, value: str, width: int) -> str:
-        bits, suffix = self.name("bits"), _suffix(width)
-        self.line(f"ushort {bits}[{width}];")
-        self.line(f"vstore_half{suffix}_rte({value}, 0, (half *){bits});")
-        return self.let(FLOAT, width, f"vload_half{suffix}(0, (half *){bits})")
+            write()
 
     def convert(self, value: str, source: DType, dtype: DType, width: int) -> str:
         """As a C cast would, in every lane."""
@@ -475,26 +404,6 @@ class Code:
         else:
             self.line(f"{total} += {a} * {b};")
 
-    def _element(self, address: Address) -> str:
-        """With a 32-bit offset, LLVM adds and widens anew for each access on a CPU."""
-        return (
-            f"{address.pointer}[{address.offset.spelled('(long)' if self.target.is_cpu else '')}]"
-        )
-
-    def _aligned_lanes(self, address: Address, width: int) -> int:
-        """How many of `width` elements a GPU can move at once."""
-        if self.target.is_cpu:
-            return 1
-        lanes = min(width, self.alignment(address) // address.dtype.itemsize)
-        if lanes > 1:
-            self.helper(vectors.accessors(address.dtype, lanes))
-        return lanes
-
-    def _unaligned(self, dtype: DType, width: int) -> str:
-        vector = c_type(dtype, width)
-        self.helper(f"typedef {vector} {vector}_u __attribute__((aligned({dtype.itemsize})));")
-        return f"{vector}_u"
-
 
 def splat(value: str, dtype: DType, width: int) -> str:
     return value if width == 1 else f"({c_type(dtype, width)})({value})"
@@ -503,7 +412,3 @@ def splat(value: str, dtype: DType, width: int) -> str:
 def lanes_of(vector: str, width: int) -> list[str]:
     """An expression for each lane of a named value."""
     return [vector + swizzle(lane, 1) for lane in range(width)] if width > 1 else [vector]
-
-
-def _suffix(width: int) -> str:
-    return str(width) if width > 1 else ""

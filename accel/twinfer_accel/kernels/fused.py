@@ -12,7 +12,7 @@ from twinfer.backends.fusion.stream import KernelComponentGroup
 from twinfer.errors import HalfOverflowError
 from twinfer.graph import ops
 from twinfer.graph.types import BFLOAT16, Array, DType, Shape
-from twinfer_accel.kernels import checks, elementwise
+from twinfer_accel.kernels import access, checks, elementwise
 from twinfer_accel.kernels.addressing import ADDRESS_MAPS, after_view
 from twinfer_accel.kernels.code import Address, Code, splat
 from twinfer_accel.kernels.elementwise import Math
@@ -147,10 +147,10 @@ class Fused:
     def load(self, address: Address, point: Point) -> str:
         code, dtype, width = self.code, in_registers(address.dtype), point.width
         if not point.varies(address.offset):
-            return code.let(dtype, width, splat(code.load(address, 1), dtype, width))
+            return code.let(dtype, width, splat(access.load(code, address, 1), dtype, width))
         if code.is_contiguous(address, point):
-            return code.let(dtype, width, code.load(address, width))
-        lanes = (code.load(lane, 1) for lane in self._lanes(address, point))
+            return code.let(dtype, width, access.load(code, address, width))
+        lanes = (access.load(code, lane, 1) for lane in self._lanes(address, point))
         return code.let(dtype, width, splat(", ".join(lanes), dtype, width))
 
     def lane_by_lane(self, dtype: DType, point: Point, scalar: Callable[[Point], str]) -> str:
@@ -191,10 +191,10 @@ class Fused:
         address = self._argument(tensor, point.coords, written=True)
         self.check_overflow(tensor, value, point.width)
         if point.width == 1 or self.code.is_contiguous(address, point):
-            self.code.store(address, point.width, value)
+            access.store(self.code, address, point.width, value)
             return
         for lane, place in enumerate(self._lanes(address, point)):
-            self.code.store(place, 1, value + swizzle(lane, 1))
+            access.store(self.code, place, 1, value + swizzle(lane, 1))
 
     def check_overflow(self, tensor: int, value: str, width: int) -> None:
         """Have the run fail if `value` is finite, but too large for how `tensor` is stored."""
@@ -208,7 +208,7 @@ class Fused:
     def _rounded(self, tensor: int, point: Point, value: str) -> str:
         """A fused operator still rounds to the type of its result."""
         is_half = self.group.context.types[tensor].dtype == HALF
-        return self.code.round_to_half(value, point.width) if is_half else value
+        return access.round_to_half(self.code, value, point.width) if is_half else value
 
     def _lanes(self, address: Address, point: Point) -> list[Address]:
         self.split_vectors += 1

@@ -14,7 +14,7 @@ from itertools import accumulate
 
 from twinfer.graph import ops
 from twinfer.graph.types import DType, TensorType
-from twinfer_accel.kernels import elementwise
+from twinfer_accel.kernels import access, elementwise
 from twinfer_accel.kernels.code import Address, splat
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
@@ -92,7 +92,7 @@ class Loop(ABC):
 
             def store(point: Point) -> None:
                 (row, column), value = point.coords, fresh.read(point)
-                code.store(place + row * state.columns + column, point.width, value)
+                access.store(code, place + row * state.columns + column, point.width, value)
                 self.kernel.finish(point.at((time, self.first + row, column)), value)
 
             self.each(state.columns, store)
@@ -171,7 +171,7 @@ class Loop(ABC):
             right = {}
             for start, width in pieces:
                 if packed:
-                    stored = code.load(packed(term) + start, width)
+                    stored = access.load(code, packed(term) + start, width)
                 else:
                     at = code.variable("column", first + start, product.columns)
                     stored = kernel.value(product.weights, Point((term, Index.of(at)), at, width))
@@ -184,7 +184,7 @@ class Loop(ABC):
                     code.accumulate(sums[row, start], factor, right[start], dtype)
         for (row, start), total in sums.items():
             place = product.sums + row * product.columns + first + start
-            code.store(place, maths[start].width, total)
+            access.store(code, place, maths[start].width, total)
 
     def _kept(self, x: _Value) -> _Value:
         if x.is_kept:
@@ -203,7 +203,7 @@ class Loop(ABC):
     def _copy(self, x: _Value, place: Address, pitch: int) -> None:
         def store(point: Point) -> None:
             row, column = point.coords
-            self.code.store(place + row * pitch + column, point.width, x.read(point))
+            access.store(self.code, place + row * pitch + column, point.width, x.read(point))
 
         self.each(x.columns, store)
 

@@ -9,6 +9,7 @@ from twinfer.backends.fusion.components import KernelComponent
 from twinfer.graph import ops
 from twinfer.graph.ops import Interpolation, Nearest, Sampling
 from twinfer.graph.types import Array
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address, splat
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.index import Index, Point
@@ -83,7 +84,7 @@ def _sample(
     extent, output, key = kernel.shape(x)[axis], point.coords[axis], (op, x, axis)
 
     def source(table: Address, entry: Index) -> str:
-        at = code.index("source", code.load(table + entry, 1), extent)
+        at = code.index("source", access.load(code, table + entry, 1), extent)
         coords = (*point.coords[:axis], at, *point.coords[axis + 1 :])
         return _sample(kernel, op, x, axes[1:], point.at(coords))
 

@@ -13,6 +13,7 @@ from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.context import WorkloadContext
 from twinfer.graph import ops
 from twinfer.graph.types import Array, DataLayout, DType
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import splat
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
@@ -137,7 +138,7 @@ class Patches:
             *tap, k = unflatten(term, (3, 3, self.depth))
             x = self.input(corner, tuple(o + t for o, t in zip(offset, tap)), Point((k,)))
             at = table + flatten((term, column), (9 * self.depth, self.columns))
-            code.accumulate(total, splat(x, FLOAT, m.width), code.load(at, m.width), FLOAT)
+            code.accumulate(total, splat(x, FLOAT, m.width), access.load(code, at, m.width), FLOAT)
         return total
 
     def finish(self, m: Math, corner: Coords, offset: Coords, lane: Variable, total: str) -> None:

@@ -9,7 +9,7 @@ from support.checking import Sketch, assert_agrees
 from support.gpu_bench import Bench
 from twinfer import ops
 from twinfer.compiler.options import options_for
-from twinfer_accel.kernels.code import Code
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.gpu.attention.blocks import Block
 from twinfer_accel.kernels.gpu.hopper import floats
 from twinfer_accel.kernels.gpu.hopper.tiles import WarpgroupTile
@@ -67,13 +67,13 @@ def test_a_network_agrees(device, precision):
 
 @pytest.mark.full
 def test_stores_that_are_cut_short_are_caught(main_device, monkeypatch):
-    backend, nearest = twinfer.backend("opencl", main_device), Code._as_bfloat16
+    backend, nearest = twinfer.backend("opencl", main_device), access._as_bfloat16
 
     def cut_short(code, value, width):
         lanes = width if width > 1 else ""
         return nearest(code, f"as_float{lanes}(as_uint{lanes}({value}) & 0xFFFC0000u)", width)
 
-    monkeypatch.setattr(Code, "_as_bfloat16", cut_short)
+    monkeypatch.setattr(access, "_as_bfloat16", cut_short)
     assert check(layers(), backend, **at("bfloat16", backend)).verdict is Verdict.DISAGREE
 
 

@@ -9,6 +9,7 @@ import pytest
 import twinfer
 from support.checking import Sketch, assert_agrees
 from twinfer import ops
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.cpu import winograd
 from twinfer_accel.kernels.cpu.tiles import choose_tile
 from twinfer_accel.kernels.fused import Fused
@@ -119,7 +120,9 @@ def test_a_fault_in_it_is_cured_by_switching_it_off(way, monkeypatch):
 
 
 def _inputs_in_half(monkeypatch):
-    monkeypatch.setattr(Fused, "factor", lambda k, _, x, width: k.code.round_to_half(x, width))
+    monkeypatch.setattr(
+        Fused, "factor", lambda k, _, x, width: access.round_to_half(k.code, x, width)
+    )
 
 
 def _change_weights(monkeypatch, change):

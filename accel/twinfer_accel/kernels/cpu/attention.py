@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.graph import ops
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address, splat
 from twinfer_accel.kernels.cpu.loops import between, fitted
 from twinfer_accel.kernels.cpu.masks import broadcast_to, filling_mask, wanted_rows
@@ -87,7 +88,7 @@ class _Writer(ABC):
     def write(self) -> None:
         code, (result,) = self.code, self.kernel.anchor.destinations
         with code.loop("i", self.columns * self.height) as i:
-            code.store(self.results + i, 1, "0.0f")
+            access.store(code, self.results + i, 1, "0.0f")
         with code.when(
             wanted_rows(self.kernel, [self.at(result, row, Index())[:-1] for row in self.rows])
         ):
@@ -154,7 +155,7 @@ class _Writer(ABC):
         with code.loop("r", self.height, unroll=1) as r, code.loop("k", self.depth) as k:
             row = code.index("row", Index.of(self.row) + r, self.row.extent)
             value = self.kernel.value(self.queries, Point(self.factor_at(self.first, 0, row, k)))
-            code.store(stack + k * self.height + r, 1, value)
+            access.store(code, stack + k * self.height + r, 1, value)
         return stack
 
     def _member(self, kind: type[ops.Op]) -> KernelComponent:
@@ -199,22 +200,22 @@ class _Writer(ABC):
 
         def bias(v: int, place: Address, row: Index, key: Index, lane: Variable) -> None:
             product, logits = self.first.destinations[0], self.softmax.sources[0]
-            score = mapped(product, code.load(place, m.width), logits, row, key, lane=lane)
+            score = mapped(product, access.load(code, place, m.width), logits, row, key, lane=lane)
             code.line(f"{peaks[v]} = {_larger(m, peaks[v], score)};")
-            code.store(place, m.width, score)
+            access.store(code, place, m.width, score)
 
         def power(v: int, place: Address, row: Index, key: Index, lane: Variable) -> None:
-            value = m.let(m.exp(m.let(f"{code.load(place, m.width)} - {peaks[v]}")))
+            value = m.let(m.exp(m.let(f"{access.load(code, place, m.width)} - {peaks[v]}")))
             code.line(f"{totals[v]} += {value};")
-            code.store(place, m.width, value)
+            access.store(code, place, m.width, value)
 
         def share(v: int, place: Address, row: Index, key: Index, lane: Variable) -> None:
             value, (source,) = (
-                f"{code.load(place, m.width)} * {gains[v]}",
+                f"{access.load(code, place, m.width)} * {gains[v]}",
                 self.softmax.destinations,
             )
             weight = mapped(source, value, self.weights, row, key, lane=lane)
-            code.store(place, m.width, kernel.factor(0, weight, m.width))
+            access.store(code, place, m.width, kernel.factor(0, weight, m.width))
 
         peaks = [m.let(m.number(-math.inf)) for _ in vectors]
         self.each_vector(bias)
@@ -236,9 +237,9 @@ class _OneQuery(_Writer):
         with between(code, "key", Index(), self.live, self.key_count) as key:
             total = m.let(m.number(0))
             with code.loop("vector", count, unroll=_MOST_SUMS) as vector:
-                left = m.let(code.load(query + vector * width, width))
+                left = m.let(access.load(code, query + vector * width, width))
                 code.accumulate(total, left, self.key(key, vector * width, width), FLOAT)
-            code.store(self.scores + key, 1, across_lanes(m, _sum, total))
+            access.store(code, self.scores + key, 1, across_lanes(m, _sum, total))
 
     def each_vector(self, visit: Callable[[int, Address, Index, Index, Variable], None]) -> None:
         code, most = self.code, self.key_count // self.width
@@ -258,7 +259,7 @@ class _OneQuery(_Writer):
             sums = Sums(code, FLOAT, 1, [(n * width, width) for n in range(held)])
             with between(code, "key", Index(), self.live, self.key_count) as key:
                 sums.add(
-                    lambda _: code.let(FLOAT, 1, code.load(self.scores + key, 1)),
+                    lambda _: code.let(FLOAT, 1, access.load(code, self.scores + key, 1)),
                     lambda start, _: self.value(key, first + start, width),
                 )
             sums.store(self.results + first, 0)
@@ -316,7 +317,7 @@ class _AcrossQueries(_Writer):
     ) -> None:
         width, count = self.along_channels(channels)
         with self.code.loop("vector", count, unroll=_MOST_SUMS) as vector:
-            self.code.store(place + vector * width, width, read(key, vector * width, width))
+            access.store(self.code, place + vector * width, width, read(key, vector * width, width))
 
     def _sums(self, rows: int) -> Sums:
         starts = range(0, self.height, self.width)
@@ -325,6 +326,6 @@ class _AcrossQueries(_Writer):
     def _add(self, sums: Sums, scalars: Address, stride: int, vectors: Address) -> None:
         code = self.code
         sums.add(
-            lambda r: code.let(FLOAT, 1, code.load(scalars + r * stride, 1)),
-            lambda start, width: code.let(FLOAT, width, code.load(vectors + start, width)),
+            lambda r: code.let(FLOAT, 1, access.load(code, scalars + r * stride, 1)),
+            lambda start, width: code.let(FLOAT, width, access.load(code, vectors + start, width)),
         )

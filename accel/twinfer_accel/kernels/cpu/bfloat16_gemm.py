@@ -9,6 +9,7 @@ import numpy as np
 
 from twinfer.graph import ops
 from twinfer.graph.types import BFLOAT16
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.cpu import arm
@@ -85,7 +86,7 @@ class _Writer(BlockWriter):
             rights = []
             for strip, column in pairs:
                 word = (((first + strip) * quads + quad) * _STRIP + column) * 2
-                rights.append(code.let(INT, 4, code.load(self.weights + word, 4)))
+                rights.append(code.let(INT, 4, access.load(code, self.weights + word, 4)))
             for r, totals in zip(tops, squares):
                 starts = ((top + row) * block.words + quad * 2 for row in (r, r + 1))
                 words = ", ".join(f"{block.name}[{at + n}]" for at in starts for n in (0, 1))

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from twinfer.graph import ops
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address, Code
 from twinfer_accel.kernels.contraction import Contraction, MatrixProduct
 from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
@@ -329,7 +330,7 @@ class TileWriter:
                 value = self.panel.given(tap, k, start, width)
             else:
                 at = weights + self.panel.offset(k, start)
-                value = code.let(kernel.dtype(product.w), width, code.load(at, width))
+                value = code.let(kernel.dtype(product.w), width, access.load(code, at, width))
             return kernel.factor(1, value, width)
 
         def add(k: Index, left: Callable[[int], str]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from twinfer.graph.types import DType
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.elementwise import Math
@@ -94,7 +95,9 @@ class Block:
 
     def _copy(self, source: Address, first: Index, taps: int) -> None:
         for k, width in self._vectors(taps * self.product.depth):
-            self._store(first + Index.of(k), width, self.code.load(source + Index.of(k), width))
+            self._store(
+                first + Index.of(k), width, access.load(self.code, source + Index.of(k), width)
+            )
 
     def _vectors(self, count: int) -> Iterator[tuple[Variable, int]]:
         """Writes a loop over vectors that cover `count`. The last moves back to fit."""

@@ -10,6 +10,7 @@ import math
 import numpy as np
 
 from twinfer.graph import ops
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address, splat
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.cpu.integer_block import Block
@@ -59,7 +60,9 @@ class _Writer(BlockWriter):
     def _sum(self, panel: Index, top: Index, columns: int) -> str:
         code, tile, block, lanes = self.code, self.tile, self.block, self.tile.lanes
         starts = range(0, columns, lanes)
-        firsts = [code.load(self.starts + panel * tile.columns + at, lanes) for at in starts]
+        firsts = [
+            access.load(code, self.starts + panel * tile.columns + at, lanes) for at in starts
+        ]
         totals = [[code.let(INT, lanes, x, "sum") for x in firsts] for _ in range(tile.rows)]
         # Unrolled, the loads of the next word move up and push sums out of their registers.
         with code.loop("word", block.words, unroll=1) as word:
@@ -68,9 +71,11 @@ class _Writer(BlockWriter):
         if self.further:
             excess, places, ends = self.further
             most = self.product.batches * self.panels * block.words + 1
-            first, stop = (code.index("end", code.load(ends + panel + n, 1), most) for n in (0, 1))
+            first, stop = (
+                code.index("end", access.load(code, ends + panel + n, 1), most) for n in (0, 1)
+            )
             with between(code, "further", first, stop, most) as number:
-                word = code.index("word", code.load(places + number, 1), block.words)
+                word = code.index("word", access.load(code, places + number, 1), block.words)
                 self._add(totals, top * block.words + word, excess, number)
         sums = code.name("sums")
         listed = ", ".join(f"{{{', '.join(row)}}}" for row in totals)
@@ -102,9 +107,9 @@ class _Writer(BlockWriter):
         code, lanes, stored = self.code, self.tile.lanes, table.dtype
         if stored.itemsize == self.block.dtype.itemsize:
             words = Address(f"((__global const int *){table.pointer})", word, INT)
-            return code.let(INT, lanes, code.load(words, lanes))
+            return code.let(INT, lanes, access.load(code, words, lanes))
         halves = [
-            f"as_int8({code.convert(code.load(table + at, 16), stored, SHORT, 16)})"
+            f"as_int8({code.convert(access.load(code, table + at, 16), stored, SHORT, 16)})"
             for at in ((word + lane) * 2 for lane in range(0, lanes, 8))
         ]
         return code.let(INT, lanes, splat(", ".join(halves), INT, lanes))

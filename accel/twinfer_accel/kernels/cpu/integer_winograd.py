@@ -15,6 +15,7 @@ import numpy as np
 
 from twinfer.graph import ops
 from twinfer.graph.types import Array
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.cpu import winograd, x86
 from twinfer_accel.kernels.cpu.winograd import Schedule
@@ -90,8 +91,8 @@ class Writer(winograd.Writer):
                 m,
                 INPUT[self.size],
                 lambda i, j: self.input(corner, (Index.of(i), j), point, SHORT),
-                lambda i, j, v: code.store(
-                    first + (i * self.side + j) * self.input_plane, 8, f"as_int8({v})"
+                lambda i, j, v: access.store(
+                    code, first + (i * self.side + j) * self.input_plane, 8, f"as_int8({v})"
                 ),
             )
 
@@ -112,6 +113,6 @@ class Writer(winograd.Writer):
 
         def write(i: Index, j: int, value: str) -> None:
             exact = m.let(f"({value} * {m.number(inverse)}) >> {whole.shift}")
-            self.code.store(results + (i * self.size + j) * m.width, m.width, exact)
+            access.store(self.code, results + (i * self.size + j) * m.width, m.width, exact)
 
         self._transform(m, whole.output, self._reader(m, sums), write)

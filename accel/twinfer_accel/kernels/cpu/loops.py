@@ -6,6 +6,7 @@ from functools import partial
 
 from twinfer.graph import ops
 from twinfer.graph.types import Shape
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address, Code
 from twinfer_accel.kernels.cpu.masks import any_row, fill, last_mask
 from twinfer_accel.kernels.cpu.tiles import on_stack
@@ -136,7 +137,7 @@ class VectorSweep(Sweep):
             )
 
         def first(point: Point) -> str:
-            code.store(place(point), point.width, value := term(point))
+            access.store(code, place(point), point.width, value := term(point))
             return value
 
         return first, lambda point: self.kernel.load(place(point), point)

@@ -8,6 +8,7 @@ import math
 
 from twinfer.graph import ops
 from twinfer.graph.types import DataLayout, Shape
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Code, splat
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.cpu.gemm import depth_step, row_start
@@ -78,9 +79,9 @@ def _sums(product: Contraction, batch: Index, row: Index, column: Index) -> Sums
         starts = [row_start(product, batch, row + r, tap, Index()) for r in range(_PIXELS)]
         before = column * product.terms + flatten(tap, product.taps) * product.depth
         with code.loop("k", product.depth // lanes, unroll=1) as k:
-            right = code.let(FLOAT, lanes, code.load(table + before + k * lanes, lanes))
+            right = code.let(FLOAT, lanes, access.load(code, table + before + k * lanes, lanes))
             for r, start in enumerate(starts):
-                left = code.let(FLOAT, lanes, code.load(start + k * lanes, lanes))
+                left = code.let(FLOAT, lanes, access.load(code, start + k * lanes, lanes))
                 code.accumulate(
                     f"{sums.names[0]}[{r}]", kernel.factor(0, left, lanes), right, FLOAT
                 )

@@ -9,6 +9,7 @@ import numpy as np
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.graph import ops
 from twinfer.graph.types import Array
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.cpu import gemm
@@ -76,7 +77,7 @@ class Strips:
         return code.let(FLOAT, self._lanes, f"({centred}) * {scale}")
 
     def _load(self, address: Address) -> str:
-        return self._kernel.code.load(address, self._lanes)
+        return access.load(self._kernel.code, address, self._lanes)
 
     def _word_at(self, strip: Index, number: Index) -> Address:
         return self._in_table(self._codes, strip, number, ceil_div(self.op.depth, self.per_word))

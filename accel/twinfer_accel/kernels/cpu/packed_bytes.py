@@ -7,6 +7,7 @@ and scaled once.
 import math
 
 from twinfer.graph import ops
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import splat
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.cpu import arm, x86
@@ -95,10 +96,10 @@ class _Rows:
             held = code.convert(ints.clamp(steps, -128, 127), INT, CHAR, _WIDTH)
             # A word's low codes are its even terms, and its high codes the odd ones.
             word = self.words + at * (self.block // 4) + vector * 4
-            code.store(word, 4, f"as_int4(({held}).s024613578ace9bdf)")
-        code.store(self.steps + at, 1, f"{is_usual} ? {peak} / 127.0f : {peak} - {peak}")
+            access.store(code, word, 4, f"as_int4(({held}).s024613578ace9bdf)")
+        access.store(code, self.steps + at, 1, f"{is_usual} ? {peak} / 127.0f : {peak} - {peak}")
         summed = across_lanes(ints, lambda _, a, b: f"{a} + {b}", total)
-        code.store(self.totals + at, 1, f"(float){summed}")
+        access.store(code, self.totals + at, 1, f"(float){summed}")
 
 
 class _TileWriter(TileWriter):
@@ -117,7 +118,9 @@ class _TileWriter(TileWriter):
                 scale, *zeros = self._strips.factors(strip, block)
                 for r, row in enumerate(sums):
                     at = (self._place + r) * left.blocks + block
-                    step, total = (code.load(table + at, 1) for table in (left.steps, left.totals))
+                    step, total = (
+                        access.load(code, table + at, 1) for table in (left.steps, left.totals)
+                    )
                     whole = code.convert(row[n], INT, FLOAT, lanes)
                     centred = code.let(FLOAT, lanes, f"{whole} - {[*zeros, '8.0f'][0]} * {total}")
                     code.line(f"{self.sums.names[n]}[{r}] += {centred} * ({step} * {scale});")
@@ -153,7 +156,7 @@ class _TileWriter(TileWriter):
                 codes = [m.let(f"{packed} >> {4 * half} & 0x0F0F0F0F") for packed in words]
                 for r, totals in enumerate(sums):
                     at = self._left.words + (self._place + r) * length + (first + word) * 2 + half
-                    terms = m.let(splat(code.load(at, 1), INT, m.width))
+                    terms = m.let(splat(access.load(code, at, 1), INT, m.width))
                     for total, own in zip(totals, codes):
                         code.line(f"{total} = {dot}({total}, {own}, {terms});")
 

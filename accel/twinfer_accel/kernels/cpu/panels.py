@@ -6,6 +6,7 @@ So the packed weights are the same for every tile, and every shape of a model ca
 
 import math
 
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.cpu.tiles import Tile, on_stack
@@ -87,6 +88,8 @@ class Panel:
             first = self._copy + flatten(tap, product.taps) * self.depth * tile.lanes
             if rest:
                 last = first + self.offset(k, whole * tile.lanes)
-                code.store(last, tile.lanes, literal(0, dtype, tile.lanes))
+                access.store(code, last, tile.lanes, literal(0, dtype, tile.lanes))
             for start, width in vector_pieces(self.columns, tile.lanes):
-                code.store(first + self.offset(k, start), width, self.given(tap, k, start, width))
+                access.store(
+                    code, first + self.offset(k, start), width, self.given(tap, k, start, width)
+                )

@@ -13,6 +13,7 @@ import numpy as np
 
 from twinfer.graph import ops
 from twinfer.graph.types import Array, DType
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
 from twinfer_accel.kernels.cpu.team import LINE
@@ -59,7 +60,7 @@ class CpuLoop(Loop):
         if self._shares > 1:
             last = f"{self._count(_DEPARTED)} == {self._shares - 1}"
             with self.code.when([last]), self.code.loop("line", _SHARES + self._shares) as line:
-                self.code.store(self._counters + line * LINE, 1, "0")
+                access.store(self.code, self._counters + line * LINE, 1, "0")
 
     def array(self, dtype: DType, columns: int) -> Address:
         return self._scratch(dtype, self.rows * columns)

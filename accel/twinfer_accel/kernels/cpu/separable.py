@@ -5,6 +5,7 @@ import math
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.context import WorkloadContext
 from twinfer.graph import ops
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.contraction import contraction_of
 from twinfer_accel.kernels.cpu import depthwise
@@ -55,7 +56,7 @@ def write(kernel: Fused) -> None:
 
     def keep(point: Point, total: str) -> None:
         place = strip + flatten(point.coords[-2:], shape[-2:])
-        code.store(place, point.width, inner.result(product.x, point, total))
+        access.store(code, place, point.width, inner.result(product.x, point, total))
 
     depthwise.write_row(inner, unflatten(line, outer), keep)
     tiling = Tiling(choose_tile(width, product.columns, kernel.target), 1, width)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from twinfer.graph.types import DType
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address, Code, splat
 from twinfer_accel.kernels.index import Index, Variable, ceil_div
 from twinfer_accel.kernels.scalars import c_type, literal
@@ -108,12 +109,12 @@ class Sums:
     def store(self, start: Address, stride: int) -> None:
         with self.code.loop("r", self.rows, unroll=self.rows) as r:
             for name, (column, width) in zip(self.names, self.vectors):
-                self.code.store(start + r * stride + column, width, f"{name}[{r}]")
+                access.store(self.code, start + r * stride + column, width, f"{name}[{r}]")
 
     def load(self, start: Address, stride: int) -> None:
         with self.code.loop("r", self.rows, unroll=self.rows) as r:
             for name, (column, width) in zip(self.names, self.vectors):
-                value = self.code.load(start + r * stride + column, width)
+                value = access.load(self.code, start + r * stride + column, width)
                 self.code.line(f"{name}[{r}] = {value};")
 
 

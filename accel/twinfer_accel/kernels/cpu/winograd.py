@@ -10,6 +10,7 @@ import numpy as np
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.context import WorkloadContext
 from twinfer.graph.types import Array, DType, Shape
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address
 from twinfer_accel.kernels.cpu.loops import between, fitted, run_of
 from twinfer_accel.kernels.cpu.tiles import (
@@ -163,10 +164,12 @@ class Writer(Patches):
         with code.loop("j", side, unroll=1) as j:
             column = [read(i, j) for i in range(side)]
             for i, row in enumerate(matrix):
-                code.store(half + (j + i * side) * m.width, m.width, combined(m, row, column))
+                access.store(
+                    code, half + (j + i * side) * m.width, m.width, combined(m, row, column)
+                )
         with code.loop("i", len(matrix), unroll=1) as line:
             places = (half + (line * side + n) * m.width for n in range(side))
-            values = [m.let(code.load(place, m.width)) for place in places]
+            values = [m.let(access.load(code, place, m.width)) for place in places]
             for n, row in enumerate(matrix):
                 write(line, n, combined(m, row, values))
 
@@ -179,8 +182,8 @@ class Writer(Patches):
                 Math(code, FLOAT, lanes),
                 INPUT[self.size],
                 lambda i, j: self.input(corner, (Index.of(i), j), point),
-                lambda i, j, v: code.store(
-                    first + (i * self.side + j) * self.input_plane, lanes, v
+                lambda i, j, v: access.store(
+                    code, first + (i * self.side + j) * self.input_plane, lanes, v
                 ),
             )
 
@@ -228,9 +231,9 @@ class Writer(Patches):
         with along_depth(code, self.words) as k:
             prefetch(code, ahead + k * step)
             held.add(
-                lambda r: code.let(self.dtype, 1, code.load(left + k + r * self.words, 1)),
+                lambda r: code.let(self.dtype, 1, access.load(code, left + k + r * self.words, 1)),
                 lambda at, n: code.let(
-                    self.dtype, n, code.load(right + k * tile.lanes + at * self.words, n)
+                    self.dtype, n, access.load(code, right + k * tile.lanes + at * self.words, n)
                 ),
                 self._dot(),
             )
@@ -246,12 +249,12 @@ class Writer(Patches):
                 results = on_stack(code, "results", self.dtype, size * size * m.width)
                 self._transform_sums(m, corner, Index.of(lane), sums + vector * m.width, results)
                 with code.loop("i", size, unroll=1) as i, code.loop("j", size, unroll=1) as j:
-                    total = code.load(results + (i * size + j) * m.width, m.width)
+                    total = access.load(code, results + (i * size + j) * m.width, m.width)
                     self.finish(m, corner, (i, j), lane, total)
 
     def _reader(self, m: Math, sums: Address) -> Callable[[int, Index], str]:
         plane, side = self.sum_plane, self.side
-        return lambda i, j: m.let(self.code.load(sums + (j + i * side) * plane, m.width))
+        return lambda i, j: m.let(access.load(self.code, sums + (j + i * side) * plane, m.width))
 
     def _transform_sums(
         self, m: Math, corner: Coords, column: Index, sums: Address, results: Address
@@ -259,7 +262,7 @@ class Writer(Patches):
         code, probe = self.code, m.let(m.number(0))
 
         def write(i: Index, j: int, value: str) -> None:
-            code.store(results + (i * self.size + j) * m.width, m.width, value)
+            access.store(code, results + (i * self.size + j) * m.width, m.width, value)
             code.line(f"{probe} += {value};")
 
         self._transform(m, OUTPUT[self.size], self._reader(m, sums), write)
@@ -269,4 +272,4 @@ class Writer(Patches):
     def _sum_plainly(self, m: Math, corner: Coords, column: Index, results: Address) -> None:
         with self.code.loop("output", self.size**2, unroll=1) as output:
             total = self.plain_sum(m, corner, unflatten(output, (self.size, self.size)), column)
-            self.code.store(results + output * m.width, m.width, total)
+            access.store(self.code, results + output * m.width, m.width, total)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from twinfer.graph.types import Array, DType
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address, splat
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.gpu import ptx
@@ -209,7 +210,7 @@ class Dot4(ItemMultiplier):
 
         table: Address = self.kernel.table("corrections", corrections)
         at = table + product.matrix(batch) * product.columns + Index.of(column)
-        return self.code.let(INT, width, f"{total} - {self.code.load(at, width)}")
+        return self.code.let(INT, width, f"{total} - {access.load(self.code, at, width)}")
 
 
 class TensorCores(Multiplier):
@@ -230,7 +231,7 @@ class TensorCores(Multiplier):
         code.helper(ptx.DEFINITIONS[ptx.TENSOR_CORES])
 
     def chunk(self, terms: str) -> str:
-        return self.code.narrowed(terms, self.element)
+        return access.narrowed(self.code, terms, self.element)
 
     def arranged(self, panels: Array) -> Array:
         return panels.astype(self.element)

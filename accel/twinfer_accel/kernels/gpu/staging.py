@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address, splat
 from twinfer_accel.kernels.gpu import depthwise, ptx
 from twinfer_accel.kernels.gpu.multipliers import Multiplier
@@ -151,7 +152,7 @@ class PackedStager(_RightStager):
 
     def _chunk(self, stage: Index, line: Index, chunk: Index) -> str:
         address, multiplier = self._address(stage, line, chunk)[0], self.multiplier
-        value = self.code.load(address, self._size)
+        value = access.load(self.code, address, self._size)
         if address.dtype == multiplier.word:
             return value
         return multiplier.chunk(multiplier.term(1, value, self._size))

@@ -15,6 +15,7 @@ import numpy as np
 from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.context import WorkloadContext
 from twinfer.graph.types import Array
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import Address, Kernel
 from twinfer_accel.kernels.contraction import Contraction
 from twinfer_accel.kernels.elementwise import Math
@@ -135,12 +136,12 @@ class _Stage(Patches):
         point = Point((Index.of(lane),), lane, m.width)
         patch = [[self.input(corner, (i, j), point) for j in sides] for i in sides]
         for place, value in zip(itertools.chain(*places), _transform(m, INPUT[SIZE], patch)):
-            self.code.store(place, m.width, value)
+            access.store(self.code, place, m.width, value)
 
     def transform_sums(self) -> None:
         code, m = self.code, Math(self.code, FLOAT, self._width)
         corner, lane, places = self._item(self.sums, self.columns)
-        patch = [[m.let(code.load(place, m.width)) for place in line] for line in places]
+        patch = [[m.let(access.load(code, place, m.width)) for place in line] for line in places]
         values, results = _transform(m, OUTPUT[SIZE], patch), code.name("results")
         code.line(f"{c_type(FLOAT, m.width)} {results}[] = {{{', '.join(values)}}};")
         is_spoilt = self.any_not_finite(m.let(" + ".join(values)), m.width)
@@ -188,4 +189,4 @@ class _Products(Contraction):
 
     def finish(self, batch: Index, row: Index, column: Variable, width: int, total: str) -> None:
         at = flatten((batch, row, Index.of(column)), (_PLACES, self.rows, self.columns))
-        self.kernel.code.store(self._stage.sums + at, width, total)
+        access.store(self.kernel.code, self._stage.sums + at, width, total)

@@ -6,7 +6,7 @@ from twinfer.backends.fusion.stream import KernelComponentGroup as Group
 from twinfer.graph import ops
 from twinfer.graph.ops import Function
 from twinfer.graph.types import DType
-from twinfer_accel.kernels import elementwise
+from twinfer_accel.kernels import access, elementwise
 from twinfer_accel.kernels.code import Code
 from twinfer_accel.kernels.elementwise import Math
 from twinfer_accel.kernels.fused import Fused
@@ -27,14 +27,14 @@ def _sums_integers(site: Site) -> bool:
 
 @family.kernel_fault(lambda site: site.is_float)
 def result_rounded_to_half(patches: Patches, group: Group) -> None:
-    change_result(patches, lambda m, value: m.code.round_to_half(value, m.width))
+    change_result(patches, lambda m, value: access.round_to_half(m.code, value, m.width))
 
 
 @family.kernel_fault(_sums_floats)
 def factors_rounded_to_half(patches: Patches, group: Group) -> None:
     def factor(original: Original, kernel: Fused, slot: int, value: str, width: int) -> str:
         exact: str = original(kernel, slot, value, width)
-        return exact if slot else kernel.code.round_to_half(exact, width)
+        return exact if slot else access.round_to_half(kernel.code, exact, width)
 
     patches.wrap(Fused, "factor", factor)
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from twinfer.graph import ops
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.contraction import MatrixProduct
 from twinfer_accel.kernels.fused import Fused
 from twinfer_accel.kernels.gpu import ptx
@@ -199,7 +200,7 @@ class Attention:
                 bits = code.let(WORD, LANES, "0", "bits")
                 with code.when(guards):
                     halves = self._kernel.load(address, point)
-                    code.line(f"{bits} = {code.narrowed(halves, self._kernel.narrow)};")
+                    code.line(f"{bits} = {access.narrowed(code, halves, self._kernel.narrow)};")
                 code.line(f"*({place}) = {bits};")
 
     def _attend(self, stage: Index, groups: int) -> None:

@@ -15,6 +15,7 @@ from twinfer.backends.fusion.components import KernelComponent
 from twinfer.backends.fusion.graph import KernelComponentGraph
 from twinfer.graph import ops
 from twinfer.graph.types import Array
+from twinfer_accel.kernels import access
 from twinfer_accel.kernels.code import splat
 from twinfer_accel.kernels.contraction import MatrixProduct
 from twinfer_accel.kernels.elementwise import Math
@@ -236,7 +237,7 @@ class FewRows:
         places = ((first + n) * layout.threads + self._thread for n in range(layout.loads))
         addresses = [self._table + place * LANES for place in places]
         if ptx.STREAMING not in code.target.features:
-            return [code.load(address, LANES) for address in addresses]
+            return [access.load(code, address, LANES) for address in addresses]
         code.helper(ptx.DEFINITIONS[ptx.STREAMING])
         return [f"load_once((__global const uint4 *)({address}))" for address in addresses]
 
