@@ -17,7 +17,7 @@ from twinfer_harness.inputs.reading import Entry
 from twinfer_harness.reports import dump_report
 from twinfer_harness.reports.junit import dump_as_junit
 from twinfer_harness.reports.report import json_text
-from twinfer_harness.results.arithmetic import ARITHMETICS, arithmetic_named
+from twinfer_harness.results.arithmetic import SPELLING, arithmetic_named
 from twinfer_harness.system.destinations import HTML_REPORT, JSON_REPORT, JUNIT_REPORT
 from twinfer_harness.system.files import write_text
 
@@ -44,7 +44,7 @@ def compare(
         str | None,
         typer.Option(
             metavar="NAME",
-            help=f"How the runtime computed: {', '.join(ARITHMETICS)}; +winograd may follow.",
+            help=f"How the runtime computed: {SPELLING}.",
             show_default="the model's types",
         ),
     ] = None,

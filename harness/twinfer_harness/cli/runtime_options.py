@@ -15,7 +15,7 @@ from twinfer.importers.shapes import OpenDimensionError
 from twinfer_harness.cli import options
 from twinfer_harness.inputs.language.calls import drawn_prompt
 from twinfer_harness.isolation import Checker
-from twinfer_harness.results.arithmetic import ARITHMETICS, arithmetic_named
+from twinfer_harness.results.arithmetic import SPELLING, arithmetic_named
 from twinfer_harness.runtimes.base import ONNX, Runtime
 from twinfer_harness.runtimes.case import Case
 from twinfer_harness.runtimes.driver import Driver
@@ -48,7 +48,7 @@ ArithmeticOption = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help=f"How the backend computes: {', '.join(ARITHMETICS)}; +winograd may follow.",
+        help=f"How the backend computes: {SPELLING}.",
         show_default="what it reports, else the model's types",
     ),
 ]

@@ -70,6 +70,8 @@ class Arithmetic:
     """What any input, constant or result may be rounded to."""
     winograd: int = 0
     """The m of F(m×m, 3×3), if convolutions may use Winograd's method."""
+    fast_tanh: bool = False
+    """Tanh may be a GPU's own instruction, which is good to about 17 bits."""
     any_rounding: bool = False
     """Quantised operators may round by another rule than the model's format defines."""
     approximates: bool = False
@@ -87,7 +89,8 @@ class Arithmetic:
         precisions = Arithmetic(self.factors, self.sums, self.stores)
         names = (name for name, named in ARITHMETICS.items() if named == precisions)
         method = {size: suffix for suffix, size in _METHODS.items()}[self.winograd]
-        return next(names, coarsest(self.factors, self.stores).name) + method
+        precision = next(names, coarsest(self.factors, self.stores).name)
+        return precision + method + _FAST_TANH * self.fast_tanh
 
     def with_precision(self, other: "Arithmetic") -> "Arithmetic":
         return replace(self, factors=other.factors, sums=other.sums, stores=other.stores)
@@ -106,17 +109,18 @@ ARITHMETICS = {
 """From the finest to the coarsest."""
 
 _METHODS = {"": 0, "+winograd": 4, "+winograd2": 2}
+_FAST_TANH = "+fast-tanh"
+
+SPELLING = f"{', '.join(ARITHMETICS)}; +winograd, +winograd2 or {_FAST_TANH} may follow"
 
 
 def arithmetic_named(name: str) -> Arithmetic:
     """Raises `ArgumentError` for an unknown name."""
-    precision, plus, method = name.partition("+")
+    precision, plus, method = name.replace(_FAST_TANH, "", 1).partition("+")
     if precision not in ARITHMETICS or plus + method not in _METHODS:
-        raise ArgumentError(
-            f"there is no arithmetic called {name!r}; choose from {', '.join(ARITHMETICS)}, "
-            "each of which may be followed by +winograd or +winograd2"
-        )
-    return replace(ARITHMETICS[precision], winograd=_METHODS[plus + method])
+        raise ArgumentError(f"there is no arithmetic called {name!r}; choose from {SPELLING}")
+    winograd = _METHODS[plus + method]
+    return replace(ARITHMETICS[precision], winograd=winograd, fast_tanh=_FAST_TANH in name)
 
 
 def of_precision(precision: str) -> Arithmetic:

@@ -13,13 +13,17 @@ def test_a_format_has_the_limits_of_its_type(dtype):
     assert format_.floor == float(limits.smallest_subnormal) / 2
 
 
-@pytest.mark.parametrize("method", ["", "+winograd", "+winograd2"])
+@pytest.mark.parametrize(
+    "method", ["", "+winograd", "+winograd2", "+fast-tanh", "+winograd+fast-tanh"]
+)
 @pytest.mark.parametrize("precision", ARITHMETICS)
 def test_an_arithmetic_gives_back_its_name(precision, method):
     assert arithmetic_named(precision + method).name == precision + method
 
 
-@pytest.mark.parametrize("name", ["fp16", "float16+", "winograd", ""])
+@pytest.mark.parametrize(
+    "name", ["fp16", "float16+", "winograd", "", "+fast-tanh", "tf32+fast-tanh2"]
+)
 def test_an_unknown_name_gets_the_choices(name):
     with pytest.raises(ArgumentError, match="float16-sums, bfloat16"):
         arithmetic_named(name)

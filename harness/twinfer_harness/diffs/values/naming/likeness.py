@@ -23,8 +23,10 @@ class Evening:
     """
 
     def __init__(self, samples: Sequence[Array], least_variance: Array) -> None:
-        variance = np.mean(np.square(samples, dtype=np.float64), 0) + least_variance
-        self._deviation = np.sqrt(variance + _RIDGE * np.median(variance))
+        variance = np.mean(np.square(samples, dtype=np.float64), 0)
+        # After a ReLU most elements may not vary, and one that barely does would drown the rest.
+        typical = np.median(variance[variance > 0]) if variance.any() else 0
+        self._deviation = np.sqrt(variance + least_variance + _RIDGE * typical)
         self._gains: dict[int, Array] = {}
         evened = finite_part(np.array(samples) / self._deviation)
         for axis in range(-variance.ndim, 0):

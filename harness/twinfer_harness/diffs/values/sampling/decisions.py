@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from twinfer.graph import ops
-from twinfer.graph.network import Node
+from twinfer.graph.network import Network, Node
 from twinfer.graph.ops import Function
 from twinfer.graph.ops.elementwise import COMPARISONS, STEP_FUNCTIONS
 from twinfer.graph.types import Array
@@ -28,9 +28,9 @@ _FUSED_ERROR = 1 / 256
 """In steps, what an integer kernel adds when it rounds a bias or a scale of its own."""
 
 
-def decides(piece: Piece, node: Node) -> bool:
+def decides(network: Network, node: Node) -> bool:
     """Whether the node is a step function of floats."""
-    types = piece.network.types
+    types = network.types
     if types[node.inputs[0]].dtype.kind != "f":
         return False
     if isinstance(node.op, ops.Cast):

@@ -27,6 +27,8 @@ _FUNCTION_ERROR = 1.5 * U
 """The RMS relative error of a function that is good to about 2 ULP."""
 _FIT_ERROR = ABSOLUTE_ERROR / 8
 """The RMS of an approximated function's scatter, and of its offset."""
+_FAST_TANH_ERROR = 2.0**-18
+"""The RMS relative error of the tanh in cuDNN's recurrent layers, on an H200."""
 _WINOGRAD_GAIN = {2: 2.0, 4: 14.0}
 """How much the transforms magnify a rounding: 1.7 and 10.8 on average, and more at a tile's end."""
 _TRANSFORM_ROUNDINGS = 4
@@ -61,6 +63,8 @@ def disturbance(
             return _of_normalization(op, x, unit)
         case ops.Resize():
             return _scattered(_of_resize(op, y))
+        case ops.Elementwise(Function.TANH) if arithmetic.fast_tanh:
+            return _scattered(_FAST_TANH_ERROR * np.abs(y) + _FIT_ERROR)
         case ops.Elementwise(function) if function in APPROXIMATED and arithmetic.approximates:
             return _approximated
         case ops.Elementwise(function) if function in APPROXIMATED | TRANSCENDENTALS:
@@ -74,6 +78,10 @@ def suits_winograd(op: ops.Op) -> bool:
     if not isinstance(op, ops.Conv):
         return False
     return op.window.kernel == (3, 3) and op.window.strides == op.window.dilations == (1, 1)
+
+
+def is_tanh(op: ops.Op) -> bool:
+    return op == ops.Elementwise(Function.TANH)
 
 
 def terms_of(op: ops.Op, weights: Shape) -> int:

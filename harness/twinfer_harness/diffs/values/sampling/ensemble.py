@@ -21,7 +21,7 @@ from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling import decisions
 from twinfer_harness.diffs.values.sampling.deviations import disturbance
 from twinfer_harness.diffs.values.sampling.machines import BATCH, Held, Machine, overflowed
-from twinfer_harness.results.arithmetic import FORMATS, HALF, Arithmetic, Format, coarsest
+from twinfer_harness.results.arithmetic import FORMATS, HALF, SINGLE, Arithmetic, Format, coarsest
 
 _RELU = ops.Elementwise(Function.CLAMP, (0.0, math.inf))
 _SELECTIONS = {
@@ -63,6 +63,11 @@ def _ignores_scale(op: ops.Op) -> bool:
     if isinstance(op, ops.Pad):
         return op.value == 0
     return op == _RELU or isinstance(op, ops.MaxPool | ops.Concat | ops.Slice | Rearrangement)
+
+
+def _may_stay_wide(op: ops.Op, format_: Format) -> bool:
+    """A fused norm keeps its mean in float32, with an error that 16 bits would round away."""
+    return isinstance(op, ops.Reduce) and format_ != SINGLE
 
 
 def store_format(network: Network, name: str, arithmetic: Arithmetic) -> Format | None:
@@ -198,10 +203,13 @@ class _Run:
                 numbers = OPERATORS[type(op)](op, *(x.numbers for x in taken(lane)))
                 return Held(np.asarray(numbers), machine.stretch)
             sample = computed(machine, [x.value for x in taken(lane)])
+            if disturb and format_ and _may_stay_wide(op, format_):
+                return Held(np.asarray(disturb(machine, stored(machine, sample, format_).value)))
             if disturb:
                 sample = np.asarray(disturb(machine, sample))
-            if not (format_ and rounds):
-                return Held(sample)
+            return stored(machine, sample, format_) if format_ and rounds else Held(sample)
+
+        def stored(machine: Machine, sample: Array, format_: Format) -> Held:
             if self._network.types[node.output].dtype == np.float16:
                 return Held(overflowed(machine.stored(sample, format_).value, HALF))
             return machine.stored(sample, format_)
@@ -233,7 +241,7 @@ class _Run:
 
     def _doubts(self, node: Node, live: Sequence[Ensemble | None]) -> dict[int, Array]:
         """If the node decides, how far each inexact operand is in doubt, by its position."""
-        if not decisions.decides(self._piece, node):
+        if not decisions.decides(self._network, node):
             return {}
         operands = [x or self._source(name) for name, x in zip(node.inputs, live)]
         values = [x.exact for x in operands]

@@ -1,6 +1,5 @@
 """Runs a piece with the very roundings of an arithmetic, whose errors a real run then shares."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +14,7 @@ from twinfer_harness.diffs.values.float32 import peak
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling.decisions import decides
 from twinfer_harness.diffs.values.sampling.ensemble import scaling_reader
+from twinfer_harness.diffs.values.sampling.half_sums import Order, is_dense, summed_in_half
 from twinfer_harness.diffs.values.sampling.machines import holds, nearest, overflowed
 from twinfer_harness.results.arithmetic import FORMATS, HALF, SINGLE, Arithmetic, Format
 
@@ -32,23 +32,20 @@ class Habit:
     depth: float = 0
     """The inputs and results of so many products in a row are rounded too, beside all weights."""
     rounds_inputs: bool = True
-    rounds_thin: bool = True
-    """Tensor cores take no depthwise convolution and no single row, so TF32 may leave those."""
-    spared: int = 0
-    """So many other products at the start are left alone too, as too narrow for tensor cores."""
-    fused: int = 0
-    """So many depthwise convolutions at the start are fused into the next, and not stored."""
+    spared: frozenset[str] = frozenset()
+    """The products that TF32 leaves alone or, in 16 bits, that are fused and not stored."""
     splits_bias: bool = False
     """A convolution's sums are stored before the bias is added, as PyTorch does.
 
     The bias then loses the same bits to every sum of a size.
     """
+    half_sums: Order | None = None
     stretch: float = 1.0
-    """Any other than 1 makes a decoy, which rounds as a `Machine` does."""
+    """Any other than 1 makes a decoy. It rounds as a `Machine` does: its half sums, or else all."""
 
     def rounded(self, x: Array, format_: Format) -> Array:
         y = self.rounding(x, format_)
-        if self.stretch == 1:
+        if self.stretch == 1 or self.half_sums:
             return y
         elsewhere = self.rounding(np.multiply(x, self.stretch, dtype=np.float64), format_)
         return np.where(y == x, x, np.divide(elsewhere, self.stretch, dtype=np.float64))
@@ -59,9 +56,9 @@ def replica(
 ) -> Array:
     """The target, with the roundings of `habit` and no others."""
     network, stores = piece.network, arithmetic.stores != SINGLE
-    fused = [node.output for node in piece.nodes if is_depthwise(node)][: habit.fused]
-    stored = _stored_tensors(piece, set(fused)) if stores else set()
+    stored = _stored_tensors(piece, set(habit.spared)) if stores else set()
     depths: dict[str, int] = {}
+    """For what follows a product, how many in a row have rounded."""
 
     def factor(node: Node, at: int, x: Array) -> Array:
         name = node.inputs[at]
@@ -70,22 +67,24 @@ def replica(
                 return habit.rounded(x, arithmetic.factors)
             gain = _folded_gain(network, node)
             return np.asarray(habit.rounded(x * gain, arithmetic.factors) / gain)
-        depth = depths.get(name, 0)
-        rounds = not stores if depth else habit.rounds_inputs
-        is_tracked = habit.depth and depth <= habit.spared + habit.depth
+        rounds = not stores if name in depths else habit.rounds_inputs
+        is_tracked = habit.depth and depths.get(name, 0) <= habit.depth
         return habit.rounded(x, arithmetic.factors) if rounds and is_tracked else x
 
     def compute(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
         is_product = isinstance(node.op, ops.Filter | ops.MatMul) and operands[0].dtype.kind == "f"
-        counts = is_product and (habit.rounds_thin or not _is_thin(network, node))
-        step = counts and node.output not in fused
-        depth = depths[node.output] = step + max(depths.get(x, 0) for x in node.inputs)
-        if counts and (depth > habit.spared or not step):
+        rounds = is_product and node.output not in habit.spared
+        depth = rounds + max(depths.get(x, 0) for x in node.inputs)
+        if is_product or not depths.keys().isdisjoint(node.inputs):
+            depths[node.output] = depth
+        if rounds or (is_product and stores):
             operands = [factor(node, 0, operands[0]), factor(node, 1, operands[1]), *operands[2:]]
         if habit.splits_bias and is_product and operands[2:]:
             y = _bias_added_apart(node.op, operands, arithmetic.stores)
+        elif habit.half_sums and is_product and is_dense(node.op, operands):
+            y = summed_in_half(node.op, operands, habit.half_sums, habit.stretch)
         else:
-            (y,) = _exact(network, node, operands)
+            (y,) = exact_results(network, node, operands)
         if node.output in stored and 0 < depth <= habit.depth and y.dtype.kind == "f":
             y = habit.rounded(y, arithmetic.stores)
         return [y]
@@ -93,29 +92,23 @@ def replica(
     return piece.run(known, compute)
 
 
+def exact_target(piece: Piece, known: Mapping[str, Array]) -> Array:
+    return piece.run(known, lambda node, operands: exact_results(piece.network, node, operands))
+
+
 def exact_decisions(piece: Piece, known: Mapping[str, Array]) -> dict[str, Array]:
     """The results of the piece's quantisers, comparisons and ranks, where nothing is rounded."""
     decided: dict[str, Array] = {}
 
     def compute(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
-        (y,) = _exact(piece.network, node, operands)
-        if decides(piece, node):
+        (y,) = exact_results(piece.network, node, operands)
+        if decides(piece.network, node):
             decided[node.output] = y
         return [y]
 
-    if any(decides(piece, node) for node in piece.nodes):
+    if any(decides(piece.network, node) for node in piece.nodes):
         piece.run(known, compute)
     return decided
-
-
-def is_depthwise(node: Node) -> bool:
-    return isinstance(node.op, ops.Filter) and node.op.groups > 1
-
-
-def _is_thin(network: Network, node: Node) -> bool:
-    if isinstance(node.op, ops.MatMul):
-        return math.prod(network.types[node.output].shape[:-1]) == 1
-    return is_depthwise(node)
 
 
 def _stored_tensors(piece: Piece, fused: set[str]) -> set[str]:
@@ -156,7 +149,7 @@ def half_overflow(piece: Piece, known: Mapping[str, Array], got: Array) -> str:
     too_large: set[str] = set()
 
     def compute(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
-        (y,) = _exact(piece.network, node, operands)
+        (y,) = exact_results(piece.network, node, operands)
         is_first = too_large.isdisjoint(node.inputs)
         sources = [(name, x) for name, x in zip(node.inputs, operands) if name in piece.sources]
         for name, x in [(node.output, y), *sources]:
@@ -181,13 +174,13 @@ def _is_due_to_overflow(
 
     def compute(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
         read = [overflowed(x, HALF) if x.dtype.kind == "f" else x for x in operands]
-        return _exact(piece.network, node, read)
+        return exact_results(piece.network, node, read)
 
     left, error = (np.linalg.norm(got - y) for y in (piece.run(known, compute), expected))
     return bool(left < error / 4)
 
 
-def _exact(network: Network, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
+def exact_results(network: Network, node: Node, operands: Sequence[Array]) -> Sequence[Array]:
     return exact(with_stored_parameters(node.op, network.types[node.inputs[0]].dtype), operands)
 
 

@@ -26,7 +26,7 @@ from twinfer_harness.verdict import Verdict
 
 _INDEX_BYTES = 4
 """Integers so wide that follow a ranking are places. Narrower ones may be quantised values."""
-_MOST_BATCHES = 4
+MOST_BATCHES = 4
 _CLEARLY_INSIDE, _CLEARLY_OUTSIDE = 0.6, 8.0
 """Between these shares of its limit, an error is judged again with more samples."""
 _LARGEST_UNSEEN = 0.5
@@ -167,7 +167,7 @@ def sample(sampler: Sampler, piece: Piece, got: Array) -> Trial:
     has_steps = _has_steps(piece, arithmetic)
     errors: list[Array] = []
     wild = np.zeros(got.shape, bool)
-    for batch in range(_MOST_BATCHES):
+    for batch in range(MOST_BATCHES):
         drawn = sampler.draw(piece, batch)
         exact = drawn.exact.astype(np.float64) if got.dtype in FORMATS else drawn.exact
         for x in (held.value for held in drawn.held):
@@ -203,7 +203,7 @@ def _biasing_habit(piece: Piece, arithmetic: Arithmetic) -> Habit | None:
 
 def _has_steps(piece: Piece, arithmetic: Arithmetic) -> bool:
     return any(
-        decisions.decides(piece, node)
+        decisions.decides(piece.network, node)
         or (arithmetic.any_rounding and decisions.requantizes(piece, node))
         for node in piece.nodes
     )

@@ -430,3 +430,33 @@ def test_an_overflow_that_leaves_finite_results_is_named_too():
     assert "'variance' reaches 1e+06" in finding.pattern
     doubled = inputs | {"y": halved(2 * dump_of(model, inputs, "float32")["y"])}
     assert "overflow" not in compare(model, doubled, arithmetic="float16").findings[0].pattern
+
+
+def test_a_norm_may_keep_its_mean_wider_than_half_precision_is_declared():
+    """Flat rows cancel but for the error of their float32 mean, which the norm magnifies."""
+    x = np.repeat(normal(1, 16, 1), 1500, -1)
+    constants = {"gain": np.ones(16, np.float32), "bias": np.full(16, 0.25, np.float32)}
+    node = make_node("InstanceNormalization", ["x", "gain", "bias"], ["y"])
+    mean = np.cumsum(x, -1)[..., -1:] / np.float32(1500)
+    dump = {"x": x, "y": (x - mean) / np.float32(1e-5**0.5) + np.float32(0.25)}
+    model = make_model([node], {"x": x}, ["y"], constants)
+    assert compare(model, dump, arithmetic="float16").verdict is not DISAGREE
+
+
+@pytest.mark.parametrize("depth", [1, 6])
+def test_a_fast_tanh_must_be_declared_and_a_coarser_one_still_disagrees(depth):
+    model, inputs = dense(depth)
+    for node in model.graph.node[1::2]:
+        node.op_type = "Tanh"
+
+    def dump(bits):
+        def coarse(y):
+            return y * (1 + 2.0**-bits * normal(*y.shape))
+
+        return dump_of(model, inputs, "float32", **{f"r{i}": coarse for i in range(depth)})
+
+    undeclared = compare(model, dump(18))
+    assert (undeclared.verdict, undeclared.fits) == (DISAGREE, None)
+    assert "float32+fast-tanh or coarser" in undeclared.findings[0].pattern
+    assert compare(model, dump(18), arithmetic="float32+fast-tanh").verdict is AGREE
+    assert compare(model, dump(15), arithmetic="float32+fast-tanh").verdict is DISAGREE
