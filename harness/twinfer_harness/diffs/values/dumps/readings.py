@@ -6,6 +6,7 @@ from functools import cached_property
 
 from twinfer.graph.network import Derivation, Network
 from twinfer.graph.types import Array
+from twinfer_harness.diffs.values.dumps.ties import settled_ties
 from twinfer_harness.diffs.values.judge import ValueJudge
 from twinfer_harness.inputs.dumps import FittedDump, fit_dump
 from twinfer_harness.results.arithmetic import Arithmetic
@@ -50,7 +51,8 @@ class Reading:
 
     @cached_property
     def judge(self) -> ValueJudge:
-        return ValueJudge(self.network, self.inputs, self.arithmetic, self.dumped, self.progress)
+        known = self.inputs | settled_ties(self.network, self.inputs, self.dumped, self.arithmetic)
+        return ValueJudge(self.network, known, self.arithmetic, self.dumped, self.progress)
 
     @cached_property
     def judgements(self) -> list[Judgement]:
