@@ -46,27 +46,35 @@ def read(name):
 
 
 def inputs_for(network, seed):
-    """Seed 0 is flat, odd seeds are smooth with edges, like a photograph, and the rest noise."""
     if "token_type_ids" in network.inputs:
         return minilm_inputs(seed)
     if "input_ids" in network.inputs:
         return _prompt(network, seed)
     (name,) = network.inputs
-    tensor, random = network.types[name], np.random.default_rng(seed)
-    x = random.uniform(-1, 1, tensor.shape) if seed else np.full(tensor.shape, 0.3)
-    if seed % 2:
-        smooth = ndimage.gaussian_filter(x, np.array(tensor.shape) / 16)
-        x = np.clip(smooth / smooth.std() / 4 + np.sign(smooth) / 4 + x / 50, -1, 1)
+    tensor = network.types[name]
+    x = numbers(tensor.shape, seed)
     if tensor.dtype.kind != "f":
         x = np.rint((x + 1) * 127.5) + np.iinfo(tensor.dtype).min
     return {name: x.astype(tensor.dtype)}
 
 
+def numbers(shape, seed):
+    """Of five seeds one is flat, two are smooth with edges, like a photograph, and two noise."""
+    if not seed % 5:
+        return np.full(shape, 0.3 - seed % 25 / 23)
+    x = np.random.default_rng(seed).uniform(-1, 1, shape)
+    if not seed % 5 % 2:
+        return x
+    smooth = ndimage.gaussian_filter(x, np.array(shape) / 16)
+    return np.clip(smooth / smooth.std() / 4 + np.sign(smooth) / 4 + x / 50, -1, 1)
+
+
 def _prompt(network, seed):
-    """Random tokens after an empty cache. Seed 0 repeats one token."""
+    """Random tokens after an empty cache. Every fifth seed repeats one token."""
     types = network.types
     inputs = {name: np.ones(types[name].shape, types[name].dtype) for name in network.inputs}
-    inputs["input_ids"] += np.random.default_rng(seed).integers(1999, size=_PROMPT if seed else 1)
+    random = np.random.default_rng(seed)
+    inputs["input_ids"] += random.integers(1999, size=_PROMPT if seed % 5 else 1)
     if "position_ids" in inputs:
         inputs["position_ids"] = np.arange(_PROMPT)[None]
     return inputs

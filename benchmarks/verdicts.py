@@ -1,6 +1,6 @@
 """`make verdicts`: `compare` on the final outputs of honest runtimes, over the real models.
 
-Each run is judged under its own arithmetic, and a reduced one also as if it were float32.
+Each run is judged under its own arithmetic, and a reduced one also as if it were finer.
 """
 
 import argparse
@@ -140,6 +140,9 @@ def measure(name, scratch, given):
         if not (overflows or arithmetic.startswith("float32")):
             undeclared = compare(source, dump)
             counted += [f"undeclared {undeclared.verdict.value}", f"fits {undeclared.fits}"]
+            if arithmetic == "bfloat16":
+                as_half = compare(source, dump, arithmetic="float16")
+                counted += [f"as float16 {as_half.verdict.value} and fits {as_half.fits}"]
             line += f"; {', '.join(counted[1:])}, {described(undeclared)}"
         say(f"{name}, {runtime}, {arithmetic}, seed {seed}: {line}")
         yield f"{runtime}, {arithmetic}", counted

@@ -83,7 +83,7 @@ def eager(network, precision):
 
 
 def fused_vit(network, precision):
-    layers = gpu_transformers.TorchLayers(precision)
+    layers = gpu_transformers.TorchLayers(getattr(torch, precision))
     forward = gpu_transformers.NETWORKS[VIT]
     return lambda inputs: [forward(layers, VIT_LAYERS, on_device(inputs["input"], layers.dtype))]
 
@@ -92,7 +92,7 @@ def fused_vit(network, precision):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("models", nargs="*", default=[VIT, DECODER, *FLOAT_MODELS])
+    parser.add_argument("models", nargs="*", default=[VIT, DECODER, "model.onnx", *FLOAT_MODELS])
     given = parser.parse_args()
     for name in given.models:
         _, network = read(name)
