@@ -4,8 +4,10 @@ T5 takes its buckets of positions from logarithms that are whole numbers but for
 that tip those at random would be wide enough to hide half precision, or a fault of that size.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +24,23 @@ from twinfer_harness.diffs.values.sampling.verdict import MOST_BATCHES, can_samp
 from twinfer_harness.results.arithmetic import Arithmetic
 
 _MOST_TIES = 16
-"""Each costs a run. More are left to the samples."""
+"""Each costs a few runs. More are left to the samples."""
+_ELEMENTS_FOR_A_TIE = 16
+"""In a smaller dump, one tie could pass for another."""
+
+
+class _Tie(NamedTuple):
+    """Elements of a decision's result that have equal operands, and another value for them."""
+
+    tensor: str
+    where: Array
+    value: Array
+
+    def tipped(self, now: Mapping[str, Array], exact: Mapping[str, Array]) -> dict[str, Array]:
+        """The decisions with this one tipped, or back as it is exactly."""
+        y = now[self.tensor]
+        other = exact[self.tensor] if (y[self.where] == self.value).all() else self.value
+        return {**now, self.tensor: np.where(self.where, other, y).astype(y.dtype)}
 
 
 @np.errstate(all="ignore")
@@ -33,36 +51,44 @@ def settled_ties(
     arithmetic: Arithmetic,
 ) -> dict[str, Array]:
     """The result of each such decision that is not dumped, as it best explains what is."""
-    known, settled = {**dumped, **network.constants, **inputs}, {}
-    for node in _decisions_on_constants(network, dumped):
-        name, piece = node.output, Piece.cut(network, node.output, known)
-        if not (can_sample(piece) and (ties := _ties(piece, known, arithmetic))):
-            continue
-        best = exact_target(piece, known).astype(network.types[name].dtype)
-        least = _distance(network, known | {name: best}, dumped)
-        for where, value in ties:
-            tipped = np.where(where, value, best).astype(best.dtype)
-            if (distance := _distance(network, known | {name: tipped}, dumped)) < least:
-                best, least = tipped, distance
-        known[name] = settled[name] = best
-    return settled
+    known = {**dumped, **network.constants, **inputs}
+    decisions = _decisions_on_constants(network, dumped)
+    pieces = {node.output: Piece.cut(network, node.output, known) for node in decisions}
+    found = (_ties(piece, known, arithmetic) for piece in filter(can_sample, pieces.values()))
+    most = min(_MOST_TIES, sum(x.size for x in dumped.values()) // _ELEMENTS_FOR_A_TIE)
+    ties = list(itertools.islice(itertools.chain.from_iterable(found), most + 1))
+    if not 0 < len(ties) <= most:
+        return {}
+    exact = {
+        name: exact_target(pieces[name], known).astype(network.types[name].dtype)
+        for name in {tie.tensor for tie in ties}
+    }
+    best, before = exact, None
+    least = _distance(network, known | best, dumped)
+    # A tie that changes little shows only once those that change more are right.
+    while best is not before:
+        before = best
+        for tie in ties:
+            rival = tie.tipped(best, exact)
+            if (distance := _distance(network, known | rival, dumped)) < least:
+                best, least = rival, distance
+    return best
 
 
 def _decisions_on_constants(network: Network, dumped: Mapping[str, Array]) -> Iterator[Node]:
-    """Those that no sum leads to, so that a runtime decides equal elements alike."""
+    """Those that no sum or other decision leads to, so that equal operands are decided alike."""
     fixed = set(network.constants)
     for node in network.nodes:
         is_pointwise = isinstance(node.op, ops.Elementwise | ops.Cast | Rearrangement)
         if is_pointwise and fixed.issuperset(node.inputs) and node.output not in dumped:
-            fixed.add(node.output)
             if decides(network, node):
                 yield node
+            else:
+                fixed.add(node.output)
 
 
-def _ties(
-    piece: Piece, known: Mapping[str, Array], arithmetic: Arithmetic
-) -> list[tuple[Array, Array]]:
-    """Each set of elements with equal operands that a machine decides otherwise, and its result."""
+def _ties(piece: Piece, known: Mapping[str, Array], arithmetic: Arithmetic) -> Iterator[_Tie]:
+    """Those that any machine tips."""
     network, sampler = piece.network, Sampler(known, arithmetic)
     names = piece.nodes[-1].inputs
     exact = [exact_target(Piece.cut(network, name, known), known) for name in names]
@@ -73,10 +99,8 @@ def _ties(
         for y in drawn.samples:
             is_tipped = finite_part(np.subtract(y, drawn.exact, dtype=np.float64)) != 0
             rows.append(np.column_stack([operands[is_tipped], y[is_tipped]]))
-    ties = np.unique(np.concatenate(rows), axis=0)
-    if len(ties) > _MOST_TIES:
-        return []
-    return [((operands == tie[:-1]).all(-1), tie[-1]) for tie in ties]
+    for row in np.unique(np.concatenate(rows), axis=0):
+        yield _Tie(piece.target, (operands == row[:-1]).all(-1), row[-1])
 
 
 def _distance(network: Network, known: Mapping[str, Array], dumped: Mapping[str, Array]) -> float:

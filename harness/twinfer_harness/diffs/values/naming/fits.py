@@ -107,4 +107,4 @@ def _candidates(
     elif declared.stores == SINGLE:
         yield from (tf32, half, brain)
     elif declared.stores == HALF:
-        yield brain
+        yield from (half_sums, brain)

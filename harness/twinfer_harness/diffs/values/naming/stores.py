@@ -88,7 +88,7 @@ def _logits_behind(piece: Piece, known: Mapping[str, Array], got: Array) -> _Log
     name, axis = last.inputs[0], _shifted_axis(network, last)
     if axis is not None:
         first = network.producers.get(name)
-        if first and _shifted_axis(network, first) == axis:
+        if first in nodes and _shifted_axis(network, first) == axis:
             name = first.inputs[0]
         logs, blur = got, 2 * SINGLE.unit * np.maximum(np.abs(got), 1)
     elif isinstance(last.op, ops.Softmax):
