@@ -183,8 +183,9 @@ def _finding(step: int, judgement: Judgement, fit: Fit | None) -> Finding:
     )
     if fit and fit.has_marks:
         return replace(finding, fits=fit.arithmetic.name)
-    hint = (
-        fit and f"{fit.arithmetic.name} or coarser rounding can be as large, but has left no mark"
+    hint = fit and (
+        f"{fit.arithmetic.name} or coarser rounding can be as large, but has left no mark; "
+        "if the runtime is known to use it, declare it"
     )
     return replace(finding, pattern="; ".join(filter(None, [judgement.pattern, hint])))
 

@@ -87,7 +87,7 @@ def _has_use_for_bounds(piece: Piece) -> bool:
                 return False
             if arithmetic.winograd and suits_winograd(node.op):
                 return False
-    return not arithmetic.fuses or piece.float_sums <= _DEEPEST_BOUND
+    return not arithmetic.fuses or _float_sums(piece) <= _DEEPEST_BOUND
 
 
 def _by_bounds(piece: Piece, known: Mapping[str, Array], got: Array) -> tuple[Judgement, bool]:
@@ -101,7 +101,7 @@ def _by_bounds(piece: Piece, known: Mapping[str, Array], got: Array) -> tuple[Ju
     if not arithmetic.fuses and judgement.verdict is not Verdict.DISAGREE:
         return judgement, not _is_too_long_to_bound(piece, judgement, estimate, got)
     if judgement.verdict is Verdict.AGREE:
-        return judgement, piece.float_sums <= 1 and not _could_hide_half(estimate, got)
+        return judgement, _float_sums(piece) <= 1 and not _could_hide_half(estimate, got)
     if judgement.verdict is Verdict.DISAGREE and arithmetic.may_clamp:
         clamped = judge_piece(replace(piece, clamps=True), known, got)
         judgement = judgement if clamped.verdict is Verdict.DISAGREE else clamped
@@ -155,6 +155,16 @@ def _under_any_rounding(
         reason = f"{strict.reason}, but {count} nodes round, and each may magnify the last"
         return unjudged(piece, reason, got.size)
     return strict
+
+
+def _float_sums(piece: Piece) -> int:
+    """The most convolutions and matrix products of floats that follow each other."""
+    depths: dict[str, int] = {}
+    for node in piece.nodes:
+        is_float = piece.network.types[node.output].dtype in FORMATS
+        is_sum = is_float and isinstance(node.op, ops.Filter | ops.MatMul)
+        depths[node.output] = int(is_sum) + max(depths.get(name, 0) for name in node.inputs)
+    return depths.get(piece.target, 0)
 
 
 def _could_hide_half(estimate: Estimate, got: Array) -> bool:

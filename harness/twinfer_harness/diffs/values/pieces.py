@@ -85,16 +85,6 @@ class Piece:
         return tuple(dict.fromkeys(name for node in self.nodes for name in node.origin))
 
     @property
-    def float_sums(self) -> int:
-        """The most convolutions and matrix products of floats that follow each other."""
-        depths: dict[str, int] = {}
-        for node in self.nodes:
-            is_float = self.network.types[node.output].dtype in FORMATS
-            is_sum = is_float and isinstance(node.op, ops.Filter | ops.MatMul)
-            depths[node.output] = int(is_sum) + max(depths.get(name, 0) for name in node.inputs)
-        return depths.get(self.target, 0)
-
-    @property
     def coarsest(self) -> Arithmetic:
         """The arithmetic, with room for what the step has done."""
         allowed = self.arithmetic

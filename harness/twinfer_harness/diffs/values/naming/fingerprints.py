@@ -9,6 +9,7 @@ import numpy as np
 
 from twinfer.graph.types import Array
 from twinfer_harness.diffs.values.naming import habits, likeness
+from twinfer_harness.diffs.values.sampling.half_sums import orders
 from twinfer_harness.diffs.values.sampling.machines import Machine
 from twinfer_harness.diffs.values.sampling.replicas import Habit, exact_decisions, replica
 from twinfer_harness.diffs.values.sampling.verdict import Trial
@@ -69,7 +70,8 @@ class Fingerprint:
 
     def has_half_sums(self) -> bool:
         """Whether the sums of the trials' arithmetic have left a mark of their own."""
-        rivals = (Match(self._arithmetic, habit) for habit in habits.of_half_sums(self._piece))
+        ways = (Habit(depth=math.inf, half_sums=order) for order in orders(self._piece.nodes))
+        rivals = (Match(self._arithmetic, habit) for habit in ways)
         best = max(rivals, key=lambda match: likeness.cosine(self._products(match)))
         return self._has_promise(best) and self._is_proof(best)
 

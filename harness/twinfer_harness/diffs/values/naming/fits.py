@@ -13,7 +13,7 @@ import numpy as np
 from twinfer.graph.types import Array
 from twinfer_harness.diffs.values.naming.fingerprints import Fingerprint
 from twinfer_harness.diffs.values.naming.stores import stored_format
-from twinfer_harness.diffs.values.naming.sums import SIZES, has_marks_of_sums
+from twinfer_harness.diffs.values.naming.tiles import has_tiles
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling.deviations import is_tanh, suits_winograd
 from twinfer_harness.diffs.values.sampling.ensemble import store_format
@@ -29,6 +29,9 @@ from twinfer_harness.results.arithmetic import (
     Format,
 )
 from twinfer_harness.verdict import Verdict
+
+_FAINT = 0.05
+"""An error below this share of an arithmetic's own is not put down to it."""
 
 
 class Fit(NamedTuple):
@@ -56,8 +59,10 @@ def fitting(
         verdict = trial.judgement().verdict
         if verdict is Verdict.DISAGREE:
             continue
-        if _sums_otherwise(candidate, declared):
-            has_marks = verdict is Verdict.AGREE and has_marks_of_sums(trial, known, declared)
+        if candidate.winograd != declared.winograd:
+            has_marks = verdict is Verdict.AGREE and has_tiles(trial)
+        elif candidate.sums != declared.sums:
+            has_marks = verdict is Verdict.AGREE and Fingerprint([trial], known).has_half_sums()
         else:
             has_marks = candidate.stores == stored
         if has_marks or candidate in established:
@@ -72,12 +77,8 @@ def fitting(
         marked = Fingerprint(rounding, known).marked(rivals)
         if marked and marked != declared:
             return Fit(marked, has_marks=True)
-    large = (trial for trial in agreeing if trial.spread.scores(trial.error)[WHOLE] > SIZES[0])
+    large = (trial for trial in agreeing if trial.spread.scores(trial.error)[WHOLE] > _FAINT)
     return next((Fit(trial.arithmetic, has_marks=False) for trial in large), None)
-
-
-def _sums_otherwise(candidate: Arithmetic, declared: Arithmetic) -> bool:
-    return candidate.winograd != declared.winograd or candidate.sums != declared.sums
 
 
 def _only_rounds(candidate: Arithmetic, declared: Arithmetic) -> bool:
@@ -95,7 +96,8 @@ def _candidates(
         for name in ("tf32", "float16", "float16-sums", "bfloat16")
     )
     own = store_format(piece.network, piece.target, declared)
-    if own == SINGLE and not declared.winograd and any(suits_winograd(x.op) for x in piece.nodes):
+    may_tile = not declared.winograd and any(suits_winograd(node.op) for node in piece.nodes)
+    if may_tile and own == SINGLE and not stored:
         yield replace(declared, winograd=4)
     if declared.factors == own == SINGLE and any(is_tanh(node.op) for node in piece.nodes):
         yield replace(declared, fast_tanh=True)
@@ -104,6 +106,8 @@ def _candidates(
         yield brain
     elif stored == HALF or (own == HALF and holds(HALF, got)):
         yield from (half, half_sums)
+        if may_tile:
+            yield replace(half, winograd=4)
     elif declared.stores == SINGLE:
         yield from (tf32, half, brain)
     elif declared.stores == HALF:

@@ -10,7 +10,6 @@ from twinfer.graph import ops
 from twinfer.graph.network import Network, Node
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling.ensemble import scaling_reader
-from twinfer_harness.diffs.values.sampling.half_sums import Order
 from twinfer_harness.diffs.values.sampling.machines import nearest, truncated
 from twinfer_harness.diffs.values.sampling.replicas import Habit
 from twinfer_harness.results.arithmetic import SINGLE, Arithmetic
@@ -21,7 +20,6 @@ Trait: TypeAlias = Callable[[Habit], list[Habit]]
 USUAL_DEPTHS = (6, 12)
 _DEPTHS = (*USUAL_DEPTHS, 0, math.inf)
 """Tipped roundings part a replica's tensors from the runtime's, sooner or later."""
-_BLOCKS = (1, 2, 4, 8, 16)
 _WIDE = 32
 """A convolution of so many channels is worth running on tensor cores."""
 _EARLY = 4
@@ -49,14 +47,9 @@ def traits(piece: Piece, arithmetic: Arithmetic) -> Iterator[Trait]:
         depthwise = list(filter(_is_depthwise, products))
         fused = [*_starts(depthwise), _results(depthwise)]
         yield _one_of(rounds_inputs=[False, True], spared=fused)
+        yield _one_of(rounds_constants=[False, True], stores_all=[False, True])
         yield from map(_spared_or_not, depthwise[:_EARLY])
     yield _one_of(depth=_DEPTHS)
-
-
-def of_half_sums(piece: Piece) -> list[Habit]:
-    has_taps = any(isinstance(x.op, ops.Conv) and max(x.op.window.kernel) > 1 for x in piece.nodes)
-    orders = itertools.product(_BLOCKS, [False, True] if has_taps else [False])
-    return [Habit(depth=math.inf, half_sums=Order(*order)) for order in orders]
 
 
 def _one_of(**fields: Iterable[Any]) -> Trait:

@@ -41,7 +41,8 @@ def disturbance(
     x, unit, bits = operands[0], ROUNDING_RMS * arithmetic.sums.unit, arithmetic.sums.bits
     match op:
         case ops.Filter() | ops.MatMul():
-            return _scattered(_of_products(op, operands, y, arithmetic))
+            is_tiled = arithmetic.winograd and suits_winograd(op)
+            return _scattered(_of_products(op, operands, y, arithmetic), bool(is_tiled))
         case ops.Reduce(Reduction.SUM | Reduction.MEAN, axes):
             count = math.prod(x.shape[axis] for axis in axes)
             squares = exact(op, [np.square(x)])[0]
@@ -89,11 +90,19 @@ def terms_of(op: ops.Op, weights: Shape) -> int:
     return weights[-2] if isinstance(op, ops.MatMul) else math.prod(weights[1:])
 
 
-def _scattered(deviation: Array) -> Disturbance:
+def _scattered(deviation: Array, is_tiled: bool = False) -> Disturbance:
     # No result is wider than float32, so its deviation need not be, and takes half the memory.
     largest = np.finfo(np.float32).max / 2
     narrow = np.clip(finite_part(np.asarray(deviation)), -largest, largest).astype(np.float32)
+    if is_tiled:
+        # Winograd's errors gather at a corner of each tile. These are as uneven, in other places.
+        return lambda machine, y: y + narrow * machine.noise(y) * _spikes(machine.noise(y / 3))
     return lambda machine, y: y + narrow * machine.noise(y)
+
+
+def _spikes(noise: Array) -> Array:
+    """With a mean square of 1. One in 16 is large."""
+    return np.where(noise > math.sqrt(3) * 7 / 8, np.float32(3), np.float32(math.sqrt(7 / 15)))
 
 
 def _of_sum(total: Array, squares: Array, count: int, repeats: float) -> Array:

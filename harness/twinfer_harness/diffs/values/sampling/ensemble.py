@@ -38,6 +38,8 @@ class Ensemble:
     held: list[Held]
     blindness: str = ""
     """Why a fault in a node before it could not show, if that is so."""
+    has_tipped: bool = False
+    """A machine has decided otherwise, here or earlier."""
 
     @property
     def samples(self) -> list[Array]:
@@ -214,7 +216,9 @@ class _Run:
                 return Held(overflowed(machine.stored(sample, format_).value, HALF))
             return machine.stored(sample, format_)
 
-        return Ensemble(y, [run(*each) for each in enumerate(self._machines)], blind)
+        held = [run(*each) for each in enumerate(self._machines)]
+        tips = bool(reaches) and not all(np.array_equal(x.value, y, equal_nan=True) for x in held)
+        return Ensemble(y, held, blind, tips or any(x.has_tipped for x in live if x))
 
     def _as_read(
         self, machine: Machine, node: Node, operands: list[Array], live: Sequence[Ensemble | None]

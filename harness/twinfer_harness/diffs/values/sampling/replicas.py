@@ -14,7 +14,7 @@ from twinfer_harness.diffs.values.float32 import peak
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling.decisions import decides
 from twinfer_harness.diffs.values.sampling.ensemble import scaling_reader
-from twinfer_harness.diffs.values.sampling.half_sums import Order, is_dense, summed_in_half
+from twinfer_harness.diffs.values.sampling.half_sums import Order, is_long_sum, summed_in_half
 from twinfer_harness.diffs.values.sampling.machines import holds, nearest, overflowed
 from twinfer_harness.results.arithmetic import FORMATS, HALF, SINGLE, Arithmetic, Format
 
@@ -32,6 +32,10 @@ class Habit:
     depth: float = 0
     """The inputs and results of so many products in a row are rounded too, beside all weights."""
     rounds_inputs: bool = True
+    rounds_constants: bool = False
+    """Biases and the like are stored in 16 bits, as weights are."""
+    stores_all: bool = False
+    """Nothing is fused, so each primitive's result is rounded."""
     spared: frozenset[str] = frozenset()
     """The products that TF32 leaves alone or, in 16 bits, that are fused and not stored."""
     splits_bias: bool = False
@@ -57,6 +61,8 @@ def replica(
     """The target, with the roundings of `habit` and no others."""
     network, stores = piece.network, arithmetic.stores != SINGLE
     stored = _stored_tensors(piece, set(habit.spared)) if stores else set()
+    if habit.stores_all:
+        stored = {node.output for node in piece.nodes} - {piece.target}
     depths: dict[str, int] = {}
     """For what follows a product, how many in a row have rounded."""
 
@@ -71,6 +77,11 @@ def replica(
         is_tracked = habit.depth and depths.get(name, 0) <= habit.depth
         return habit.rounded(x, arithmetic.factors) if rounds and is_tracked else x
 
+    def constant(node: Node, at: int, x: Array) -> Array:
+        is_factor = isinstance(node.op, ops.Filter | ops.MatMul) and at < 2
+        rounds = node.inputs[at] in network.constants and x.dtype.kind == "f" and not is_factor
+        return habit.rounded(x, arithmetic.stores) if rounds else x
+
     def compute(node: Node, operands: Sequence[Array]) -> Sequence[Array]:
         is_product = isinstance(node.op, ops.Filter | ops.MatMul) and operands[0].dtype.kind == "f"
         rounds = is_product and node.output not in habit.spared
@@ -79,9 +90,11 @@ def replica(
             depths[node.output] = depth
         if rounds or (is_product and stores):
             operands = [factor(node, 0, operands[0]), factor(node, 1, operands[1]), *operands[2:]]
+        if habit.rounds_constants:
+            operands = [constant(node, at, x) for at, x in enumerate(operands)]
         if habit.splits_bias and is_product and operands[2:]:
             y = _bias_added_apart(node.op, operands, arithmetic.stores)
-        elif habit.half_sums and is_product and is_dense(node.op, operands):
+        elif habit.half_sums and is_long_sum(node.op, operands):
             y = summed_in_half(node.op, operands, habit.half_sums, habit.stretch)
         else:
             (y,) = exact_results(network, node, operands)

@@ -1,9 +1,10 @@
 """Sets an error beside the samples' errors: over a tensor, its slices and its elements."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -19,12 +20,19 @@ _FLOOR = 1 / 4
 """n elements get √n times this share of a typical variance, for what no sample happened to do."""
 _STEADY = 1 / 100
 """An element hardly varies if it has less than this share of a typical variance."""
+_LINEAR = 1 / 8
+"""Errors below this share of an element, and all different, have met no clamp and no long tail."""
+_FEWEST_OF_A_KIND = 1 / 1000
+"""A smaller share of the elements may be quiet by chance."""
+_OWN_ROUNDINGS = 16
+"""So many times the variance of its last rounding may be an element's own."""
 
 
 @dataclass(frozen=True)
 class Spread:
     errors: Sequence[Array]
     """Each sample's, with 0 where it is not finite."""
+    exact: Array
     least_variance: Array
     """What each element is allowed although the samples agree on it."""
     has_steps: bool = False
@@ -53,7 +61,7 @@ class Spread:
     @cached_property
     def deviation(self) -> Array:
         """What an element's error is divided by, for its score."""
-        return np.asarray(np.sqrt(self.variance + self.least_variance + _FLOOR * self._typical))
+        return np.asarray(np.sqrt(self.variance + self.least_variance + self._floor))
 
     def scores(self, error: Array) -> Array:
         return self._scores(np.square(error, dtype=np.float64), self.variance)
@@ -73,12 +81,38 @@ class Spread:
         return np.asarray(sum(np.square(error, dtype=np.float64) for error in self.errors))
 
     @cached_property
+    def _steps(self) -> Array:
+        """The variances that steps may have given, which a large mask's own rounding is not."""
+        is_beyond = self.variance > _OWN_ROUNDINGS * self.least_variance
+        return np.asarray(self.variance[is_beyond & self.has_steps])
+
+    @cached_property
     def _typical(self) -> float:
         varying = self.variance[self.variance > 0]
         if not varying.size:
             return self.least_typical
-        typical = np.average(varying, weights=varying) if self.has_steps else np.median(varying)
+        steps = self._steps
+        typical = np.average(steps, weights=steps) if steps.size else np.median(varying)
         return max(float(typical), self.least_typical)
+
+    @cached_property
+    def _floor(self) -> Array:
+        """Each element's share of a typical variance: that of its own kind, if it is far quieter.
+
+        A detector's scores would otherwise get the allowance of its boxes.
+        """
+        typical = np.asarray(self._typical)
+        if self._steps.size:
+            return np.asarray(_FLOOR * typical)
+        is_quiet, least = self.variance < _STEADY * typical, _FEWEST_OF_A_KIND * self.variance.size
+        is_quiet &= self.variance < np.square(_LINEAR * self.exact)
+        for one, other in itertools.pairwise(self.errors):
+            is_quiet &= one != other
+        while np.count_nonzero(is_quiet) > least:
+            median = np.median(self.variance[is_quiet])
+            typical = np.where(is_quiet, median, typical)
+            is_quiet &= self.variance < _STEADY * median
+        return np.asarray(_FLOOR * typical)
 
     def _scores(self, squares: Array, variance: Array) -> Array:
         steady = variance < _STEADY * self._typical
@@ -86,12 +120,10 @@ class Spread:
         slices = (ratios.max() for ratios in self._slices(squares, variance).values())
         return np.array(
             [
-                self._ratio(squares.sum(), variance.sum(), squares.size),
+                self._score(squares, variance, np.sum, squares.size),
                 max(slices, default=0.0),
-                self._ratio(
-                    np.sum(squares, where=steady), np.sum(variance, where=steady), steady.sum()
-                ),
-                self._ratio(squares, variance, 1).max(initial=0),
+                self._score(squares, variance, partial(np.sum, where=steady), steady.sum()),
+                self._score(squares, variance, np.asarray, 1).max(initial=0),
             ]
         )
 
@@ -101,10 +133,14 @@ class Spread:
         for axis, extent in enumerate(squares.shape):
             if 1 < extent < squares.size:
                 rest = tuple(other for other in range(squares.ndim) if other != axis)
-                size = squares.size // extent
-                found[axis] = self._ratio(squares.sum(rest), variance.sum(rest), size)
+                total = partial(np.sum, axis=rest)
+                found[axis] = self._score(squares, variance, total, squares.size // extent)
         return found
 
-    def _ratio(self, squares: Array, variance: Array, count: int) -> Array:
-        allowed = variance + _FLOOR * math.sqrt(count) * self._typical
+    def _score(
+        self, squares: Array, variance: Array, total: Callable[[Array], Array], count: int
+    ) -> Array:
+        """Of each set of `count` elements that `total` adds up."""
+        floors = total(self._floor) if self._floor.ndim else count * self._floor
+        squares, allowed = total(squares), total(variance) + floors / math.sqrt(max(count, 1))
         return np.asarray(np.sqrt(np.where(squares > 0, squares / allowed, 0)))

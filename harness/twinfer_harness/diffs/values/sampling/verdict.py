@@ -1,6 +1,7 @@
 """The verdict of samples on one tensor."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,10 +18,11 @@ from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling import decisions
 from twinfer_harness.diffs.values.sampling.deviations import ROUNDING_RMS
 from twinfer_harness.diffs.values.sampling.ensemble import Sampler, selects, store_format
+from twinfer_harness.diffs.values.sampling.half_sums import orders
 from twinfer_harness.diffs.values.sampling.machines import overflowed, truncated
 from twinfer_harness.diffs.values.sampling.replicas import Habit, replica
 from twinfer_harness.diffs.values.sampling.spread import ELEMENT, SLICE, WHOLE, Spread
-from twinfer_harness.results.arithmetic import FORMATS, SINGLE, TENSOR_FLOAT, Arithmetic
+from twinfer_harness.results.arithmetic import FORMATS, HALF, SINGLE, TENSOR_FLOAT, Arithmetic
 from twinfer_harness.results.judgement import Element, Judgement, Sampled
 from twinfer_harness.verdict import Verdict
 
@@ -123,7 +125,7 @@ class Trial:
         scores, excess = self.spread.scores(self.error), self.spread.excess(self.error)
         if not np.isfinite(scores[WHOLE]):
             share = f"{np.count_nonzero(self.error):,} of {self.got.size:,} elements"
-            return f"{share} differ, although no rounding changes them"
+            return f"{share} differ, although no {self.arithmetic.name} rounding changes them"
         which, where = WHOLE, "the error"
         if excess[WHOLE] <= 1 < excess[SLICE]:
             axis, index = self.spread.worst_slice(self.error)
@@ -164,11 +166,15 @@ def can_sample(piece: Piece) -> bool:
 def sample(sampler: Sampler, piece: Piece, got: Array) -> Trial:
     """Draws samples until the verdict is clear. They are the same ones every time."""
     arithmetic = sampler.arithmetic
-    has_steps = _has_steps(piece, arithmetic)
+    may_tip = any(decisions.decides(piece.network, node) for node in piece.nodes)
+    has_steps = arithmetic.any_rounding and any(
+        decisions.requantizes(piece, x) for x in piece.nodes
+    )
     errors: list[Array] = []
     wild = np.zeros(got.shape, bool)
     for batch in range(MOST_BATCHES):
         drawn = sampler.draw(piece, batch)
+        has_steps = has_steps or drawn.has_tipped
         exact = drawn.exact.astype(np.float64) if got.dtype in FORMATS else drawn.exact
         for x in (held.value for held in drawn.held):
             errors.append(_error(piece, x, exact).astype(np.float32))
@@ -177,36 +183,32 @@ def sample(sampler: Sampler, piece: Piece, got: Array) -> Trial:
         least_typical = float(
             arithmetic.any_rounding and got.dtype.kind in "iu" and not _is_label(piece)
         )
-        spread = Spread(
-            [*errors], _least_variance(piece, arithmetic, exact), has_steps, least_typical
-        )
+        least_variance = _least_variance(piece, arithmetic, exact)
+        spread = Spread([*errors], exact, least_variance, has_steps, least_typical)
         trial = Trial(piece, arithmetic, got, exact, spread, wild, drawn.blindness)
-        is_outside = trial.excess > _CLEARLY_OUTSIDE and not has_steps
+        is_outside = trial.excess > _CLEARLY_OUTSIDE and not (has_steps or may_tip)
         is_inside = trial.excess < _CLEARLY_INSIDE and trial.sizes.smallest_fault <= _LARGEST_UNSEEN
         if is_inside or is_outside:
             break
-    habit = _biasing_habit(piece, arithmetic)
-    if trial.excess <= 1 or habit is None or got.dtype not in FORMATS:
+    if trial.excess <= 1 or got.dtype not in FORMATS:
         return trial
-    centre = replica(piece, sampler.known, arithmetic, habit)
-    biased = replace(trial, centre=np.where(np.isfinite(centre), centre, trial.exact))
-    return biased if biased.excess <= 1 else trial
+    for habit in _biasing_habits(piece, arithmetic):
+        centre = replica(piece, sampler.known, arithmetic, habit)
+        biased = replace(trial, centre=np.where(np.isfinite(centre), centre, trial.exact))
+        if biased.excess <= 1:
+            return biased
+    return trial
 
 
-def _biasing_habit(piece: Piece, arithmetic: Arithmetic) -> Habit | None:
-    """An honest way to round whose errors lean one way, so that they do not average out."""
+def _biasing_habits(piece: Piece, arithmetic: Arithmetic) -> Iterator[Habit]:
+    """The honest ways to round whose errors lean one way, so that they do not average out."""
     if arithmetic.factors == TENSOR_FLOAT:
-        return Habit(truncated, depth=math.inf)
+        yield Habit(truncated, depth=math.inf)
     has_bias = any(isinstance(node.op, ops.Filter) and node.inputs[2:] for node in piece.nodes)
-    return Habit(splits_bias=True) if has_bias and arithmetic.stores != SINGLE else None
-
-
-def _has_steps(piece: Piece, arithmetic: Arithmetic) -> bool:
-    return any(
-        decisions.decides(piece.network, node)
-        or (arithmetic.any_rounding and decisions.requantizes(piece, node))
-        for node in piece.nodes
-    )
+    if has_bias and arithmetic.stores != SINGLE:
+        yield Habit(splits_bias=True)
+    if arithmetic.sums == HALF:
+        yield from (Habit(half_sums=order) for order in orders(piece.nodes))
 
 
 def _last_computation(piece: Piece) -> ops.Op | None:
@@ -246,6 +248,6 @@ def _least_variance(piece: Piece, arithmetic: Arithmetic, exact: Array) -> Array
         return np.zeros(exact.shape)
     size = finite_part(np.abs(exact))
     least = ROUNDING_RMS * format_.unit * size + max(format_.floor, TINY)
-    if arithmetic.approximates and isinstance(_last_computation(piece), ops.Softmax):
+    if arithmetic.approximates and size.size and isinstance(_last_computation(piece), ops.Softmax):
         least = least + ABSOLUTE_ERROR / 8 * size.mean()
     return np.asarray(np.square(least))

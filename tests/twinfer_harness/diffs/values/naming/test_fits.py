@@ -56,6 +56,21 @@ def test_half_storage_that_no_replica_follows_is_told_from_tf32_by_its_size():
     assert compare(model, dump).fits == "float16"
 
 
+def test_half_precision_is_named_where_nothing_is_fused_and_only_the_output_is_float32():
+    nodes, constants, x = [], {}, normal(4, 32)
+    y = halved(x)
+    for i in range(5):
+        w, b = constants[f"w{i}"], constants[f"b{i}"] = (
+            normal(32, 32, seed=i) / 6,
+            normal(32, seed=i),
+        )
+        nodes.append(make_node("MatMul", [f"x{i}", f"w{i}"], [f"m{i}"]))
+        nodes.append(make_node("Add", [f"m{i}", f"b{i}"], [f"x{i + 1}"]))
+        y = halved(halved(y) @ halved(w)) + halved(b)
+    model = make_model(nodes, {"x0": x}, ["x5"], constants)
+    assert compare(model, {"x0": x, "x5": y}).fits == "float16"
+
+
 @pytest.mark.parametrize("gain", [1.1, 1.3, 1.7, 1.9])
 def test_noise_of_the_very_form_of_rounding_is_not_named(gain):
     def factor(layer, x):

@@ -49,6 +49,24 @@ def test_a_fault_as_large_as_half_sums_is_not_taken_for_them():
     assert "float16-sums or coarser rounding can be as large" in result.findings[0].pattern
 
 
+def test_weights_in_bytes_are_not_taken_for_half_sums_after_one_product():
+    x, w = halved(normal(16, 2048)), normal(2048, 64) / 45
+    step = np.abs(w).max() / 127
+    model = make_model([make_node("MatMul", ["x", "w"], ["y"])], {"x": x}, ["y"], {"w": w})
+    result = compare(model, {"x": x, "y": halved(x @ np.rint(w / step) * step)})
+    assert (result.verdict, result.fits) == (Verdict.DISAGREE, None)
+
+
+@pytest.mark.parametrize("operator", ["MatMul", "ReduceSum"])
+def test_half_sums_of_positive_terms_lose_the_small_ones_and_still_agree(operator):
+    x = halved(np.abs(normal(32, 2048)))
+    other = np.ones((2048, 1), np.float32) if operator == "MatMul" else np.array([1])
+    model = make_model([make_node(operator, ["x", "k"], ["y"])], {"x": x}, ["y"], {"k": other})
+    dump = {"x": x, "y": np.cumsum(x, 1, np.float16)[:, -1:].astype(np.float32)}
+    assert compare(model, dump, arithmetic="float16-sums").verdict is Verdict.AGREE
+    assert compare(model, dump, arithmetic="float16").fits == "float16-sums"
+
+
 def convolutions(depth):
     weights = {f"w{i}": normal(32, 32, 3, 3, seed=i) / 12 for i in range(depth)}
     nodes = []
@@ -77,6 +95,12 @@ def test_winograds_method_is_named_by_its_tiles(depth):
     model, inputs = convolutions(depth)
     dump = inputs | dict(twinfer.load(model, "opencl").run(inputs))
     assert compare(model, dump).fits == "float32+winograd"
+
+
+def test_one_convolution_by_winograds_method_agrees_although_its_errors_are_uneven():
+    model, inputs = convolutions(1)
+    dump = inputs | dict(twinfer.load(model, "opencl").run(inputs))
+    assert compare(model, dump, arithmetic="float32+winograd").verdict is Verdict.AGREE
 
 
 def test_a_fault_as_large_as_winograds_errors_is_not_taken_for_them():
