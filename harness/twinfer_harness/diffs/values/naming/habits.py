@@ -40,8 +40,9 @@ def traits(piece: Piece, arithmetic: Arithmetic) -> Iterator[Trait]:
         starts = [thin | start for start in _starts(first)]
         filters = _results(node for node in dense if isinstance(node.op, ops.Filter))
         kinds = [narrow, filters, _results(dense) - filters]
-        yield _one_of(rounding=[nearest, truncated])
         yield _one_of(spared=[frozenset(), *starts, *(thin | kind for kind in kinds)])
+        yield _one_of(rounding=[nearest, truncated], spared=[frozenset(), thin])
+        yield _one_of(rounding=[nearest, truncated])
         yield from map(_spared_or_not, (node for node in dense[:_EARLY] if node.output in narrow))
     else:
         depthwise = list(filter(_is_depthwise, products))

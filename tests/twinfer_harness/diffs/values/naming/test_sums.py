@@ -51,9 +51,11 @@ def test_a_fault_as_large_as_half_sums_is_not_taken_for_them():
 
 def test_weights_in_bytes_are_not_taken_for_half_sums_after_one_product():
     x, w = halved(normal(16, 2048)), normal(2048, 64) / 45
-    step = np.abs(w).max() / 127
+    step = np.abs(w).max(0) / 127
     model = make_model([make_node("MatMul", ["x", "w"], ["y"])], {"x": x}, ["y"], {"w": w})
-    result = compare(model, {"x": x, "y": halved(x @ np.rint(w / step) * step)})
+    result = compare(
+        model, {"x": x, "y": halved(x @ np.rint(w / step) * step)}, arithmetic="float16"
+    )
     assert (result.verdict, result.fits) == (Verdict.DISAGREE, None)
 
 
