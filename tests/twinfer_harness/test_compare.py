@@ -464,10 +464,10 @@ def test_onnx_runtime_may_keep_float32_between_the_nodes_of_a_half_model(tmp_pat
 
 
 def test_the_terminal_shows_both_ends_of_a_deep_piece_and_json_all_of_it(twinfer_command, tmp_path):
-    nodes = [make_node("Sin", [f"t{n}"], [f"t{n + 1}"], f"n{n}") for n in range(12)]
+    nodes = [make_node("Sin", [f"t{n}"], [f"t{n + 1}"], f"n{n}") for n in range(70)]
     model, dump, report = (tmp_path / name for name in ("m.onnx", "d.npz", "r.json"))
-    onnx.save(make_model(nodes, {"t0": (8,)}, ["t12"]), model)
-    np.savez(dump, t0=np.ones(8, "float32"), t12=np.ones(8, "float32"))
+    onnx.save(make_model(nodes, {"t0": (8,)}, ["t70"]), model)
+    np.savez(dump, t0=np.ones(8, "float32"), t70=np.ones(8, "float32"))
     out = twinfer_command("compare", model, dump, "--json", report).out
-    assert "  nodes:  n0, n1, n2, ..., n9, n10, n11 (12 in all)\n" in out
+    assert "  nodes:  n0, n1, n2, ..., n67, n68, n69 (70 in all)\n" in out
     assert json.loads(report.read_text())["findings"][0]["nodes"] == [x.name for x in nodes]

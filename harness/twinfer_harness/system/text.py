@@ -4,6 +4,8 @@ from collections.abc import Collection, Sequence
 
 NAMES_SHOWN = 10
 _AT_EACH_END = 3
+_MOST_IN_FULL = 60
+"""About a block of a transformer, among whose nodes a reader can still look for a suspect."""
 
 
 def plain(text: str) -> str:
@@ -18,7 +20,7 @@ def first_few(words: Sequence[str], most: int, separator: str = ", ") -> str:
 
 def both_ends(words: Sequence[str]) -> str:
     """A long list as its first and last few words, and its length."""
-    if len(words) <= 2 * _AT_EACH_END + 1:
+    if len(words) <= _MOST_IN_FULL:
         return ", ".join(words)
     shown = [*words[:_AT_EACH_END], "...", *words[-_AT_EACH_END:]]
     return f"{', '.join(shown)} ({len(words):,} in all)"
