@@ -20,7 +20,6 @@ from verdict_cases import MODELS, SEEDS, inputs_for, read
 
 import twinfer
 from support.models import QUANTIZED_MODELS
-from support.tflite_models import run_litert
 from twinfer_harness.bench.entrants import Setup, create_runner, peer_of
 from twinfer_harness.cli.terminal import say
 from twinfer_harness.compare import compare
@@ -52,6 +51,8 @@ def shapes_of(network):
 
 
 def litert(source):
+    from support.tflite_models import run_litert
+
     return lambda inputs: list(run_litert(Path(source).read_bytes(), inputs).values())
 
 
