@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -21,7 +21,15 @@ from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling import decisions
 from twinfer_harness.diffs.values.sampling.deviations import disturbance
 from twinfer_harness.diffs.values.sampling.machines import BATCH, Held, Machine, overflowed
-from twinfer_harness.results.arithmetic import FORMATS, HALF, SINGLE, Arithmetic, Format, coarsest
+from twinfer_harness.results.arithmetic import (
+    BRAIN_FLOAT,
+    FORMATS,
+    HALF,
+    SINGLE,
+    Arithmetic,
+    Format,
+    coarsest,
+)
 
 _RELU = ops.Elementwise(Function.CLAMP, (0.0, math.inf))
 _SELECTIONS = {
@@ -75,7 +83,11 @@ def _may_stay_wide(op: ops.Op, format_: Format) -> bool:
 def store_format(network: Network, name: str, arithmetic: Arithmetic) -> Format | None:
     """What a tensor may be rounded to, or None if it holds no floats."""
     own = FORMATS.get(network.types[name].dtype)
-    return own and coarsest(own, arithmetic.stores)
+    coarser = own and coarsest(own, arithmetic.stores)
+    if own == HALF and coarser == BRAIN_FLOAT:
+        # It still underflows as a half does.
+        return replace(BRAIN_FLOAT, smallest=HALF.floor / BRAIN_FLOAT.unit)
+    return coarser
 
 
 def scaling_reader(network: Network, node: Node) -> Node | None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 from onnx.helper import make_node
 
 from support.onnx_models import make_model
@@ -49,3 +50,13 @@ def test_classes_beside_masked_ones(arithmetic, kept, function):
     head = [make_node("Add", ["h6", "mask"], ["z"]), make_node(function, ["z"], ["y"])]
     mask = {"mask": np.where(is_kept, 0, -1e4 if "16" in arithmetic else -1e9).astype(np.float32)}
     assert verdicts(head, mask, 4, arithmetic, is_kept) == [Verdict.AGREE, Verdict.DISAGREE]
+
+
+def test_a_half_tensor_underflows_although_bfloat16_is_declared():
+    x = np.float32(np.random.default_rng(0).standard_normal((4, 50)) * [[1], [1], [1], [1e-10]])
+    nodes = [
+        make_node("Sin", ["x"], ["s"]),
+        make_node("Cast", ["s"], ["y"], to=TensorProto.FLOAT16),
+    ]
+    model, dump = make_model(nodes, {"x": x}, ["y"], {}), {"x": x, "y": np.float16(np.sin(x))}
+    assert compare(model, dump, arithmetic="bfloat16").verdict is Verdict.AGREE
