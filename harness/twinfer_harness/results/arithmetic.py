@@ -90,7 +90,7 @@ class Arithmetic:
         names = (name for name, named in ARITHMETICS.items() if named == precisions)
         method = {size: suffix for suffix, size in _METHODS.items()}[self.winograd]
         precision = next(names, coarsest(self.factors, self.stores).name)
-        return precision + method + _FAST_TANH * self.fast_tanh
+        return precision + method + (_FAST_TANH if self.fast_tanh else "")
 
     def with_precision(self, other: "Arithmetic") -> "Arithmetic":
         return replace(self, factors=other.factors, sums=other.sums, stores=other.stores)

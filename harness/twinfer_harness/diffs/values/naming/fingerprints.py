@@ -15,8 +15,8 @@ from twinfer_harness.diffs.values.sampling.replicas import Habit, exact_decision
 from twinfer_harness.diffs.values.sampling.verdict import Trial
 from twinfer_harness.results.arithmetic import Arithmetic
 
-_BITS_OF_PROOF = 12
-"""Chance gives a replica its mark less than once in two to the power of this. Many are tried."""
+BITS_OF_PROOF = 12
+"""Chance leaves a mark less than once in two to the power of this, for each that is tried."""
 _BITS_IN_DOUBT = 16
 """The same where the error does not contain the replica's, or has few elements."""
 _FEW = 8
@@ -98,7 +98,7 @@ class Fingerprint:
         replica than like a decoy, whatever its form.
         """
         is_in_doubt = self._score(match) <= 0 or self._error.size < _FEW
-        needed = _BITS_IN_DOUBT if is_in_doubt else _BITS_OF_PROOF
+        needed = _BITS_IN_DOUBT if is_in_doubt else BITS_OF_PROOF
         decoys: list[Array] = []
         for count, least in _LOOKS.items():
             for number in range(len(decoys), count):

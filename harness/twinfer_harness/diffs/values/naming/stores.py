@@ -10,14 +10,12 @@ from twinfer.graph.network import Network, Node
 from twinfer.graph.types import Array
 from twinfer_harness.diffs.values.bounds.movement import Rearrangement, undone
 from twinfer_harness.diffs.values.float32 import finite_part
+from twinfer_harness.diffs.values.naming.fingerprints import BITS_OF_PROOF
 from twinfer_harness.diffs.values.pieces import Piece
 from twinfer_harness.diffs.values.sampling.ensemble import store_format
 from twinfer_harness.diffs.values.sampling.machines import holds, nearest
 from twinfer_harness.diffs.values.sampling.replicas import exact_target
 from twinfer_harness.results.arithmetic import BRAIN_FLOAT, HALF, SINGLE, Arithmetic, Format
-
-_BITS_OF_PROOF = 12
-"""A mark is one that chance would leave less than once in two to the power of this."""
 
 _SIGMOID = ops.Elementwise(ops.Function.SIGMOID)
 _SUB = ops.Elementwise(ops.Function.SUB)
@@ -35,18 +33,20 @@ def stored_format(
 ) -> Format | None:
     """The coarsest one that has left its mark, if that is coarser than `declared`."""
     own = store_format(piece.network, piece.target, declared)
-    formats = [each for each in (BRAIN_FLOAT, HALF) if own and each.bits < own.bits]
+    if own is None:
+        return None
+    formats = [each for each in (BRAIN_FLOAT, HALF) if each.bits < own.bits]
     for format_ in formats:
-        if own and holds(format_, got):
+        if holds(format_, got):
             # A quantiser's steps may be numbers of the format, in any arithmetic.
             exact = exact_target(piece, known)
             is_telling = nearest(exact, format_) != nearest(exact, SINGLE)
             telling = finite_part(np.abs(got[is_telling]))
             distinct = np.unique(telling[nearest(telling, _ROUND_NUMBERS) != telling]).size
-            if distinct * (own.bits - format_.bits) >= _BITS_OF_PROOF:
+            if distinct * (own.bits - format_.bits) >= BITS_OF_PROOF:
                 return format_
     logits = _logits_behind(piece, known, got) if formats and got.dtype == np.float32 else None
-    return next((x for x in formats if logits and logits.bits(x) >= _BITS_OF_PROOF), None)
+    return next((x for x in formats if logits and logits.bits(x) >= BITS_OF_PROOF), None)
 
 
 class _Logits:

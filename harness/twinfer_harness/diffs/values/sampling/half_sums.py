@@ -1,6 +1,5 @@
 """Products and reductions whose sums are rounded to half precision, after each block of terms."""
 
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -27,7 +26,8 @@ class Order(NamedTuple):
 
 def orders(nodes: Iterable[Node]) -> list[Order]:
     has_taps = any(isinstance(x.op, ops.Conv) and max(x.op.window.kernel) > 1 for x in nodes)
-    return [Order(*way) for way in itertools.product(_BLOCKS, [False, True][: 1 + has_taps])]
+    ways = [False, True] if has_taps else [False]
+    return [Order(block, by_tap) for block in _BLOCKS for by_tap in ways]
 
 
 def is_long_sum(op: ops.Op, operands: Sequence[Array]) -> bool:

@@ -83,8 +83,9 @@ class Spread:
     @cached_property
     def _steps(self) -> Array:
         """The variances that steps may have given, which a large mask's own rounding is not."""
-        is_beyond = self.variance > _OWN_ROUNDINGS * self.least_variance
-        return np.asarray(self.variance[is_beyond & self.has_steps])
+        if not self.has_steps:
+            return np.empty(0)
+        return np.asarray(self.variance[self.variance > _OWN_ROUNDINGS * self.least_variance])
 
     @cached_property
     def _typical(self) -> float:
